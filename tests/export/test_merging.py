@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -11,7 +9,7 @@ from tests.export.helpers import answers, cosines, export, needs_rtx, nodes
 from tests.export.test_graph import network_of
 from vit_deploy.errors import BadInput, CheckFailed
 from vit_deploy.graph.judge import in_torch
-from vit_deploy.graph.merging import Merge
+from vit_deploy.graph.merging import Merge, Tally
 from vit_deploy.graph.schedule import resolve_schedule
 from vit_deploy.pipeline.options import choose_outputs
 from vit_deploy.spec import Architecture
@@ -19,37 +17,67 @@ from vit_deploy.spec import Architecture
 B16 = Architecture(image_size=(224, 224), patch_size=16, width=768, depth=12, heads=12, mlp_width=3072, classes=1000)
 
 
-def by_hand(x, sizes, q, k, first, count, heads, class_token):
-    """One image, with loops."""
-    keys = torch.nn.functional.normalize(k.unflatten(1, (heads, -1)).mean(1), dim=1)
-    scores = torch.einsum("hd,thd->ht", q[0].unflatten(0, (heads, -1)), k.unflatten(1, (heads, -1)))
-    importance = (scores + sizes.log()).softmax(1).mean(0) if class_token else sizes
-    pairs = []
-    for odd in range(first + 1, len(x), 2):
-        similarity, even = max((float(keys[odd] @ keys[even]), even) for even in range(first, len(x), 2))
-        pairs.append(((1 - similarity) * float(importance[odd]), odd, even))
-    groups = {token: [token] for token in range(len(x))}
-    for _, odd, even in sorted(pairs)[:count]:
-        groups[even] += groups.pop(odd)
-    return torch.stack([sizes[g] @ x[g] / sizes[g].sum() for g in groups.values()]), torch.stack(
-        [sizes[g].sum() for g in groups.values()]
-    )
+def by_hand(x, tally, q, k, first, count, heads, by_class_token):
+    """One image, with loops: a row of values, size and importance for each token that remains."""
+    sizes = torch.ones(len(x)) if tally is None else tally[0]
+    query = q[0] if by_class_token else sizes @ q / sizes.sum()
+    scores = torch.einsum("hd,thd->ht", query.unflatten(0, (heads, -1)), k.unflatten(1, (heads, -1)))
+    importance = (scores + sizes.log()).softmax(1).mean(0)
+    if tally is not None:
+        importance = (importance + tally[1]) / 2
+    distance, patches = 1 - torch.corrcoef(x), range(first, len(x))
+
+    def cost(token):
+        greater = [distance[token, other] for other in patches if importance[other] > importance[token]]
+        return importance[token] * min(greater, default=torch.inf)
+
+    leaving = sorted(patches, key=cost)[:count]
+    groups = {token: [token] for token in range(len(x)) if token not in leaving}
+    for token in leaving:
+        groups[min(set(patches) - set(leaving), key=lambda other: distance[token, other])].append(token)
+    remaining = []
+    for group in groups.values():
+        shares = torch.nn.functional.normalize((sizes * importance)[group].sqrt(), p=1, dim=0)
+        value = torch.nn.functional.normalize(shares @ x[group], dim=0) * (shares @ x[group].norm(dim=1))
+        remaining.append(torch.cat([value, sizes[group].sum()[None], importance[group].sum()[None]]))
+    return torch.stack(remaining)
 
 
-@settings(derandomize=True, max_examples=40, deadline=None)
+def merge_of(first, count, by_class_token):
+    arch = Architecture(image_size=(8, 8), patch_size=1, width=16, depth=1, heads=2, mlp_width=1, prefix_tokens=first)
+    return Merge(arch, count, by_class_token=by_class_token)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
 @given(first=st.integers(0, 5), patches=st.integers(2, 17), share=st.floats(0, 1), seed=st.integers(0, 999))
 def test_merging_equals_a_loop_and_spares_the_prefix(first, patches, share, seed):
     generator = torch.Generator().manual_seed(seed)
     x, q, k = torch.randn(3, 2, first + patches, 16, generator=generator)
     sizes = torch.randint(1, 5, (2, first + patches, 1), generator=generator).float()
-    count = max(1, round(share * (patches // 2)))
-    arch = Architecture(image_size=(8, 8), patch_size=1, width=16, depth=1, heads=2, mlp_width=1, prefix_tokens=first)
-    arch = replace(arch, class_token=first > 0 and seed % 2 == 0)  # or else only registers
-    merged, new_sizes = Merge(arch, count)(x, sizes, q, k)
+    tally = Tally(sizes, torch.rand(sizes.shape, generator=generator) / patches) if seed % 3 else None
+    count, by_class_token = max(1, round(share * (patches // 2))), first > 0 and seed % 2 == 0
+    merged, new_tally = merge_of(first, count, by_class_token)(x, tally, q, k)
     assert merged[:, :first].equal(x[:, :first])
-    for image in range(2):
-        expected = by_hand(x[image], sizes[image, :, 0], q[image], k[image], first, count, 2, arch.class_token)
-        torch.testing.assert_close((merged[image], new_sizes[image, :, 0]), expected)
+    for image, actual in enumerate(torch.cat([merged, *new_tally], dim=2)):
+        own = tally and [part[image, :, 0] for part in tally]
+        expected = by_hand(x[image], own, q[image], k[image], first, count, 2, by_class_token)
+        torch.testing.assert_close(actual[actual[:, 0].argsort()], expected[expected[:, 0].argsort()])
+
+
+@pytest.mark.parametrize(
+    ("value_scale", "score_scale"),
+    [(0, 1), (1e6, 1), (1, 0), (1, 1e4)],
+    ids=["zero tokens", "huge tokens", "even attention", "attention that underflows"],
+)
+def test_extremes_lose_no_patch_and_stay_finite(value_scale, score_scale):
+    x, q, k = torch.randn(3, 2, 3 + 16, 16, generator=torch.Generator().manual_seed(0))
+    x = merged = x * value_scale
+    tally = None
+    for count in (8, 4, 2, 1):
+        tokens = merged.shape[1]
+        merged, tally = merge_of(3, count, True)(merged, tally, q[:, :tokens] * score_scale, k[:, :tokens])
+    assert merged.isfinite().all() and merged[:, :3].equal(x[:, :3])
+    assert tally.sizes[..., 0].tolist() == [[1, 1, 1, 16]] * 2
 
 
 @pytest.mark.parametrize("family", ["vit", "siglip", "timm-average"])

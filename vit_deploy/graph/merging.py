@@ -1,71 +1,129 @@
-"""Token merging (Bolya et al., "Token Merging: Your ViT But Faster"), with static shapes and standard operators.
+"""Token merging (after Bolya et al., "Token Merging: Your ViT But Faster"), with static shapes and standard operators.
 
-Odd tokens may merge into even ones. The paper merges the most similar pairs. Here a pair's cost is its dissimilarity
-times the attention that the class token pays to the odd token, which loses far less for the same work.
+The paper pairs odd tokens with even ones by their keys. Here any token may join any other, and the attention that a
+token gets decides which ones go and how much each counts. That loses far less for the same work.
 """
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from vit_deploy.graph.layers import onnx_op, split_heads
+from vit_deploy.graph.work import compared_channels
 from vit_deploy.spec import Architecture
+
+_TINY = 1e-12
+_TIE_BREAK = 1e-6  # a few FP32 steps
+_PREFIX_COST = 1e5  # above that of any patch
+
+
+class Tally(NamedTuple):
+    """What each token stands for, once some have been merged. Both are [batch, tokens, 1]."""
+
+    sizes: Tensor  # in patches
+    importance: Tensor  # its share of the attention, in this block and fading back through the earlier ones
 
 
 class Merge(nn.Module):
-    def __init__(self, arch: Architecture, count: int) -> None:
-        super().__init__()
-        self.choose = Choose(arch, count)
+    """The submodules stay in FP32: FP16 is too coarse to rank similarities, and too narrow for sums of squares."""
 
-    def forward(self, x: Tensor, sizes: Tensor | None, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        kept, merged, shares, own_share, sizes = self.choose(sizes, q.detach(), k.detach())
-        return _rows(x, kept) * own_share + shares @ _rows(x, merged), sizes
+    def __init__(self, arch: Architecture, count: int, *, by_class_token: bool) -> None:
+        super().__init__()
+        self.weigh = Weigh(arch.heads, by_class_token)
+        self.choose = Choose(arch, count)
+        self.blend = Blend()
+
+    def forward(self, x: Tensor, tally: Tally | None, q: Tensor, k: Tensor) -> tuple[Tensor, Tally]:
+        importance = self.weigh(tally, q.detach(), k.detach())
+        members, belongs, sources = self.choose(x.detach(), importance)
+        groups, tally = self.blend(rows(x, members), tally, importance, members, belongs, sources)
+        return rows(torch.cat([x, groups], dim=1), sources), tally
+
+
+class Weigh(nn.Module):
+    """The attention of the class token, or of the mean token. It is computed apart, so that attention stays fused."""
+
+    def __init__(self, heads: int, by_class_token: bool) -> None:
+        super().__init__()
+        self.heads, self.by_class_token = heads, by_class_token
+
+    def forward(self, tally: Tally | None, q: Tensor, k: Tensor) -> Tensor:
+        if self.by_class_token:
+            query = q[:, :1]
+        elif tally is None:
+            query = q.mean(1, keepdim=True)
+        else:
+            query = tally.sizes.transpose(1, 2) @ q / tally.sizes.sum(1, keepdim=True)
+        scores = split_heads(k * query, self.heads).sum(-1)  # [batch, tokens, heads]
+        if tally is not None:
+            scores = scores + tally.sizes.log()
+        attention = scores.softmax(1).mean(-1, keepdim=True)
+        return attention.clamp(min=_TINY) if tally is None else (attention + tally.importance) * 0.5
 
 
 class Choose(nn.Module):
-    """Decides which tokens go, and where. It stays in FP32: FP16 is too coarse to rank similarities near 1."""
+    """Removes the tokens whose importance, times the distance to the nearest more important one, is least.
+
+    Of two alike tokens only the lesser is cheap, so a token never leaves together with all that could stand for it.
+    Each one that leaves joins the nearest that stays.
+    """
 
     def __init__(self, arch: Architecture, count: int) -> None:
         super().__init__()
-        self.count, self.heads, self.first = count, arch.heads, arch.prefix_tokens
-        self.has_class_token = arch.class_token
+        self.count, self.first, self.channels = count, arch.prefix_tokens, compared_channels(arch)
 
-    def forward(self, sizes: Tensor | None, q: Tensor, k: Tensor) -> tuple[Tensor, ...]:
-        tokens, first = k.shape[1], self.first
-        keys = split_heads(k, self.heads).sum(2)
-        keys = keys / (keys * keys).sum(-1, keepdim=True).add(1e-12).sqrt()
-        similarity = keys[:, first + 1 :: 2] @ keys[:, first::2].transpose(1, 2)  # [batch, odd, even]
-        cost = 1 - similarity.amax(-1)
-        if (importance := self._importance(sizes, q, k)) is not None:
-            cost = cost * importance[:, first + 1 :: 2]
-        odd = (-cost).topk(self.count).indices
-        merged = (first + 1 + 2 * odd).float()  # [batch, count], as positions among all tokens
-        into = (first + 2 * similarity.argmax(-1).gather(1, odd)).float()
+    def forward(self, x: Tensor, importance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """There is one group for each token that leaves; those that join the same token have equal groups.
 
-        positions = torch.arange(tokens, dtype=torch.float32, device=k.device)
-        gone = (merged[:, :, None] == positions).float().sum(1)
-        kept = (
-            (-positions - tokens * gone).topk(tokens - self.count).indices
-        )  # in their order, so neighbours stay odd and even
-        joins = (kept.float()[:, :, None] == into[:, None, :]).float()  # [batch, kept, count]
-        merged = merged.long()
-        own: Tensor | float = 1.0
-        if sizes is not None:
-            own, joins = _rows(sizes, kept), joins * _rows(sizes, merged).transpose(1, 2)
-        total = own + joins.sum(-1, keepdim=True)
-        return kept, merged, joins / total, own / total, total
+        members [batch, 2 count]: the tokens that are joined, then those that leave.
+        belongs [batch, count, 2 count]: 1 where a member counts in a group.
+        sources [batch, tokens - count]: where each remaining token is, among the tokens followed by the groups.
+        """
+        tokens, count, first, channels = x.shape[1], self.count, self.first, self.channels
+        positions = torch.arange(tokens, dtype=torch.float32, device=x.device)
+        features = F.layer_norm(x[..., :channels], (channels,), eps=_TINY)
+        similarity = features @ features.transpose(1, 2)  # the correlation times `channels`
+        rank = importance * ((positions >= first) * (1 + _TIE_BREAK * positions))[:, None]  # 0 for the prefix
+        barred = (rank >= rank.transpose(1, 2)).float() * (4 * channels)
+        distance = channels - (similarity - barred).amax(-1, keepdim=True)
+        cost = (distance * rank).reshape(-1, tokens) + (first - positions).clamp(min=0) * _PREFIX_COST
+        kept, leaving = cost.topk(tokens).indices.split([tokens - count, count], dim=1)  # the prefix leads, in order
 
-    def _importance(self, sizes: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
-        """The class token's attention, computed apart so that attention itself stays fused. Without one, size."""
-        if not self.has_class_token:
-            return None if sizes is None else sizes[..., 0]
-        scores = split_heads(k * q[:, :1], self.heads).sum(-1)  # [batch, tokens, heads]
-        if sizes is not None:
-            scores = scores + sizes.log()
-        return scores.transpose(1, 2).softmax(-1).sum(1)
+        patches = kept[:, first:]
+        joined = patches.gather(1, (rows(features, leaving) @ rows(features, patches).transpose(1, 2)).argmax(-1))
+        targets, remaining = joined.float(), kept.float()
+        slots = torch.arange(2 * count, device=x.device)
+        once = ((slots[:count, None] == slots) | (slots >= count)).float()  # a token joined twice counts once
+        belongs = (targets[:, :, None] == torch.cat([targets, targets], dim=1)[:, None]).float() * once
+        in_group = (remaining[:, :, None] == targets[:, None]).float() * (tokens + positions[:count])
+        return torch.cat([joined, leaving], dim=1), belongs, torch.maximum(remaining, in_group.amax(-1)).long()
 
 
-def _rows(x: Tensor, indices: Tensor) -> Tensor:
+class Blend(nn.Module):
+    """Averages each group, and gives the average its members' length: a shorter one would be swayed more later."""
+
+    def forward(
+        self, x: Tensor, tally: Tally | None, importance: Tensor, members: Tensor, belongs: Tensor, sources: Tensor
+    ) -> tuple[Tensor, Tally]:
+        sizes = importance * 0 + 1 if tally is None else tally.sizes  # ones_like would ask for the batch size
+        both = torch.cat([sizes, importance], dim=2)
+        of_members = rows(both, members)
+        member_sizes, member_importance = of_members.split(1, dim=2)
+        weights = belongs * (member_sizes * member_importance).sqrt().transpose(1, 2)
+        shares = weights / weights.sum(-1, keepdim=True)
+        groups = shares @ x
+        totals = rows(torch.cat([both, belongs @ of_members], dim=1), sources)
+        return groups * (shares @ _lengths(x) / _lengths(groups)), Tally(*totals.split(1, dim=2))
+
+
+def rows(x: Tensor, indices: Tensor) -> Tensor:
     """x[b, indices[b]] for each image b."""
     if torch.onnx.is_in_onnx_export():
         return onnx_op("GatherND", [x, indices[..., None]], (*indices.shape, x.shape[2]), x.dtype, batch_dims=1)
     return x.gather(1, indices[..., None].expand(-1, -1, x.shape[2]))
+
+
+def _lengths(x: Tensor) -> Tensor:
+    return (x * x).sum(-1, keepdim=True).clamp(min=_TINY).sqrt()

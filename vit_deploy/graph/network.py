@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from vit_deploy.graph.layers import Activate, Linear, Norm, Residual, Scores
-from vit_deploy.graph.merging import Merge
-from vit_deploy.graph.work import blocks_needed, rows_needed
+from vit_deploy.graph.merging import Merge, Tally
+from vit_deploy.graph.work import blocks_needed, reads_class_token, rows_needed
 from vit_deploy.reference import vit
 from vit_deploy.reference.checkpoint import Checkpoint
 from vit_deploy.spec import Architecture, Outputs, Pool, TensorSpec
@@ -46,16 +46,17 @@ class Network(nn.Module):
     def set_schedule(self, schedule: Sequence[int]) -> None:
         """Choose how many tokens each block removes."""
         self.schedule = tuple(schedule) if any(schedule) else ()
+        by_class_token = reads_class_token(self.arch, self.outputs)
         for index, block in enumerate(self.blocks):
             count = schedule[index] if index < len(schedule) else 0
             assert isinstance(block, Block)
-            block.merge = Merge(self.arch, count) if count else None
+            block.merge = Merge(self.arch, count, by_class_token=by_class_token) if count else None
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        x, sizes = self.norm_pre(self.patch_embed(pixels)), None
+        x, tally = self.norm_pre(self.patch_embed(pixels)), None
         results = {}
         for index, block in enumerate(self.blocks):
-            x, sizes = block(x, sizes)
+            x, tally = block(x, tally)
             if index == self.outputs.token_block:
                 results["tokens"] = self.tokens(x)
         names = self.outputs.names
@@ -63,7 +64,7 @@ class Network(nn.Module):
             results["tokens"] = self.tokens(self.norm(x) if self.arch.norm_tokens else x)
         head_pools = self.arch.head_pools if "logits" in names else ()
         pools = dict.fromkeys([*head_pools, *([self.outputs.pool] if "embedding" in names else [])])
-        pooled = {kind: self._pooled(x, sizes, kind) for kind in pools}
+        pooled = {kind: self._pooled(x, tally.sizes if tally else None, kind) for kind in pools}
         if "embedding" in names:
             results["embedding"] = self.projection(pooled[self.outputs.pool])
         if self.head is not None and head_pools:
@@ -137,13 +138,12 @@ class Block(nn.Module):
         self.mlp = Mlp(block.mlp, getattr(block.ls2, "gamma", None))
         self.residual = Residual()
 
-    def forward(self, x: Tensor, sizes: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """`sizes` is [batch, tokens, 1]: how many patches each token stands for, once some have been merged."""
-        update, q, k = self.attn(self.norm1(x), sizes)
+    def forward(self, x: Tensor, tally: Tally | None) -> tuple[Tensor, Tally | None]:
+        update, q, k = self.attn(self.norm1(x), tally.sizes if tally else None)
         x = self.residual(x, update)
         if self.merge is not None:
-            x, sizes = self.merge(x, sizes, q, k)
-        return self.residual(x, self.mlp(self.norm2(x))), sizes
+            x, tally = self.merge(x, tally, q, k)
+        return self.residual(x, self.mlp(self.norm2(x))), tally
 
 
 class Attention(nn.Module):

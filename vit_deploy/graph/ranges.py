@@ -15,7 +15,7 @@ FP16_MAX = 65504.0
 SAFE_LIMIT = FP16_MAX / 4  # leaves room for images that were not measured
 
 # Sums of squares and sums over all tokens can overflow at ordinary values, and token ranking needs the resolution.
-_ALWAYS_FP32 = re.compile(r"(^|\.)(norm(1|2|_pre)?|pool|choose)$")
+_ALWAYS_FP32 = re.compile(r"(^|\.)(norm(1|2|_pre)?|pool|weigh|choose|blend)$")
 
 
 def measure_ranges(model: ir.Model, batches: Iterable[NDArray[Any]], scratch: Scratch) -> dict[str, float]:

@@ -7,6 +7,7 @@ from vit_deploy.spec import Architecture, Outputs
 LINEARS = ("attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2")
 
 _ROWS_READ = {"cls": 1, "dist": 2, "cls_dist_mean": 2}
+_COMPARED_CHANNELS = 256  # more find no better matches
 
 
 def _pools(arch: Architecture, outputs: Outputs) -> list[str]:
@@ -29,6 +30,15 @@ def rows_needed(arch: Architecture, outputs: Outputs) -> int | None:
     if reads_last_tokens or not pools or any(kind not in _ROWS_READ for kind in pools):
         return None
     return max(_ROWS_READ[kind] for kind in pools)
+
+
+def reads_class_token(arch: Architecture, outputs: Outputs) -> bool:
+    return any(kind in _ROWS_READ for kind in _pools(arch, outputs))
+
+
+def compared_channels(arch: Architecture) -> int:
+    """How many of a token's channels merging compares."""
+    return min(arch.width, _COMPARED_CHANNELS)
 
 
 def layer_work(
@@ -83,8 +93,8 @@ def _block_work(arch: Architecture, keys: int, queries: int, mlp_rows: int) -> d
 
 
 def _merge_work(arch: Architecture, tokens: int, merged: int) -> int:
-    similarity = (tokens // 2) ** 2 * (arch.width // arch.heads)
-    return similarity + (tokens + (tokens - merged) * (merged + 1)) * arch.width
+    pairs = tokens**2 + merged * (tokens - merged - arch.prefix_tokens)
+    return pairs * compared_channels(arch) + (tokens + 2 * merged**2) * arch.width
 
 
 def _head_work(arch: Architecture) -> int:
