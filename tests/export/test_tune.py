@@ -114,6 +114,14 @@ def test_within_timing_noise_the_more_accurate_wins():
     assert best_of([candidate("int8", 0.998, 1.0), candidate("fp16", 0.99999, 1.1)]).precision == "int8"
 
 
+def test_a_machine_that_changes_pace_does_not_reorder_the_candidates():
+    paces = [1, 1, 1.5, 1.5, 1.5]
+    quick, slow = [[90 * pace] for pace in paces], [[100 * pace] for pace in paces]
+    slow[2] = [100]  # its turn came just before the machine slowed, so its plain median is the lower
+    latencies = timing.steady_medians({"quick": quick, "slow": slow})
+    assert latencies["quick"] / latencies["slow"] == pytest.approx(0.9)
+
+
 def test_too_few_images(tiny, tmp_path):
     with pytest.raises(BadInput, match="at least 32"):
         vit_deploy.tune(**tiny("vit").load_args, images=write_photos(tmp_path, 20), out=tmp_path / "vit", target="cpu")

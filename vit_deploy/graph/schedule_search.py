@@ -1,14 +1,24 @@
 """Searches for the merge schedule that removes the most work within an accuracy budget."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
 
 from vit_deploy.graph.judge import Judge, in_torch
 from vit_deploy.graph.network import Network
 from vit_deploy.graph.schedule import make_schedule
 from vit_deploy.graph.work import layer_work
 
-# Block b of n removes a share of its tokens that goes with ((b + 1) / n) ** lateness.
-_LATENESS = (1.5, 0.0, 0.75, 2.5, 4.0)
+
+class Shape(NamedTuple):
+    """From block `start` * n on, block b of n removes a share of its tokens in step with ((b + 1) / n) ** lateness."""
+
+    start: float
+    lateness: float
+
+
+_SHAPES = (Shape(1 / 6, 0.75), Shape(1 / 6, 0), Shape(0, 0.5), Shape(0, 1.5), Shape(1 / 3, 0.75), Shape(1 / 2, 0.75))
 _LEAST_MERGED = 0.03  # of a block's tokens; merging fewer takes about as long as it saves
 _LEAST_WORK = 0.25
 _COARSE_STEPS, _FINE_STEPS = 3, 6
@@ -19,6 +29,7 @@ class Trial:
     schedule: tuple[int, ...]
     multiply_adds: int
     mean_cosine: float
+    typical_error: float  # the geometric mean of 1 - cosine, which one bad image does not swing
     meets_budget: bool
 
 
@@ -27,26 +38,26 @@ class ScheduleSearch:
         self._network, self._judge, self._min_cosine = network, judge, min_cosine
         self.trials: dict[tuple[int, ...], Trial] = {}
 
-    def best_lateness(self) -> float:
+    def best_shape(self) -> Shape:
         """Compare the shapes at equal work, near where the budget runs out."""
-        _, share = self._bisect(_LATENESS[0], _COARSE_STEPS)
-        trials = {lateness: self.trial(self.schedule(lateness, share)) for lateness in _LATENESS}
-        reach = trials[_LATENESS[0]].multiply_adds * 1.01  # a very late shape may be unable to remove that much
-        able = [lateness for lateness, trial in trials.items() if trial.multiply_adds <= reach]
-        return max(able, key=lambda lateness: trials[lateness].mean_cosine)
+        _, share = self._bisect(_SHAPES[0], _COARSE_STEPS)
+        trials = {shape: self.trial(self.schedule(shape, share)) for shape in _SHAPES}
+        reach = trials[_SHAPES[0]].multiply_adds * 1.01  # a very late shape may be unable to remove that much
+        able = [shape for shape, trial in trials.items() if trial.multiply_adds <= reach]
+        return min(able, key=lambda shape: trials[shape].typical_error)
 
-    def least_share(self, lateness: float) -> float:
+    def least_share(self, shape: Shape) -> float:
         """The least share of the unmerged work at which this shape meets the budget."""
-        return self._bisect(lateness, _FINE_STEPS)[0]
+        return self._bisect(shape, _FINE_STEPS)[0]
 
-    def schedule(self, lateness: float, share: float) -> tuple[int, ...]:
+    def schedule(self, shape: Shape, share: float) -> tuple[int, ...]:
         """The gentlest schedule of this shape that leaves at most this share of the work, or else its harshest."""
         arch, outputs = self._network.arch, self._network.outputs
 
         def at(strength: float) -> tuple[int, ...]:
             def wanted(block: int, left: int) -> int:
-                count = round(left * strength * ((block + 1) / arch.depth) ** lateness)
-                return count if count >= _LEAST_MERGED * left else 0
+                count = round(left * strength * ((block + 1) / arch.depth) ** shape.lateness)
+                return count if block >= int(shape.start * arch.depth) and count >= _LEAST_MERGED * left else 0
 
             return make_schedule(arch, outputs, wanted)
 
@@ -65,17 +76,18 @@ class ScheduleSearch:
             comparisons = self._judge.compare(
                 in_torch(self._network), f"Trying {work / self._work(()):.0%} of the work"
             )
-            cosines = 1 - self._judge.errors(comparisons)
+            errors = self._judge.errors(comparisons)
+            typical = float(np.exp(np.log(errors.clip(min=1e-12)).mean()))
             meets = not self._judge.misses(comparisons, self._min_cosine, confident=True)
-            self.trials[schedule] = Trial(schedule, work, float(cosines.mean()), meets)
+            self.trials[schedule] = Trial(schedule, work, 1 - float(errors.mean()), typical, meets)
         return self.trials[schedule]
 
-    def _bisect(self, lateness: float, steps: int) -> tuple[float, float]:
+    def _bisect(self, shape: Shape, steps: int) -> tuple[float, float]:
         """The least share known to meet the budget, and the middle of what is still unknown."""
         missing, meeting = _LEAST_WORK, 1.0
         for _ in range(steps):
             middle = (missing + meeting) / 2
-            meets = self.trial(self.schedule(lateness, middle)).meets_budget
+            meets = self.trial(self.schedule(shape, middle)).meets_budget
             missing, meeting = (missing, middle) if meets else (middle, meeting)
         return meeting, (missing + meeting) / 2
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean, median
+from statistics import fmean, geometric_mean, median
 from time import perf_counter, sleep
 from typing import TypeVar
 
@@ -68,6 +68,16 @@ def interleave(
                 results[name].append(_repeat(run, (seconds or SECONDS) / rounds, least_runs))
                 advance(1)
     return results
+
+
+def steady_medians(rounds: Mapping[K, Sequence[Sequence[float]]]) -> dict[K, float]:
+    """Each contender's median time, after taking out how much each round was slow or quick for them all."""
+    medians = {name: [median(samples) for samples in each] for name, each in rounds.items()}
+    paces = [geometric_mean(times) for times in zip(*medians.values(), strict=True)]
+    return {
+        name: median(paces) * median(time / pace for time, pace in zip(times, paces, strict=True))
+        for name, times in medians.items()
+    }
 
 
 def noise(rounds: Sequence[Sequence[float]]) -> float:

@@ -4,9 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
-from statistics import median
 from tempfile import TemporaryDirectory
 
 from vit_deploy import progress
@@ -16,11 +14,11 @@ from vit_deploy.errors import CheckFailed, VitDeployError
 from vit_deploy.files import staging
 from vit_deploy.graph.judge import ImageSet, Judge
 from vit_deploy.graph.network import Network
-from vit_deploy.graph.schedule_search import ScheduleSearch
+from vit_deploy.graph.schedule_search import ScheduleSearch, Shape
 from vit_deploy.graph.storage import Scratch
 from vit_deploy.manifest import Manifest, Quantization
 from vit_deploy.measure.candidates import Candidate, best_of
-from vit_deploy.measure.timing import interleave
+from vit_deploy.measure.timing import interleave, steady_medians
 from vit_deploy.pipeline.produce import Artefacts, Job, describe_quantization, produce, write_graph
 from vit_deploy.quantize.formats import format_for
 from vit_deploy.quantize.images import Split
@@ -47,7 +45,7 @@ class Contest:
         self._search_split = Split(ImageSet(name, paths[:count]), ImageSet(name, paths[count:][:_SEARCH_IMAGES]))
         self.judge: Judge = job.judge(self._search_split.held_out)
         self._search_budget = 1 - _SEARCH_MARGIN * (1 - job.min_cosine)
-        self._lateness: float | None = None
+        self._shape: Shape | None = None
         self._drafts: dict[Candidate, tuple[Path, Manifest]] = {}
         self.candidates: list[Candidate] = []
 
@@ -91,7 +89,7 @@ class Contest:
             }
             timers = {candidate: partial(timed_run, model, batch) for candidate, model in models.items()}
             rounds = interleave(timers, "Timing", rounds=_ROUNDS, least_runs=1)
-        latencies = {candidate: median(run.total_ms for run in chain(*runs)) for candidate, runs in rounds.items()}
+        latencies = steady_medians({c: [[run.total_ms for run in runs] for runs in each] for c, each in rounds.items()})
         self.candidates = [replace(candidate, latency_ms=latencies.get(candidate)) for candidate in self.candidates]
 
     def confirm(self, destination: Path) -> tuple[Candidate, Artefacts]:
@@ -130,11 +128,11 @@ class Contest:
         return describe_quantization(recipe, self._search_split), True
 
     def _merged_schedules(self, search: ScheduleSearch) -> Iterator[tuple[int, ...]]:
-        if self._lateness is None:  # where merging hurts least depends on the model, not on the precision
-            self._lateness = search.best_lateness()
-        share = search.least_share(self._lateness)
-        yield search.schedule(self._lateness, share + _GENTLER)
-        yield search.schedule(self._lateness, share)
+        if self._shape is None:  # where merging hurts least depends on the model, not on the precision
+            self._shape = search.best_shape()
+        share = search.least_share(self._shape)
+        yield search.schedule(self._shape, share + _GENTLER)
+        yield search.schedule(self._shape, share)
 
     def _draft(self, job: Job, network: Network, quantization: Quantization | None) -> tuple[Path, Manifest]:
         """An artefact that is good for timing alone."""
