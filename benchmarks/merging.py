@@ -1,4 +1,4 @@
-"""Ways of removing tokens, at one schedule and so at equal work: what the size mask and the class attention are worth.
+"""Ways of removing tokens, at one schedule and so at equal work: what the size mask and the attention are worth.
 
 python -m benchmarks.merging --model b16 --images photos/ --schedule 0,0,0,8,16,24,24,24,24,20,16
 """
@@ -9,11 +9,12 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
+from torch.nn import functional as F
 
 from benchmarks.study import table
-from vit_deploy.graph import merging
 from vit_deploy.graph.judge import ImageSet, Judge, in_torch
-from vit_deploy.graph.layers import Scores
+from vit_deploy.graph.layers import Scores, split_heads
+from vit_deploy.graph.merging import Merge, Tally, rows
 from vit_deploy.graph.network import Network
 from vit_deploy.graph.schedule import resolve_schedule
 from vit_deploy.graph.work import layer_work, stock_work
@@ -23,10 +24,26 @@ from vit_deploy.reference.loading import load_checkpoint
 ATTEND = Scores.forward
 
 
-def drop_least_attended(merge, x, sizes, q, k):
-    attention = merge.choose._importance(None, q, k)
+def drop_least_attended(merge, x, tally, q, k):
+    attention = merge.weigh(None, q, k)[..., 0]
     attention[:, : merge.choose.first] = torch.inf
-    return merging._rows(x, attention.topk(x.shape[1] - merge.choose.count).indices), None
+    return rows(x, attention.topk(x.shape[1] - merge.choose.count).indices), None
+
+
+def merge_as_the_paper(merge, x, tally, q, k):
+    """Every second patch is matched to the other patch with the most similar key, and the best matches merge."""
+    first, count = merge.choose.first, merge.choose.count
+    sizes = tally.sizes if tally else torch.ones_like(x[..., :1])
+    sums = torch.cat([x * sizes, sizes], dim=2)
+    keys = F.normalize(split_heads(k, merge.weigh.heads).mean(2), dim=-1)
+    likeness, partners = (keys[:, first + 1 :: 2] @ keys[:, first::2].transpose(1, 2)).max(-1)
+    order = likeness.argsort(descending=True)
+    leaving, staying = order[:, :count], order[:, count:]
+    joins = F.one_hot(partners.gather(1, leaving), keys[:, first::2].shape[1]).transpose(1, 2).float()
+    movable, fixed = sums[:, first + 1 :: 2], sums[:, first::2]
+    sums = torch.cat([sums[:, :first], rows(movable, staying), fixed + joins @ rows(movable, leaving)], dim=1)
+    sizes = sums[..., -1:]
+    return sums[..., :-1] / sizes, Tally(sizes, importance=sizes)
 
 
 def main():
@@ -47,21 +64,20 @@ def main():
     run = in_torch(Network(checkpoint, pixels, outputs, schedule))
     ways = {
         "Merging, weighted by importance (ours)": nullcontext(),
-        "Merging by similarity alone (the paper's)": patch.object(merging.Choose, "_importance", lambda *_: None),
+        "Merging by similarity alone (the paper's)": patch.object(Merge, "forward", merge_as_the_paper),
         "Ours without the size mask": patch.object(
             Scores, "forward", lambda self, q, k, v, _: ATTEND(self, q, k, v, None)
         ),
+        "Dropping the least attended": patch.object(Merge, "forward", drop_least_attended),
     }
-    if arch.class_token:
-        ways["Dropping by class attention"] = patch.object(merging.Merge, "forward", drop_least_attended)
-    rows = []
+    results = []
     for name, way in ways.items():
         with way:
             cosines = 1 - judge.errors(judge.compare(run, name))
-        rows.append((name, f"{cosines.mean():.4f}", f"{cosines.min():.3f}"))
+        results.append((name, f"{cosines.mean():.4f}", f"{cosines.min():.3f}"))
     share = sum(layer_work(arch, outputs, schedule).values()) / stock_work(arch)
     print(f"{options.model} at {share:.1%} of the original's multiply-adds, on {len(judge)} images\n")
-    print(table(("", "Mean cosine", "Worst"), rows))
+    print(table(("", "Mean cosine", "Worst"), results))
 
 
 if __name__ == "__main__":
