@@ -1,6 +1,6 @@
 """Ways of removing tokens, at one schedule and so at equal work: what the size mask and the attention are worth.
 
-python -m benchmarks.merging --model b16 --images photos/ --schedule 0,0,0,8,16,24,24,24,24,20,16
+python -m benchmarks.merging --model b16 --images photos/ --schedule 0,0,14,16,17,17,17,17,15,14,13
 """
 
 import argparse
@@ -51,7 +51,7 @@ def main():
     parser.add_argument("--model", default="b16")
     parser.add_argument("--images", type=Path, required=True)
     parser.add_argument("--limit", type=int, default=40, help="use this many images, evenly spaced")
-    parser.add_argument("--schedule", default="0,0,0,8,16,24,24,24,24,20,16")
+    parser.add_argument("--schedule", default="0,0,14,16,17,17,17,17,15,14,13")
     options = parser.parse_args()
     checkpoint = load_checkpoint(options.model)
     arch = checkpoint.model.arch

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 import vit_deploy
 from tests.export.helpers import answers, cosines, export, needs_rtx, nodes
 from tests.export.test_graph import network_of
+from tests.reference.tiny import PATCH
 from vit_deploy.errors import BadInput, CheckFailed
 from vit_deploy.graph.judge import in_torch
 from vit_deploy.graph.merging import Merge, Tally
@@ -154,3 +155,11 @@ def test_schedules(counts, schedule):
 def test_impossible_schedules(tiny, options, message, tmp_path):
     with pytest.raises(BadInput, match=message):
         export(tiny("vit"), tmp_path, **options)
+
+
+@needs_rtx
+def test_more_tokens_than_tensorrt_can_rank(tiny, tmp_path):
+    options = {"merge_tokens": 4, "max_batch": 1}
+    with pytest.raises(BadInput, match=r"3,841 tokens.*3,840 at most"):
+        export(tiny("dinov2"), tmp_path, size=(60 * PATCH, 64 * PATCH), **options)
+    assert export(tiny("dinov2"), tmp_path, size=(11 * PATCH, 349 * PATCH), **options).plan.exists()  # exactly 3,840

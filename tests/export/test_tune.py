@@ -13,6 +13,7 @@ from tests.export.helpers import needs_rtx, write_photos
 from tests.runtime.simulator import simulated_gpu
 from vit_deploy.engine.gpus import gpu_for
 from vit_deploy.errors import BadInput, CheckFailed
+from vit_deploy.graph import schedule
 from vit_deploy.graph.judge import Judge
 from vit_deploy.measure import timing
 from vit_deploy.measure.candidates import Candidate, best_of
@@ -104,6 +105,15 @@ def test_with_no_gpu_it_ranks_by_work_and_falls_back_when_not_confirmed(tiny, ph
     assert sum(tried[0]) > sum(tried[1]) == sum(report["choice"]["merge_schedule"])
     assert "missed on the held-out images" in [candidate["outcome"] for candidate in report["candidates"]]
     assert re.search("not timed", Page(tmp_path / "vit.html").text) and (tmp_path / "vit.plan").exists()
+
+
+def test_it_leaves_merging_out_where_tensorrt_could_not_build_it(tiny, photos, clock, tmp_path, monkeypatch):
+    clock(fp16=1, int8=2)
+    monkeypatch.setattr(schedule, "_TENSORRT_MOST_RANKED", 8)
+    with simulated_gpu(gpus=[("Simulated GPU", "8.6")]):
+        result = vit_deploy.tune(**tiny("vit-headless").load_args, images=photos, min_cosine=0.98, out=tmp_path / "vit")
+    assert not any(candidate.merge_schedule for candidate in result.candidates)
+    assert any(note.startswith("Leaving token merging out") for note in result.exported.notes)
 
 
 def test_within_timing_noise_the_more_accurate_wins():

@@ -4,7 +4,15 @@ from collections.abc import Callable, Sequence
 
 from vit_deploy.errors import BadInput
 from vit_deploy.graph.work import rows_needed
-from vit_deploy.spec import Architecture, Outputs
+from vit_deploy.spec import PLAN_TARGETS, Architecture, Outputs, Target
+
+_TENSORRT_MOST_RANKED = 3840  # the largest K of its TopK
+
+
+def merging_obstacle(arch: Architecture, target: Target) -> str | None:
+    if target in PLAN_TARGETS and arch.tokens > _TENSORRT_MOST_RANKED:
+        return f"Merging ranks all {arch.tokens:,} tokens, and TensorRT can rank {_TENSORRT_MOST_RANKED:,} at most."
+    return None
 
 
 def make_schedule(arch: Architecture, outputs: Outputs, wanted: Callable[[int, int], int]) -> tuple[int, ...]:

@@ -14,6 +14,7 @@ from vit_deploy.errors import CheckFailed, VitDeployError
 from vit_deploy.files import staging
 from vit_deploy.graph.judge import ImageSet, Judge
 from vit_deploy.graph.network import Network
+from vit_deploy.graph.schedule import merging_obstacle
 from vit_deploy.graph.schedule_search import ScheduleSearch, Shape
 from vit_deploy.graph.storage import Scratch
 from vit_deploy.manifest import Manifest, Quantization
@@ -46,6 +47,9 @@ class Contest:
         self.judge: Judge = job.judge(self._search_split.held_out)
         self._search_budget = 1 - _SEARCH_MARGIN * (1 - job.min_cosine)
         self._shape: Shape | None = None
+        self._merging_obstacle = merging_obstacle(job.checkpoint.model.arch, job.target)
+        if self._merging_obstacle:
+            progress.note(f"Leaving token merging out. {self._merging_obstacle}")
         self._drafts: dict[Candidate, tuple[Path, Manifest]] = {}
         self.candidates: list[Candidate] = []
 
@@ -55,7 +59,7 @@ class Contest:
         network = job.network().to(torch_device())
         quantization, reachable = self._quantize(job, network) if job.is_quantized else (None, True)
         search = ScheduleSearch(network, self.judge, self._search_budget)
-        schedules = [(), *(self._merged_schedules(search) if reachable else ())]
+        schedules = [(), *(self._merged_schedules(search) if reachable and not self._merging_obstacle else ())]
         for trial in [search.trial(schedule) for schedule in dict.fromkeys(schedules)]:
             candidate = Candidate(
                 precision=precision,

@@ -109,7 +109,7 @@ def export(
     options.require_export_extra()
 
     from vit_deploy.graph.judge import ImageSet
-    from vit_deploy.graph.schedule import resolve_schedule
+    from vit_deploy.graph.schedule import merging_obstacle, resolve_schedule
     from vit_deploy.pipeline.produce import Job, produce
     from vit_deploy.quantize.images import check_count, hold_out, usable_images
     from vit_deploy.reference.loading import load_checkpoint
@@ -122,6 +122,8 @@ def export(
             checkpoint = load_checkpoint(model, weights=weights, class_names=class_names, size=chosen_size)
         arch = checkpoint.model.arch
         chosen_outputs = options.choose_outputs(arch, options.listed(outputs), pool, token_block)
+        if any(counts) and (obstacle := merging_obstacle(arch, chosen_target)):
+            raise BadInput(f"{obstacle} Use a smaller --size, or leave out --merge-tokens.")
         job = Job(
             checkpoint=checkpoint,
             input=options.input_spec(arch, input),
