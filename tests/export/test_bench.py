@@ -16,7 +16,7 @@ from vit_deploy.runtime.timing import Timing
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
     for name in ("SECONDS", "_WARM_UP_S", "_SETTLE_S"):
-        monkeypatch.setattr(timing, name, 1e-6)
+        monkeypatch.setattr(timing, name, 0)
 
 
 def test_percentiles_are_trtexecs():

@@ -33,7 +33,7 @@ def clock(monkeypatch):
         monkeypatch.setattr(contest, "timed_run", timed)
 
     for name in ("SECONDS", "_WARM_UP_S", "_SETTLE_S"):
-        monkeypatch.setattr(timing, name, 1e-6)
+        monkeypatch.setattr(timing, name, 0)
     return set_costs
 
 
