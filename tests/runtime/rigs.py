@@ -18,7 +18,9 @@ SIMULATED = {
     "simulated-cuda": {"tensorrt": None, "cuda_provider": True},
 }
 REAL = ("real-tensorrt", "real-rtx", "real-cuda")
-GPU_RIGS = [*SIMULATED, *(pytest.param(name, marks=pytest.mark.gpu) for name in REAL)]
+STANDIN = "standin-tensorrt"  # real CUDA, with PyTorch as the engine
+CUDA_RIGS = [pytest.param(name, marks=pytest.mark.cuda) for name in (*SIMULATED, STANDIN)]
+GPU_RIGS = [*CUDA_RIGS, *(pytest.param(name, marks=pytest.mark.gpu) for name in REAL)]
 
 
 def assert_right(outputs, pixels, tolerance=1e-3):
@@ -34,7 +36,15 @@ def simulator():
     return importlib.import_module("tests.runtime.simulator")
 
 
+def standin():
+    pytest.importorskip("torch")
+    simulator()
+    return importlib.import_module("tests.runtime.standin")
+
+
 class Rig:
+    """`device` is the simulated one, or None."""
+
     def __init__(self, backend, graph, device):
         self.backend, self.graph, self.device = backend, graph, device
         self.models = ExitStack()
@@ -51,16 +61,27 @@ class Rig:
         """A tensor that its producer has not finished writing."""
         if self.device:
             return importlib.import_module("tests.runtime.simulator.tensors").DlpackTensor(self.device, values)
-        torch = pytest.importorskip("torch")
-        source = torch.from_numpy(values).cuda()
-        tensor = torch.zeros_like(source)
-        torch.cuda._sleep(50_000_000)
-        return tensor.copy_(source)
+        return standin().unfinished_tensor(values)
+
+    def to_interface(self, values, *, default_stream):
+        """The same, through the CUDA array interface."""
+        if self.device:
+            kind = importlib.import_module("tests.runtime.simulator.tensors").InterfaceTensor
+            return kind(self.device, values, default_stream=default_stream)
+        return standin().unfinished_interface(values, default_stream=default_stream)
+
+    def full_memory(self):
+        return self.device.full_memory() if self.device else standin().full_memory()
+
+    def consume(self, array):
+        """Take an output through DLPack. Returns what copies it to the host, which does not hold `array`."""
+        if self.device:
+            return importlib.import_module("tests.runtime.simulator.tensors").consume(self.device, array)
+        tensor = pytest.importorskip("torch").from_dlpack(array)
+        return lambda: tensor.cpu().numpy()
 
     def to_host(self, array):
-        if self.device:
-            return importlib.import_module("tests.runtime.simulator.tensors").read_back(self.device, array)
-        return pytest.importorskip("torch").from_dlpack(array).cpu().numpy()
+        return self.consume(array)()
 
 
 @contextmanager
@@ -72,6 +93,8 @@ def open_rig(name, graph):
             pytest.skip(f"needs the {backend} backend and a GPU that it supports")
     with ExitStack() as stack:
         device = stack.enter_context(simulator().simulated_gpu(**SIMULATED[name])) if name in SIMULATED else None
+        if name == STANDIN:
+            stack.enter_context(standin().standin_tensorrt())
         rig = Rig(backend, graph, device)
         with rig.models:
             yield rig

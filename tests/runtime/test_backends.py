@@ -1,5 +1,6 @@
-"""The one suite that every backend passes: ONNX Runtime, the simulated device and, with `-m gpu`, real GPUs."""
+"""The one suite that every backend passes: ONNX Runtime, the simulated device, real CUDA and real TensorRT."""
 
+import gc
 import os
 import signal
 import threading
@@ -12,7 +13,7 @@ import pytest
 from tests.artefacts import make_graph, random_pixels, write_artefact
 from tests.runtime.rigs import assert_right
 from vit_deploy import VitDeployError
-from vit_deploy.errors import BadInput, CheckFailed
+from vit_deploy.errors import BadInput, CheckFailed, MachineLacks
 from vit_deploy.runtime.timing import timed_run
 
 
@@ -163,6 +164,66 @@ def test_gpu_tensors_in_and_out(gpu_rig):
     model.close()  # the results outlive it
     for batch, outputs in zip(batches, results, strict=True):
         assert_right({name: gpu_rig.to_host(array) for name, array in outputs.items()}, batch)
+
+
+def test_the_array_interface_is_waited_for(gpu_rig):
+    model = gpu_rig.load()
+    for seed, default_stream in enumerate([False, True] * 2):
+        pixels = random_pixels(3, seed=seed)
+        outputs = model.run(gpu_rig.to_interface(pixels, default_stream=default_stream))
+        assert_right({name: gpu_rig.to_host(array) for name, array in outputs.items()}, pixels)
+
+
+def test_a_consumer_keeps_an_output_alive(gpu_rig):
+    model, pixels = gpu_rig.load(), random_pixels(3)
+    readers = {name: gpu_rig.consume(array) for name, array in model.run(gpu_rig.to_gpu(pixels)).items()}
+    gc.collect()
+    others = [model.run(gpu_rig.to_gpu(random_pixels(3, seed=seed))) for seed in (1, 2)]  # would take freed memory
+    assert_right({name: read() for name, read in readers.items()}, pixels)
+    assert_right({name: gpu_rig.to_host(array) for name, array in others[1].items()}, random_pixels(3, seed=2))
+
+
+def test_threads_pass_gpu_tensors_while_graphs_are_captured(gpu_rig):
+    """Each dropped output is a cudaFree, which waits for the whole device."""
+    model = gpu_rig.load()
+
+    def work(seed):
+        for count in range(1, 9):
+            pixels = random_pixels(count, seed=seed)
+            outputs = model.run(gpu_rig.to_gpu(pixels))
+            assert_right({name: gpu_rig.to_host(array) for name, array in outputs.items()}, pixels)
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(work, range(12)))
+
+
+def test_each_kind_of_call_works_from_a_fresh_thread(gpu_rig):
+    def in_a_thread(function, *arguments):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(function, *arguments).result()
+
+    model, pixels = in_a_thread(gpu_rig.load), random_pixels(2)
+    assert_right(in_a_thread(model.run, pixels), pixels)
+    assert in_a_thread(timed_run, model, pixels).compute_ms > 0
+    outputs = in_a_thread(model.run, gpu_rig.to_gpu(pixels))
+    assert_right({name: gpu_rig.to_host(array) for name, array in outputs.items()}, pixels)
+    in_a_thread(outputs.clear)
+    in_a_thread(model.close)
+
+
+def test_a_full_gpu_leaves_the_model_usable(gpu_rig):
+    model, tensor = gpu_rig.load(), gpu_rig.to_gpu(random_pixels(2))
+    batches = [random_pixels(2, seed=seed) for seed in range(64)]
+    model.run(batches[0])
+    with gpu_rig.full_memory():
+        with pytest.raises(MachineLacks, match="Free some GPU memory"):
+            model.run(tensor)
+        with pytest.raises(MachineLacks, match="Free some GPU memory"):
+            gpu_rig.load()
+        with ThreadPoolExecutor(8) as pool:  # there is no room for a second lane, so they share the first
+            for batch, outputs in zip(batches, pool.map(model.run, batches), strict=True):
+                assert_right(outputs, batch)
+    assert_right({name: gpu_rig.to_host(array) for name, array in model.run(tensor).items()}, random_pixels(2))
 
 
 def test_unfit_gpu_tensors_are_refused(gpu_rig):

@@ -1,4 +1,4 @@
-"""The part of the backend suite that only a simulated device allows: failing calls, full memory, several GPUs."""
+"""The part of the backend suite that only a simulated device allows: failing calls, counted calls, several GPUs."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,19 +14,11 @@ from vit_deploy.runtime.lanes import MAX_LANES
 from vit_deploy.runtime.tensorrt import MAX_GRAPHS
 from vit_deploy.runtime.timing import timed_run
 
+pytestmark = pytest.mark.cuda
+
 # When these fail the runtime does without a CUDA graph, or without a stored cache.
 CAPTURE_CALLS = {"cudaStreamBeginCapture", "cudaStreamEndCapture", "cudaGraphInstantiate"}
 CONTEXT_CALLS = {"create_execution_context", "set_tensor_address", "execute_async_v3"}
-
-
-def test_the_array_interface_is_waited_for(simulated_rig):
-    from tests.runtime.simulator.tensors import InterfaceTensor
-
-    model = simulated_rig.load()
-    for seed, default_stream in enumerate([False, True]):
-        pixels = random_pixels(3, seed=seed)
-        outputs = model.run(InterfaceTensor(simulated_rig.device, pixels, default_stream=default_stream))
-        assert_right({name: simulated_rig.to_host(array) for name, array in outputs.items()}, pixels)
 
 
 def live_through(rig):
@@ -75,20 +67,6 @@ def test_every_failed_call_is_reported_and_survived(simulated_rig):
             device.fail(function, after=position)
             live_through(simulated_rig)
             assert device.failures.pop() == function
-
-
-def test_a_full_gpu_leaves_the_model_usable(simulated_rig):
-    model, device = simulated_rig.load(), simulated_rig.device
-    tensor = simulated_rig.to_gpu(random_pixels(2))
-    device.memory_limit = device.memory_used
-    with pytest.raises(MachineLacks, match="Free some GPU memory"):
-        model.run(tensor)
-    with pytest.raises(MachineLacks, match="Free some GPU memory"):
-        simulated_rig.load()
-    batches = [random_pixels(2, seed=seed) for seed in range(64)]
-    with ThreadPoolExecutor(8) as pool:  # there is no room for a second lane, so they share the first
-        for batch, outputs in zip(batches, pool.map(model.run, batches), strict=True):
-            assert_right(outputs, batch)
 
 
 def test_overlapping_calls_share_one_engine_and_a_bounded_pool(simulated_gpu, graph):

@@ -14,7 +14,7 @@ from vit_deploy.runtime import gpu, lanes, ort_cuda, tensorrt
 SUITE = (
     test_backends.test_every_batch_size_gets_its_own_rows,
     test_backends.test_gpu_tensors_in_and_out,
-    test_faults.test_the_array_interface_is_waited_for,
+    test_backends.test_the_array_interface_is_waited_for,
     test_faults.test_every_failed_call_is_reported_and_survived,
 )
 ORDERING = ("cudaStreamSynchronize", "cudaStreamWaitEvent", ".synchronize()")

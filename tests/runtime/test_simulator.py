@@ -17,7 +17,7 @@ from cuda.bindings import driver as real_driver  # noqa: E402
 
 import vit_deploy  # noqa: E402
 from tests.artefacts import random_pixels  # noqa: E402
-from tests.runtime import test_faults  # noqa: E402
+from tests.runtime import test_backends, test_faults  # noqa: E402
 from tests.runtime.rigs import open_rig  # noqa: E402
 from tests.runtime.simulator import cuda, engine, ort_cuda, tensorrt  # noqa: E402
 from tests.runtime.simulator.device import Violation  # noqa: E402
@@ -104,7 +104,7 @@ def test_the_real_cuda_bindings_accept_every_call_as_it_is_made(graph):
     with open_rig("simulated-tensorrt", graph) as rig:
         rig.device.trace = trace = []
         test_faults.live_through(rig)
-        test_faults.test_the_array_interface_is_waited_for(rig)
+        test_backends.test_the_array_interface_is_waited_for(rig)
     for name, arguments, results in trace:
         answer = getattr(real_runtime, name)(*arguments)
         assert isinstance(answer[0], real_runtime.cudaError_t) and len(answer) == 1 + results, name

@@ -33,7 +33,7 @@ def simulated_gpu(*, tensorrt="11.4.0.106", rtx=None, cuda_provider=False, gpus=
     }
     with pytest.MonkeyPatch.context() as patch:
         for name, contents in modules.items():
-            patch.setitem(sys.modules, name, _module(name, contents) if contents else None)
+            patch.setitem(sys.modules, name, as_module(name, contents) if contents else None)
         if cuda_provider:
             install_cuda_provider(device, patch)
         yield device
@@ -46,7 +46,7 @@ def assert_all_freed(device):
     assert not device.leaks()
 
 
-def _module(name, contents):
+def as_module(name, contents):
     module = ModuleType(name)
     module.__spec__ = ModuleSpec(name, None)
     vars(module).update(contents)

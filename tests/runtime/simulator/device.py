@@ -4,6 +4,7 @@ import itertools
 import threading
 import weakref
 from collections import Counter, deque
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -119,6 +120,14 @@ class Device:
                 address, self._next_address = self._next_address, self._next_address + (size // 256 + 2) * 256
             self.allocations[address] = content, gpu
             return address
+
+    @contextmanager
+    def full_memory(self):
+        self.memory_limit = self.memory_used
+        try:
+            yield
+        finally:
+            self.memory_limit = None
 
     @property
     def memory_used(self):

@@ -46,138 +46,6 @@ class Base:
         return failing
 
 
-class Runtime(Base):
-    def deserialize_cuda_engine(self, serialized_engine):
-        self._device.require(self._device.current is not None, "this thread has selected no GPU")
-        header, graph, problem = self._read(serialized_engine)
-        if problem:
-            return self._refuse(f"Serialization assertion failed: {problem.name}")
-        kind = RtxEngine if self._library.rtx else ICudaEngine
-        return None if self._fails("deserialize_cuda_engine") else kind(self, header, graph)
-
-    def _read(self, plan):
-        problems = EngineInvalidityDiagnostics
-        if not bytes(plan).startswith(MAGIC):
-            return None, None, problems.MALFORMED_ENGINE
-        line, _, graph = bytes(plan)[len(MAGIC) :].partition(b"\n")
-        header = json.loads(line)
-        capability = self._device.gpus[self._device.current][1]
-        if header["size"] != len(graph) or header["rtx"] != self._library.rtx:
-            return None, None, problems.MALFORMED_ENGINE
-        if header["version"] != self._library.version:
-            return None, None, problems.VERSION_MISMATCH
-        if capability not in (header["capabilities"] or ("8.6", "8.9", "12.0", "12.1")):
-            return None, None, problems.UNSUPPORTED_CC
-        return header, graph, None
-
-
-class RtxRuntime(Runtime):
-    def get_engine_validity(self, buffer):
-        problem = self._read(buffer)[2]
-        return (EngineValidity.INVALID, int(problem)) if problem else (EngineValidity.VALID, 0)
-
-
-class ICudaEngine(Base):
-    device_memory_size_v2 = SCRATCH_BYTES
-
-    def __init__(self, runtime, header, graph):
-        super().__init__(runtime._library, runtime._logger)
-        self._runtime, self._header, self._gpu = runtime, header, self._device.current
-        parsed = onnx.load_from_string(graph).graph
-        self._input = parsed.input[0].name
-        self._outputs = [tensor.name for tensor in parsed.output]
-        self._types = {tensor.name: tensor.type.tensor_type.elem_type for tensor in (*parsed.input, *parsed.output)}
-        self._shapes = {tensor.name: declared_shape(tensor) for tensor in (*parsed.input, *parsed.output)}
-        self._nodes = [node.name for node in parsed.node]
-        self._session = ort.session(graph, threads=1)
-        self._device.objects.add(self)
-
-    @property
-    def num_io_tensors(self):
-        return len(self._types)
-
-    def get_tensor_name(self, index):
-        return list(self._types)[index]
-
-    def get_tensor_mode(self, name):
-        return TensorIOMode.INPUT if name == self._input else TensorIOMode.OUTPUT
-
-    def get_tensor_dtype(self, name):
-        return DataType(self._types[name])
-
-    def get_tensor_format(self, name):
-        return TensorFormat.LINEAR
-
-    def get_tensor_shape(self, name):
-        return self._shapes[name]
-
-    def get_tensor_profile_shape(self, name, profile_index):
-        return self._header["profile"]
-
-    def create_execution_context(self, strategy=ExecutionContextAllocationStrategy.STATIC):
-        self._device.require(self._device.current == self._gpu, "a context is created with another GPU selected")
-        return None if self._fails("create_execution_context") else IExecutionContext(self, strategy)
-
-    def create_engine_inspector(self):
-        return None if self._fails("create_engine_inspector") else EngineInspector(self)
-
-    def _dtype(self, name):
-        return onnx.helper.tensor_dtype_to_np_dtype(self._types[name])
-
-    def _compute(self, batch):
-        outputs = dict(zip(self._outputs, self._session.run(None, {self._input: batch}), strict=True))
-        return self._device.distort(outputs) if self._device.distort else outputs
-
-
-class RtxEngine(ICudaEngine):
-    def create_runtime_config(self):
-        return None if self._fails("create_runtime_config") else IRuntimeConfig(self._library, self._logger)
-
-
-class EngineInspector:
-    def __init__(self, engine):
-        self._engine = engine
-
-    def get_engine_information(self, format):
-        engine = self._engine
-        detailed = [{"Name": name, "LayerType": "kgen", "Inputs": [{"Datatype": "Float"}]} for name in engine._nodes]
-        layers = engine._device.inspector_layers or detailed
-        return json.dumps({"Layers": layers if engine._header["detailed"] else [layer["Name"] for layer in layers]})
-
-
-class IRuntimeConfig(Base):
-    __slots__ = ("_cache", "cuda_graph_strategy", "dynamic_shapes_kernel_specialization_strategy")
-
-    def create_runtime_cache(self):
-        return None if self._fails("create_runtime_cache") else IRuntimeCache(self._library, self._logger)
-
-    def set_runtime_cache(self, cache):
-        if self._fails("set_runtime_cache"):
-            return False
-        self._cache = weakref.ref(cache)
-        return True
-
-
-class IRuntimeCache(Base):
-    def __init__(self, library, logger):
-        super().__init__(library, logger)
-        self._sizes = set()
-
-    def deserialize(self, blob):
-        if self._fails("deserialize"):
-            return False
-        self._sizes |= set(json.loads(bytes(blob)))
-        return True
-
-    def serialize(self):
-        with self._device.lock:
-            return memoryview(json.dumps(sorted(self._sizes)).encode())
-
-    def _compile(self, rows):
-        self._device.calls["kernel compilation"] += rows not in self._sizes
-        self._sizes.add(rows)
-
-
 class IExecutionContext(Base):
     def __init__(self, engine, setting):
         super().__init__(engine._library, engine._logger)
@@ -255,3 +123,139 @@ class IExecutionContext(Base):
                 device.array(addresses[name], values.shape, values.dtype)[...] = values
 
         return work
+
+
+class ICudaEngine(Base):
+    device_memory_size_v2 = SCRATCH_BYTES
+    _context_class = IExecutionContext
+
+    def __init__(self, runtime, header, graph):
+        super().__init__(runtime._library, runtime._logger)
+        self._runtime, self._header, self._gpu = runtime, header, self._device.current
+        parsed = onnx.load_from_string(graph).graph
+        self._input = parsed.input[0].name
+        self._outputs = [tensor.name for tensor in parsed.output]
+        self._types = {tensor.name: tensor.type.tensor_type.elem_type for tensor in (*parsed.input, *parsed.output)}
+        self._shapes = {tensor.name: declared_shape(tensor) for tensor in (*parsed.input, *parsed.output)}
+        self._nodes = [node.name for node in parsed.node]
+        self._session = ort.session(graph, threads=1)
+        self._device.objects.add(self)
+
+    @property
+    def num_io_tensors(self):
+        return len(self._types)
+
+    def get_tensor_name(self, index):
+        return list(self._types)[index]
+
+    def get_tensor_mode(self, name):
+        return TensorIOMode.INPUT if name == self._input else TensorIOMode.OUTPUT
+
+    def get_tensor_dtype(self, name):
+        return DataType(self._types[name])
+
+    def get_tensor_format(self, name):
+        return TensorFormat.LINEAR
+
+    def get_tensor_shape(self, name):
+        return self._shapes[name]
+
+    def get_tensor_profile_shape(self, name, profile_index):
+        return self._header["profile"]
+
+    def create_execution_context(self, strategy=ExecutionContextAllocationStrategy.STATIC):
+        self._device.require(self._device.current == self._gpu, "a context is created with another GPU selected")
+        return None if self._fails("create_execution_context") else self._context_class(self, strategy)
+
+    def create_engine_inspector(self):
+        return None if self._fails("create_engine_inspector") else EngineInspector(self)
+
+    def _dtype(self, name):
+        return onnx.helper.tensor_dtype_to_np_dtype(self._types[name])
+
+    def _compute(self, batch):
+        outputs = dict(zip(self._outputs, self._session.run(None, {self._input: batch}), strict=True))
+        return self._device.distort(outputs) if self._device.distort else outputs
+
+
+class RtxEngine(ICudaEngine):
+    def create_runtime_config(self):
+        return None if self._fails("create_runtime_config") else IRuntimeConfig(self._library, self._logger)
+
+
+class EngineInspector:
+    def __init__(self, engine):
+        self._engine = engine
+
+    def get_engine_information(self, format):
+        engine = self._engine
+        detailed = [{"Name": name, "LayerType": "kgen", "Inputs": [{"Datatype": "Float"}]} for name in engine._nodes]
+        layers = engine._device.inspector_layers or detailed
+        return json.dumps({"Layers": layers if engine._header["detailed"] else [layer["Name"] for layer in layers]})
+
+
+class IRuntimeConfig(Base):
+    __slots__ = ("_cache", "cuda_graph_strategy", "dynamic_shapes_kernel_specialization_strategy")
+
+    def create_runtime_cache(self):
+        return None if self._fails("create_runtime_cache") else IRuntimeCache(self._library, self._logger)
+
+    def set_runtime_cache(self, cache):
+        if self._fails("set_runtime_cache"):
+            return False
+        self._cache = weakref.ref(cache)
+        return True
+
+
+class IRuntimeCache(Base):
+    def __init__(self, library, logger):
+        super().__init__(library, logger)
+        self._sizes = set()
+
+    def deserialize(self, blob):
+        if self._fails("deserialize"):
+            return False
+        self._sizes |= set(json.loads(bytes(blob)))
+        return True
+
+    def serialize(self):
+        with self._device.lock:
+            return memoryview(json.dumps(sorted(self._sizes)).encode())
+
+    def _compile(self, rows):
+        self._device.calls["kernel compilation"] += rows not in self._sizes
+        self._sizes.add(rows)
+
+
+class Runtime(Base):
+    _engine_class = ICudaEngine
+
+    def deserialize_cuda_engine(self, serialized_engine):
+        self._device.require(self._device.current is not None, "this thread has selected no GPU")
+        header, graph, problem = self._read(serialized_engine)
+        if problem:
+            return self._refuse(f"Serialization assertion failed: {problem.name}")
+        return None if self._fails("deserialize_cuda_engine") else self._engine_class(self, header, graph)
+
+    def _read(self, plan):
+        problems = EngineInvalidityDiagnostics
+        if not bytes(plan).startswith(MAGIC):
+            return None, None, problems.MALFORMED_ENGINE
+        line, _, graph = bytes(plan)[len(MAGIC) :].partition(b"\n")
+        header = json.loads(line)
+        capability = self._device.gpus[self._device.current][1]
+        if header["size"] != len(graph) or header["rtx"] != self._library.rtx:
+            return None, None, problems.MALFORMED_ENGINE
+        if header["version"] != self._library.version:
+            return None, None, problems.VERSION_MISMATCH
+        if capability not in (header["capabilities"] or ("8.6", "8.9", "12.0", "12.1")):
+            return None, None, problems.UNSUPPORTED_CC
+        return header, graph, None
+
+
+class RtxRuntime(Runtime):
+    _engine_class = RtxEngine
+
+    def get_engine_validity(self, buffer):
+        problem = self._read(buffer)[2]
+        return (EngineValidity.INVALID, int(problem)) if problem else (EngineValidity.VALID, 0)

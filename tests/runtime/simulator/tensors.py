@@ -63,15 +63,20 @@ def _device_field(capsule):
 
 
 def read_back(device, array):
-    """Copy an output to the host, having checked that both protocols describe the same memory."""
+    return consume(device, array)()
+
+
+def consume(device, array):
+    """Checks that both protocols describe the same memory. The reader that it returns holds only the capsule."""
     interface = array.__cuda_array_interface__
     if not len(array):
-        return np.empty(interface["shape"], interface["typestr"])
+        return lambda: np.empty(interface["shape"], interface["typestr"])
     capsule = array.__dlpack__(stream=1)
     assert tuple(_device_field(capsule)) == array.__dlpack_device__() == (2, device.locate(interface["data"][0], 1)[1])
     _device_field(capsule)[:] = 1, 0  # so that NumPy decodes the capsule; its memory is never read
     exporter = type("Exporter", (), {"__dlpack__": lambda self, **options: capsule})
-    decoded = np.from_dlpack(exporter()).__array_interface__
+    consumer = np.from_dlpack(exporter())
+    decoded = consumer.__array_interface__
     assert [decoded[key] for key in ("shape", "typestr")] == [interface[key] for key in ("shape", "typestr")]
     assert decoded["data"][0] == interface["data"][0] and interface["stream"] is None
-    return device.array(interface["data"][0], interface["shape"], interface["typestr"]).copy()
+    return lambda: device.array(consumer.ctypes.data, consumer.shape, consumer.dtype).copy()
