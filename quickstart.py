@@ -16,17 +16,13 @@ import venv
 from importlib.util import find_spec
 from pathlib import Path
 
+from vit_deploy.driver import OLDEST_CUDA, driver_cuda, extra_for
+
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+PIP = ("-m", "pip", "install", "--quiet", "--no-compile")
 RTX_PLATFORMS = {("Linux", "x86_64"), ("Windows", "AMD64")}
-
-
-def has_nvidia_gpu() -> bool:
-    try:
-        return b"GPU" in subprocess.check_output(["nvidia-smi", "-L"], stderr=subprocess.DEVNULL, timeout=30)
-    except (OSError, subprocess.SubprocessError):
-        return False
 
 
 def has_system_tensorrt() -> bool:
@@ -34,28 +30,44 @@ def has_system_tensorrt() -> bool:
     return sys.prefix == sys.base_prefix and find_spec("tensorrt") is not None
 
 
-def requirements(*, for_tests: bool) -> list[str]:
+def requirements(cuda: int | None, *, for_tests: bool) -> tuple[list[str], list[str]]:
+    """What pip must install, and what it should try after that."""
+
+    def project(*extras: str) -> list[str]:
+        return ["-e", f".[{','.join(extra_for(extra, cuda) for extra in extras)}]"]
+
     extras = ["export", *(["dev"] if for_tests else [])]
-    if has_system_tensorrt():
-        return ["-e", f".[{','.join([*extras, *([] if find_spec('onnxruntime') else ['cpu'])])}]", "cuda-bindings"]
-    extras.append("gpu" if has_nvidia_gpu() else "cpu")
-    if (platform.system(), platform.machine()) in RTX_PLATFORMS:
-        extras.append("rtx")
-    return ["-e", f".[{','.join(extras)}]"]
+    if cuda and has_system_tensorrt():
+        return [*project(*extras, *([] if find_spec("onnxruntime") else ["cpu"])), f"cuda-bindings=={cuda}.*"], []
+    on_a_pc = (platform.system(), platform.machine()) in RTX_PLATFORMS  # onnxruntime-gpu has no other builds either
+    extras += ["cuda" if cuda else "cpu", "rtx"] if on_a_pc else ["cpu"]
+    return project(*extras), project(*extras, "tensorrt") if cuda else []
 
 
-def run(*arguments: str) -> None:
+def run(*arguments: str, optional: bool = False) -> bool:
     print(f"\n$ python {' '.join(arguments)}", flush=True)
     done = subprocess.run([PYTHON, *arguments], cwd=ROOT, check=False)
-    if done.returncode:
+    if done.returncode and not optional:
         sys.exit(done.returncode)
+    return not done.returncode
 
 
 def set_up(*, for_tests: bool) -> None:
+    cuda = driver_cuda()
+    if cuda and cuda < OLDEST_CUDA:
+        print(f"The NVIDIA driver supports only CUDA {cuda}, so the GPU is left unused. It needs release 525 or later.")
+        cuda = None
     if not PYTHON.with_name("pip.exe" if os.name == "nt" else "pip").exists():
         venv.create(ENVIRONMENT, with_pip=True, system_site_packages=has_system_tensorrt(), symlinks=os.name != "nt")
     print("Installing. The first time, PyTorch makes this several gigabytes.")
-    run("-m", "pip", "install", "--quiet", "--no-compile", *requirements(for_tests=for_tests))
+    needed, wanted = requirements(cuda, for_tests=for_tests)
+    run(*PIP, *needed)
+    if wanted and not run(*PIP, *wanted, optional=True):
+        print(
+            "TensorRT did not install: its package downloads the libraries from NVIDIA, which a mirror cannot do.\n"
+            "Going on with TensorRT-RTX if it supports this GPU, and otherwise with ONNX Runtime. To add TensorRT, run "
+            "the command above where pypi.nvidia.com can be reached."
+        )
     # pip would compile on one core. A few packages ship files for other Pythons, which fail harmlessly.
     subprocess.run([PYTHON, "-m", "compileall", "-qq", "-j", "0", ENVIRONMENT], check=False)
 

@@ -49,7 +49,7 @@ def matrix_products(int8):
 
 
 def time_by_operator(engine, manifest, feed, runs):
-    options = ort.session_options(threads=None, quantized_for_cpu=manifest.quantized_for_cpu)
+    options = ort.session_options(threads=None, fuse_qdq=manifest.quantized_for_cpu)
     with tempfile.TemporaryDirectory() as folder:
         options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
         session = ort.open_session(engine, options, ["CPUExecutionProvider"])
@@ -82,7 +82,7 @@ def main():
         )
     )
 
-    session = ort.session(options.engine, quantized_for_cpu=manifest.quantized_for_cpu)
+    session = ort.session(options.engine, fuse_qdq=manifest.quantized_for_cpu)
     runs = {"graph": lambda: session.run(None, feed), "int8": matrix_products(True), "fp32": matrix_products(False)}
     timed = interleave({name: wall_ms(run) for name, run in runs.items()}, "Timing", rounds=options.runs, least_runs=1)
     ms = {name: np.array([median(samples) for samples in found]) for name, found in timed.items()}

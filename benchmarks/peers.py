@@ -102,7 +102,7 @@ def _modelopt_environment(work):
 
 def on_onnxruntime(path: Path, *, as_written=False):
     """With the session options of our own runtime, so that only the graphs differ."""
-    session = ort.session(path, quantized_for_cpu=not as_written)
+    session = ort.session(path, fuse_qdq=not as_written)
     return lambda values: session.run(None, {"pixel_values": values})[0]
 
 

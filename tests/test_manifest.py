@@ -34,6 +34,12 @@ def test_each_released_format_opens_whole_and_passes_its_self_check(version):
         assert len(model.classify(PHOTOS[0])[0]) == 5
 
 
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_released_quantized_graphs_pass_their_self_check(precision):
+    with vit_deploy.load(FORMATS / f"1/{precision}.onnx", backend="cpu", check=True) as model:
+        assert model.manifest.precision == precision
+
+
 def test_the_built_in_photographs_never_change():
     digest = hashlib.sha256(b"".join(photo.read_bytes() for photo in PHOTOS)).hexdigest()
     assert digest == "19dc97e49af5fd337bdae1839bea94017acbf91a6293c611b7d2027bf7d33e53"

@@ -25,6 +25,12 @@ def available_cores() -> int:
     return min(len(cores), available_cpus())
 
 
+def seconds_kept_waiting() -> float:
+    """How long this process's threads have been ready to run with no core to run on; 0 where Linux does not say."""
+    counters = (_read(path).split() for path in (_ROOT / "proc/self/task").glob("*/schedstat"))
+    return sum(int(fields[1]) for fields in counters if fields) / 1e9
+
+
 @cache
 def cpu_name() -> str:
     for line in _read(_ROOT / "proc/cpuinfo").splitlines():

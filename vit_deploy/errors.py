@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 
+from vit_deploy import driver
+
 
 class VitDeployError(Exception):
     """Base of every error that vit-deploy raises."""
@@ -33,14 +35,14 @@ class MachineLacks(VitDeployError):
 
 
 def install_command(*extras: str) -> str:
-    """The pip command that adds extras, pointed at wherever this copy was installed from."""
+    """The pip command that adds extras in the builds that suit the driver, from where this copy came."""
     from importlib import metadata
 
     try:
         origin = json.loads(metadata.distribution("vit-deploy").read_text("direct_url.json") or "{}")
     except metadata.PackageNotFoundError:
         origin = {}
-    requirement = f"vit-deploy[{','.join(extras)}]"
+    requirement = f"vit-deploy[{','.join(driver.extra_for(extra, driver.driver_cuda()) for extra in extras)}]"
     if "url" in origin:
         requirement += f" @ {'git+' if 'vcs_info' in origin else ''}{origin['url']}"
     return f'pip install "{requirement}"'

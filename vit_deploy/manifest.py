@@ -33,6 +33,14 @@ class SelfCheck:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Kernel:
+    name: str
+    kind: Literal["product", "attention", "other"]
+    precision: str | None  # of a product, its wider operand's; of the others, their narrowest input's
+    nodes: tuple[str, ...]  # the graph's nodes that it does the work of
+
+
+@dataclass(frozen=True, kw_only=True)
 class PlanInfo:
     library: Literal["tensorrt", "rtx"]
     version: str
@@ -41,6 +49,8 @@ class PlanInfo:
     graph_file: str
     graph_hash: str
     ran_on: str | None = None  # the GPU on which it passed its checks; None means not yet run
+    builder_revision: int = 0  # see engine.builder.REVISION
+    kernels: tuple[Kernel, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +95,10 @@ class Manifest:
         if self.plan:
             return self.plan.graph_hash
         return "+".join(part.sha256 for part in (self.checksum, *self.external_data.values()))
+
+    def bulk_batch(self, backend: str) -> int:
+        """A plan's kernels are tuned for `opt`. On a CPU more gains nothing, and delays the overlap with decoding."""
+        return self.batch.max if backend == "cuda" else self.batch.opt
 
     @property
     def quantized_for_cpu(self) -> bool:

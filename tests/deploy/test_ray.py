@@ -8,7 +8,9 @@ import socket
 import subprocess
 import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,9 +18,12 @@ from PIL import Image
 
 from tests.artefacts import write_artefact
 from tests.deploy.support import read_jsonl, run, run_json
+from vit_deploy.deploy import ray_job
 from vit_deploy.deploy.ray_cluster import LOOPBACK_ONLY
 from vit_deploy.deploy.ray_job import Pool, plan_pool
+from vit_deploy.deploy.worker import Job
 from vit_deploy.errors import MachineLacks
+from vit_deploy.manifest import read_manifest
 
 ROOT = Path(__file__).parents[2]
 
@@ -136,3 +141,16 @@ def test_one_actor_for_each_gpu_or_cpu_share(nodes, likes_gpu, expected):
 def test_a_cluster_that_cannot_run_the_job_is_not_waited_on(nodes, needs_gpu, message):
     with pytest.raises(MachineLacks, match=message):
         plan_pool(nodes, needs_gpu, needs_gpu)
+
+
+@pytest.mark.parametrize(("node", "backend"), [({"CPU": 2}, "cpu"), ({"CPU": 2, "GPU": 1}, None)])
+def test_actors_that_were_given_no_gpu_are_told_to_use_none(node, backend, tmp_path, monkeypatch):
+    """Ray leaves the GPUs visible to them, and `load` would take GPU 0."""
+    graph, jobs = write_artefact(tmp_path, target="tensorrt"), []
+    cluster = SimpleNamespace(nodes=lambda: [{"Resources": node, "Alive": True}])
+    monkeypatch.setattr(ray_job, "connected", lambda where, gpus: nullcontext(cluster))
+    monkeypatch.setattr(ray_job, "_quieten", lambda ray: None)
+    monkeypatch.setattr(ray_job, "_run_dataset", lambda ray, chunks, job, *_: jobs.append(job) or ())
+    job = Job.of(graph, read_manifest(graph), top_k=1, keep_embedding=False, backend=None, device=0)
+    list(ray_job.run_on_ray("local", job, ["a file"], 1))
+    assert [job.backend for job in jobs] == [backend]

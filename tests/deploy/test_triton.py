@@ -78,7 +78,11 @@ def test_external_weights_go_in_a_folder(deploy, tmp_path):
 def test_a_plan(deploy, schema, tmp_path):
     plan = as_plan(write_artefact(tmp_path), "tensorrt")
     folder, config = deploy(plan)
-    assert config.platform == "tensorrt_plan"
+    assert config.platform == "tensorrt_plan" and config.optimization.cuda.graphs
+    specs = config.optimization.cuda.graph_spec
+    assert [(spec.batch_size, list(spec.input["pixels"].dim)) for spec in specs] == [
+        (n, [16, 16, 3]) for n in range(1, 9)
+    ]
     assert config.instance_group[0].kind == schema.ModelInstanceGroup.KIND_GPU
     assert (folder / "1/model.plan").read_bytes() == plan.read_bytes()
     assert read_manifest(folder / "1/model.plan") == read_manifest(plan)

@@ -2,13 +2,15 @@
 
 import json
 import sys
+from itertools import count, cycle
 
+import numpy as np
 import pytest
 
 import vit_deploy
 from tests.runtime.simulator import simulated_gpu
 from vit_deploy.errors import BadInput
-from vit_deploy.measure import timing
+from vit_deploy.measure import confidence, timing
 from vit_deploy.pipeline import bench
 from vit_deploy.runtime.timing import Timing
 
@@ -17,6 +19,9 @@ from vit_deploy.runtime.timing import Timing
 def brief(monkeypatch):
     for name in ("SECONDS", "_WARM_UP_S", "_SETTLE_S"):
         monkeypatch.setattr(timing, name, 0)
+    for name in ("_TURN_S", "_TIME_LIMIT_S"):
+        monkeypatch.setattr(confidence, name, 0)
+    monkeypatch.setattr(confidence, "seconds_kept_waiting", lambda: 0)
 
 
 def test_percentiles_are_trtexecs():
@@ -41,7 +46,7 @@ def test_the_report_names_what_ran(fp16, photos, cli):
     assert [row["batch"] for row in report["batches"]] == [1, 4]
     for row in report["batches"]:
         assert row["images_per_second"] == pytest.approx(1000 * row["batch"] / row["latency_ms"]["mean"])
-        assert row["speedup"] == pytest.approx(row["pytorch_ms"]["p50"] / row["latency_ms"]["p50"])
+        assert 0 < row["speedup_interval"][0] <= row["speedup"] <= row["speedup_interval"][1]
         assert row["gpu_compute_ms"] is None and row["decode_to_answer_ms"]["p50"] > 0
 
 
@@ -74,12 +79,13 @@ def test_bad_batch_sizes(fp16, batch, message):
 
 @pytest.fixture
 def bench_at(fp16, cli, monkeypatch):
-    """Runs the command with a scripted clock: one latency for each of the five rounds."""
+    """Runs the command with a scripted clock: a latency for each round, repeated as needed."""
 
-    def run(rounds, *arguments):
-        script = iter([rounds[0]] * 2 + [value for value in rounds for _ in range(2)])
-        monkeypatch.setattr(bench, "timed_run", lambda model, batch: Timing(next(script)))
-        return cli("bench", "--engine", fp16.onnx, "--no-compare", *arguments)
+    def run(rounds, *arguments, pytorch=None):
+        ours, theirs = cycle(rounds), cycle(pytorch or ())
+        monkeypatch.setattr(bench, "timed_run", lambda model, batch: Timing(next(ours)))
+        monkeypatch.setattr(bench, "wall_ms", lambda function: lambda: next(theirs))
+        return cli("bench", "--engine", fp16.onnx, "--compare" if pytorch else "--no-compare", *arguments)
 
     return run
 
@@ -88,14 +94,58 @@ STEADY, NOISY = [10, 10.1, 9.9, 10, 10], [10, 12, 8, 11, 9]
 
 
 @pytest.mark.parametrize(
-    ("before", "factor", "status"),
-    [(STEADY, 1.03, 0), (STEADY, 0.5, 0), (STEADY, 1.15, 1), (NOISY, 1.15, 0), (NOISY, 1.6, 1)],
+    ("before", "now", "factor", "status"),
+    [
+        (STEADY, STEADY, 1.03, 0),
+        (STEADY, STEADY, 0.5, 0),
+        (STEADY, STEADY, 1.15, 1),
+        (STEADY, NOISY, 0.5, 0),
+        (NOISY, STEADY, 1.6, 1),
+        (STEADY, NOISY, 1.0, 3),
+        (STEADY, NOISY, 1.6, 3),
+        (NOISY, STEADY, 1.15, 3),
+    ],
 )
-def test_the_baseline_gate_allows_for_noise(bench_at, before, factor, status, tmp_path):
+def test_the_gate_neither_passes_nor_fails_on_noise(bench_at, before, now, factor, status, tmp_path):
     saved = tmp_path / "baseline.json"
     saved.write_text(bench_at(before, "--batch", "2", "--json").stdout, encoding="utf-8-sig", newline="\r\n")
-    result = bench_at([value * factor for value in before], "--baseline", saved)
-    assert result.exit_code == status and ("slower than the baseline" in result.stderr) == bool(status)
+    result = bench_at([value * factor for value in now], "--baseline", saved)
+    assert result.exit_code == status
+    assert ("slower than the baseline" in result.stderr, "too noisy" in result.stderr) == (status == 1, status == 3)
+
+
+def test_a_released_baseline_still_serves(bench_at, tmp_path):
+    saved = json.loads(bench_at(STEADY, "--batch", "2", "--json").stdout)
+    del saved["batches"][0]["too_noisy"], saved["batches"][0]["speedup_interval"]
+    (tmp_path / "baseline.json").write_text(json.dumps(saved))
+    assert bench_at(STEADY, "--baseline", tmp_path / "baseline.json").exit_code == 0
+
+
+def test_a_speed_up_has_an_interval_or_is_too_noisy(bench_at):
+    assert "2.00 (2.00 to 2.00)" in bench_at(NOISY, "--batch", "1", pytorch=[2 * value for value in NOISY]).stdout
+    printed = bench_at(NOISY, "--batch", "1", pytorch=[20]).stdout
+    assert "too noisy" in printed and " to " not in printed
+
+
+@pytest.mark.parametrize(("busy_rounds", "disturbed", "speedup"), [(3, False, 1.1), (99, True, 3)])
+def test_rounds_on_a_busy_machine_are_left_out_however_well_they_agree(busy_rounds, disturbed, speedup, monkeypatch):
+    calls, waited = count(-2), [0.0]
+
+    def theirs():
+        busy = next(calls) < busy_rounds
+        waited[0] += 1e6 * busy
+        return 30 if busy else 11
+
+    monkeypatch.setattr(confidence, "seconds_kept_waiting", lambda: waited[0])
+    found = confidence.race({"ours": lambda: 10, "theirs": theirs}, "", float, lambda so_far: [so_far.latency("ours")])
+    assert (found.disturbed, found.speedup("ours", "theirs")) == (disturbed, confidence.Estimate(*[speedup] * 3))
+
+
+@pytest.mark.parametrize("rounds", [6, 9, 20, 100])
+def test_the_interval_holds_the_true_median_95_times_in_100(rounds):
+    draws = np.random.default_rng(0).lognormal(size=(2000, rounds))
+    held = np.mean([(found := confidence.Estimate.of(draw)).low <= 1 <= found.high for draw in draws])
+    assert 0.94 < held < 0.98
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,15 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 import torch
+from onnx_ir.passes.common import ShapeInferencePass
 from safetensors.torch import load_file, save_file
 from transformers import ViTForImageClassification
 
 import vit_deploy
-from tests.export.helpers import answers, cosines, export, in_true_fp16
+from tests.export.helpers import HAS_RTX, answers, cosines, export, in_true_fp16
 from tests.reference.tiny import FAMILIES
 from vit_deploy.errors import CheckFailed
 from vit_deploy.graph import precision, storage
@@ -31,6 +33,14 @@ def huge_scores(weights):
         weights[f"vit.encoder.layer.0.attention.attention.{name}.weight"] *= 400
 
 
+def huge_sums(weights):
+    """V fits FP16 with room to spare, but even attention adds it up once for each token before it divides."""
+    weights["vit.encoder.layer.0.attention.attention.value.bias"][0] = 8000
+    weights["vit.encoder.layer.0.attention.output.dense.weight"][:, 0] = 0
+    for part in ("weight", "bias"):
+        weights[f"vit.encoder.layer.0.attention.attention.query.{part}"] *= 0.01
+
+
 def changed(change, folder):
     source = FAMILIES["vit"](folder)
     weights = load_file(folder / "model.safetensors")
@@ -50,6 +60,7 @@ def pixels_of(graph):
     [
         (huge_residual, {"blocks.0.mlp.fc2", "blocks.0.residual", "blocks.1.residual"}, "blocks.1.mlp.fc1"),
         (huge_scores, {"blocks.0.attn.qkv", "blocks.0.attn.scores"}, "blocks.1.attn.scores"),
+        (huge_sums, {"blocks.0.attn.scores"}, "blocks.1.attn.scores"),
     ],
 )
 def test_overflowing_layers_are_kept_in_fp32_and_named(change, kept, narrow, tmp_path, notes, monkeypatch):
@@ -60,6 +71,7 @@ def test_overflowing_layers_are_kept_in_fp32_and_named(change, kept, narrow, tmp
     _, expected = answers(result.onnx, source, PHOTOS)
     actual = in_true_fp16(result.onnx, pixels_of(result.onnx))
     assert cosines(actual["embedding"], expected["embedding"]).min() > 0.9999
+    assert not HAS_RTX or result.layers.unfused_blocks == ((0,) if "blocks.0.attn.scores" in kept else ())
     assert cosines(expected["embedding"][:1], expected["embedding"][1:]).max() < 0.99
 
     monkeypatch.setattr(precision, "layers_over", lambda ranges, limit: set())
@@ -86,6 +98,33 @@ def test_simulated_rounding_is_as_coarse_as_numpys_float16(tiny, fp16, tmp_path)
     )
     assert 0.5 < ours / numpys < 2
     assert np.array_equal(simulated["logits"], simulated["logits"].astype(np.float16))
+
+
+def attention_graph(tokens, head):
+    """Q, K transposed and V, stacked, to their attention in FP16."""
+    return ir.from_onnx_text(f"""
+        <ir_version: 10, opset_import: ["" : 21]>
+        attention (float[3, {tokens}, {head}] x) => (float[1, {tokens}, {head}] y) {{
+            half = Cast <to = 10> (x)
+            q, k, v = Split <num_outputs = 3> (half)
+            keys = Transpose <perm = [0, 2, 1]> (k)
+            ["blocks.0.attn.scores/MatMul_0"] scores = MatMul (q, keys)
+            ["blocks.0.attn.scores/Softmax_0"] weights = Softmax (scores)
+            ["blocks.0.attn.scores/MatMul_1"] mixed = MatMul (weights, v)
+            y = Cast <to = 1> (mixed)
+        }}""")
+
+
+def simulated_attention(stacked, folder):
+    graph = ShapeInferencePass()(attention_graph(*stacked.shape[1:])).model
+    return storage.Scratch(folder).open(with_fp16_rounding(graph))(stacked)["y"][0]
+
+
+def test_simulated_attention_accumulates_in_fp16(tmp_path):
+    stacked = np.zeros((3, 160, 16), np.float32)  # even attention
+    stacked[2, 0], stacked[2, 16:] = 4096, 1 / 16  # each later step adds 1, which FP16 loses beside 4,096
+    assert (simulated_attention(stacked, tmp_path) == np.float16(4096 / 160)).all()
+    assert np.float16(stacked[2].mean()) != np.float16(4096 / 160)
 
 
 def test_keep_fp32_takes_names_and_wildcards(tiny, tmp_path):

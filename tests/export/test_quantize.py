@@ -40,7 +40,7 @@ def test_qdq_is_symmetric_and_sits_on_the_linears_alone(int8):
         scale, zero = (stored[name] for name in node.input[1:])
         assert (scale.data_type, zero.data_type) == (TensorProto.FLOAT16, TensorProto.INT8)
         assert (numpy_helper.to_array(scale) > 0).all() and not numpy_helper.to_array(zero).any()
-        assert list(scale.dims) == (stored[node.input[0]].dims[1:] if node.input[0] in stored else [])
+        assert not scale.dims
         assert [reader.op_type for reader in graph if node.output[0] in reader.input] == ["MatMul"]
     assert int8.plan.stat().st_size > 1000
 
@@ -156,6 +156,7 @@ def test_dead_channels_and_zero_ranges_give_valid_scales(photos, tmp_path):
     stored = constants(result.onnx)
     scales = [numpy_helper.to_array(stored[node.input[1]]) for node in nodes(result.onnx) if "Quantize" in node.name]
     assert len(scales) >= 8 and all((scale > 0).all() and np.isfinite(scale).all() for scale in scales)
+    assert min(scales) >= 2**-14  # TensorRT multiplies by the reciprocal, in FP16
     assert result.quantization.quantized_share == 1
 
 

@@ -24,10 +24,16 @@ FIRST, SECOND = "1" * 40, "2" * 40
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """Serves root/OWNER/NAME/COMMIT/FILE; main is the last commit."""
-    root, downloads = tmp_path / "served", []
+    root, downloads, limited = tmp_path / "served", [], []
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
+            if limited and limited[0] == self.command:
+                limited.pop(0)
+                self.send_response(429)
+                self.send_header("RateLimit", f'"resolvers";r=0;t={240 if self.command == "HEAD" else 0}')
+                self.send_header("Content-Length", "0")
+                return self.end_headers()
             repository, _, rest = self.path.partition("?")[0].strip("/").partition("/resolve/")
             revision, _, name = rest.partition("/")
             commits = sorted(path.name for path in root.glob(f"{repository}/*"))
@@ -43,6 +49,7 @@ def hub(tmp_path, monkeypatch):
             if self.command == "GET" and content:
                 downloads.append(name)
                 self.wfile.write(content)
+            return None
 
         do_GET = do_HEAD
 
@@ -60,7 +67,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        yield SimpleNamespace(root=root, downloads=downloads)
+        yield SimpleNamespace(root=root, downloads=downloads, limited=limited)
         server.shutdown()
 
 
@@ -124,6 +131,19 @@ def test_an_unknown_id_no_network_and_no_client(hub, monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(MachineLacks, match=r"pip install .vit-deploy\[export\]"):
         load_checkpoint("b16")
+
+
+def test_a_rate_limit_is_named_at_once_and_never_waited_out_in_silence(hub, notes):
+    source = FAMILIES["vit"](hub.root / "me/vit" / FIRST)
+    hub.limited[:] = ["HEAD"] * 9
+    with pytest.raises(MachineLacks, match=r"HTTP 429.*\n.*hf auth login"):
+        load_checkpoint("me/vit")
+    assert len(hub.limited) == 8
+    hub.limited[:] = ["GET"]
+    assert_matches(load_checkpoint("me/vit"), source.expected)
+    assert any("Rate limited" in note for note in notes)
+    hub.limited[:] = ["HEAD"] * 9
+    assert_matches(load_checkpoint("me/vit"), source.expected)  # from the cache
 
 
 def test_reloading_takes_the_recorded_revision_size_and_labels(hub):

@@ -8,7 +8,7 @@ import pytest
 import vit_deploy
 from tests.artefacts import make_graph, write_artefact
 from vit_deploy import progress
-from vit_deploy.engine import builder
+from vit_deploy.engine import builder, library
 from vit_deploy.engine.builder import batch_profile, check_target
 from vit_deploy.engine.cache import hash_foreign_graph
 from vit_deploy.errors import BadInput, CheckFailed, MachineLacks, VitDeployError
@@ -85,11 +85,30 @@ def test_a_plan_is_proved_where_a_gpu_can_run_it(simulated_gpu, graph):
     assert files_in(graph.parent) == earlier
 
 
-def test_tf32_is_off_only_for_fp32(simulated_gpu, tmp_path):
+def test_tf32_is_off_for_our_graphs_alone(simulated_gpu, tmp_path):
+    onnx.save(make_graph(), tmp_path / "other.onnx")
     with simulated_gpu() as device:
-        for precision in ("fp32", "fp16"):
-            vit_deploy.build(write_artefact(tmp_path, precision=precision))
-    assert [build["tf32"] for build in device.builds] == [False, True]
+        for precision in ("fp32", "fp16", "int8"):
+            vit_deploy.build(write_artefact(tmp_path, precision=precision, target="tensorrt"))
+        vit_deploy.build(tmp_path / "other.onnx")
+    assert [build["tf32"] for build in device.builds] == [False, False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("machine", "installed", "precision", "message"),
+    [
+        ({"tensorrt": "10.3.0"}, {}, "fp8", r"FP8 needs TensorRT 10\.6"),
+        ({"gpus": [("V100", "7.0")]}, {}, "fp16", r"needs compute capability 7\.5 or later, not V100"),
+        ({}, {"tensorrt-cu14-libs": "12"}, "fp16", "built for CUDA 14, and the driver supports 13"),
+    ],
+)
+def test_an_unfit_library_is_named_before_any_download(
+    simulated_gpu, machine, installed, precision, message, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(library, "packages", lambda: installed)
+    calibration = "unread" if precision == "fp8" else None
+    with simulated_gpu(**machine), pytest.raises(MachineLacks, match=message):
+        vit_deploy.export("unread", tmp_path / "vit", target="tensorrt", precision=precision, calibration=calibration)
 
 
 def test_kernel_timings_are_kept_and_damage_to_them_is_harmless(simulated_gpu, graph, cache):

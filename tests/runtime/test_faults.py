@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -69,11 +70,22 @@ def test_every_failed_call_is_reported_and_survived(simulated_rig):
             assert device.failures.pop() == function
 
 
+def test_an_exported_copy_is_held_until_it_has_been_read(simulated_rig):
+    """A producer may hand over a copy, which then lives only as long as the capsule."""
+    pixels = random_pixels(3)
+    copying = SimpleNamespace(
+        __dlpack_device__=lambda: (2, 0),
+        __dlpack__=lambda stream: simulated_rig.to_gpu(pixels).__dlpack__(stream=stream),
+    )
+    outputs = simulated_rig.load().run(copying)
+    assert_right({name: simulated_rig.to_host(array) for name, array in outputs.items()}, pixels)
+
+
 def test_overlapping_calls_share_one_engine_and_a_bounded_pool(simulated_gpu, graph):
     with simulated_gpu() as device, vit_deploy.load(graph, backend="tensorrt") as model:
         with ThreadPoolExecutor(12) as pool:
             list(pool.map(model.run, [random_pixels(1)] * 300))
-        assert device.calls["deserialize_cuda_engine"] == 1
+        assert device.calls["deserialize_cuda_engine"] == 2  # one of them by the build, to list its kernels
         assert 1 < device.calls["cudaStreamCreateWithFlags"] <= MAX_LANES
 
 

@@ -6,7 +6,10 @@ import pytest
 
 import vit_deploy
 from tests.artefacts import make_graph, write_artefact
-from vit_deploy.engine.layers import summarize_layers
+from vit_deploy import driver
+from vit_deploy.engine import library
+from vit_deploy.engine.kernels import from_inspector
+from vit_deploy.engine.layers import summarize, surprises
 from vit_deploy.pipeline import doctor
 from vit_deploy.runtime import ort
 
@@ -27,12 +30,19 @@ LAYERS = [
 ]
 
 
+def summarize_layers(information):
+    return summarize(from_inspector(information))
+
+
 def test_the_inspectors_layers_are_summarized():
     found = summarize_layers(json.dumps({"Layers": LAYERS}).replace("\\u001f", "\x1f"))
     assert (found.count, found.fused_attention, found.fused_blocks) == (7, 1, (0,))
     assert found.precisions == {"fp16": 3, "fp32": 1, "int8": 1, "fp8": 1}
     linears = {"blocks.0.attn.qkv": "int8", "blocks.0.mlp.fc1": "fp16", "blocks.0.mlp.fc2": "fp8"}
-    assert found.linear_precisions == linears
+    assert (found.linear_precisions, found.unfused_blocks) == (linears, (1,))
+    asked = linears | {"blocks.0.mlp.fc1": "int8", "blocks.1.attn.scores": "fp16"}
+    unfused, wider = surprises(found, asked)
+    assert "did not fuse in block 1" in unfused and wider.endswith(": blocks.0.mlp.fc1 in fp16.")
     bare = summarize_layers(json.dumps({"Layers": ["_gemm_mha_v2_myl0_3", "fc1"]}))
     assert (bare.count, bare.fused_attention, bare.precisions) == (2, 1, {})
 
@@ -42,7 +52,7 @@ def test_inspect_a_plan_on_a_gpu(simulated_gpu, graph, cli):
         plan = vit_deploy.build(graph).plan
         device.inspector_layers = LAYERS
         text = cli("inspect", "--engine", plan).stdout
-        assert "1 fused kernels for 1 blocks" in text and "Linears run in int8" in text and "Simulated GPU" in text
+        assert "fused in 1 of 2 blocks; not in 1" in text and "Linears run in int8" in text and "Simulated GPU" in text
         plan.with_name("vit.plan.json").unlink()
         foreign = json.loads(cli("inspect", "--engine", plan, "--json").stdout)
         assert not device.allocations
@@ -95,18 +105,22 @@ def test_doctor_names_a_gpu_that_cannot_be_used(simulated_gpu, diagnose, tmp_pat
     monkeypatch.setenv("PATH", str(tmp_path))
     with simulated_gpu() as device:
         device.driver_version = 12040
+        monkeypatch.setattr(driver, "driver_cuda", lambda: 12)
         findings = diagnose()
+        assert "vit-deploy[export-cu12,gpu-cu12]" in findings["GPU"]
         assert "problem: The NVIDIA driver is too old: it supports CUDA 12.4" in findings["GPU"]
         assert "580" in findings["GPU"] and findings["auto"] == "cpu"
         with pytest.MonkeyPatch.context() as patch:
             patch.setitem(sys.modules, "cuda.bindings.runtime", None)
             assert "Cannot use NVIDIA L4: cuda-bindings is not installed" in diagnose()["GPU"]
+            assert 'pip install "cuda-bindings==12.*"' in diagnose()["GPU"]  # beside a TensorRT that is there
 
 
 def test_doctor_finds_clashes(simulated_gpu, diagnose, monkeypatch, graph):
     for module in (ort, doctor):
         monkeypatch.setattr(module, "installed_packages", lambda: {"onnxruntime": "1", "onnxruntime-gpu": "1"})
-    monkeypatch.setattr(doctor, "_packages", lambda: {"tensorrt-cu12-libs": "10", "tensorrt-cu13": "11"})
+    for module in (library, doctor):
+        monkeypatch.setattr(module, "packages", lambda: {"tensorrt-cu12-libs": "10", "tensorrt-cu13": "11"})
     monkeypatch.setenv("VIT_DEPLOY_CACHE", str(graph / "cache"))
     with simulated_gpu():
         findings = diagnose()

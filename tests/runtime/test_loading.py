@@ -174,6 +174,48 @@ def test_the_self_check_refuses_a_wrong_engine(simulated_gpu, graph, fault):
         vit_deploy.load(plan, check=False).close()
 
 
+@pytest.mark.parametrize("fault", [2, float("inf")])
+def test_a_released_plan_still_loads_and_a_wrong_one_is_to_be_built_again(simulated_gpu, fault, tmp_path, cli):
+    with simulated_gpu() as device:
+        built = vit_deploy.build(write_artefact(tmp_path, precision="int8", target="tensorrt"))
+        fields = json.loads(built.manifest.read_text())
+        del fields["plan"]["builder_revision"], fields["plan"]["kernels"]
+        built.manifest.write_text(json.dumps(fields))
+        vit_deploy.load(built.plan).close()
+        assert "earlier vit-deploy" in cli("inspect", "--engine", built.plan).stderr
+        device.distort = lambda outputs: {name: values * fault for name, values in outputs.items()}
+        with pytest.raises(CheckFailed, match=r"8-bit sums overflow FP16\. Build it again with: vit-deploy build"):
+            vit_deploy.load(built.plan)
+
+
+def test_an_onnxruntime_gpu_with_no_pad_kernel_is_named(simulated_gpu, graph, monkeypatch):
+    monkeypatch.setattr(ort.require_onnxruntime(), "__version__", "1.23.2")
+    with simulated_gpu(cuda_provider=True), pytest.warns(UserWarning, match="Pad on the CPU") as caught:
+        vit_deploy.load(graph, backend="cuda").close()
+    assert caught[0].filename == __file__
+
+
+def test_only_our_graphs_for_tensorrt_run_with_qdq_fusions_off(tmp_path):
+    def entry(model):
+        with model._guard as backend:
+            return backend._session.get_session_options().get_session_config_entry("session.disable_quant_qdq")
+
+    graph = write_artefact(tmp_path, precision="int8", target="tensorrt")
+    assert entry(vit_deploy.load(graph, backend="cpu")) == "1"
+    graph.with_name("vit.onnx.json").unlink()
+    with pytest.raises(RuntimeError, match="disable_quant_qdq"):
+        entry(vit_deploy.load(graph, backend="cpu", check=False))
+
+
+@pytest.mark.parametrize(("backend", "sizes"), [("tensorrt", [4, 4, 2]), ("cuda", [8, 2])])
+def test_many_images_run_at_the_batch_that_the_kernels_are_tuned_for(simulated_gpu, graph, backend, sizes, monkeypatch):
+    seen, run = [], vit_deploy.Model.run
+    with simulated_gpu(cuda_provider=True), vit_deploy.load(graph, backend=backend) as model:
+        monkeypatch.setattr(vit_deploy.Model, "run", lambda self, batch: seen.append(len(batch)) or run(self, batch))
+        model.embed(list(random_pixels(10)))
+    assert seen == sizes
+
+
 def test_the_self_check_allows_rounding_and_samples_wide_outputs(simulated_gpu, tmp_path):
     graph = write_artefact(tmp_path, classes=5000, max_batch=2)
     with simulated_gpu() as device, vit_deploy.load(graph, backend="tensorrt") as model:
@@ -192,7 +234,7 @@ def test_a_damaged_self_check_is_named(graph):
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
-def test_a_graph_is_built_once_for_each_key(simulated_gpu, graph, tmp_path, cache, library):
+def test_a_graph_is_built_once_for_each_key(simulated_gpu, graph, tmp_path, cache, library, monkeypatch):
     def builds(path=graph, **machine):
         with simulated_gpu(**LIBRARIES[library] | machine) as device, vit_deploy.load(path, backend=library) as model:
             assert model.backend == library
@@ -206,6 +248,12 @@ def test_a_graph_is_built_once_for_each_key(simulated_gpu, graph, tmp_path, cach
     assert builds(write_artefact(tmp_path / "profile", max_batch=6)) == 1
     assert builds(gpus=[("Another model", "8.9")]) == 1
     assert builds(**{library: "12.0.0.1"}) == 1
+    monkeypatch.setattr("vit_deploy.engine.builder.REVISION", 99)
+    assert builds() == 1
+    graph.with_name("vit.onnx.json").unlink()  # the same bytes, now built with TF32
+    with simulated_gpu(**LIBRARIES[library]) as device:
+        vit_deploy.load(graph, backend=library, check=False).close()
+    assert [build["tf32"] for build in device.builds] == [True]
 
 
 def test_the_cache_holds_only_plans_that_load_and_pass(simulated_gpu, graph, cache):

@@ -1,4 +1,4 @@
-"""The backend suite must notice when any one synchronisation or status check is taken out of the runtime."""
+"""The backend suite must notice when any one wait, status check, device selection or owner is taken out."""
 
 import ast
 import inspect
@@ -9,33 +9,43 @@ import pytest
 from tests.runtime import test_backends, test_faults
 from tests.runtime.rigs import open_rig, simulator
 from vit_deploy.engine import cuda, library
-from vit_deploy.runtime import gpu, lanes, ort_cuda, tensorrt
+from vit_deploy.runtime import gpu, interchange, lanes, ort_cuda, tensorrt
+
+pytestmark = pytest.mark.cuda
 
 SUITE = (
     test_backends.test_every_batch_size_gets_its_own_rows,
     test_backends.test_gpu_tensors_in_and_out,
     test_backends.test_the_array_interface_is_waited_for,
+    test_backends.test_a_consumer_keeps_an_output_alive,
+    test_backends.test_each_kind_of_call_works_from_a_fresh_thread,
+    test_faults.test_an_exported_copy_is_held_until_it_has_been_read,
     test_faults.test_every_failed_call_is_reported_and_survived,
 )
 ORDERING = ("cudaStreamSynchronize", "cudaStreamWaitEvent", ".synchronize()")
+OWNERS = ("owner=capsule", "keeps_alive=self._memory")
 STATUS_TESTS = ("int(status)", "result is None or result is False")
 
 
 def without(node):
-    """What replaces a synchronisation or a status check; None for any other node."""
+    """What replaces one of those; None for any other node."""
     if isinstance(node, ast.Expr) and any(name in ast.unparse(node) for name in ORDERING):
         return ast.Pass()
     if isinstance(node, ast.If) and ast.unparse(node.test) in STATUS_TESTS:
         return ast.Pass()
     if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(".checked"):
         return node.args[0]
+    if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("cuda.on"):
+        return ast.parse("memoryview(b'')", mode="eval").body  # a context manager that does nothing
+    if isinstance(node, ast.keyword) and ast.unparse(node) in OWNERS:
+        return ast.keyword(node.arg, ast.Constant(None))
     return None
 
 
 def mutations():
-    for module in (cuda, library, gpu, lanes, ort_cuda, tensorrt):
+    for module in (cuda, library, gpu, interchange, lanes, ort_cuda, tensorrt):
         for owner in ast.parse(inspect.getsource(module)).body:
-            for method in owner.body if isinstance(owner, ast.ClassDef) else ():
+            for method in owner.body if isinstance(owner, ast.ClassDef) else [owner]:
                 sites = [node for node in ast.walk(method) if without(node)]
                 for index, node in enumerate(sites):
                     name = f"{owner.name}.{method.name}-{index}"
@@ -49,8 +59,9 @@ def mutated_code(module, owner, method, position):
                 return ast.copy_location(without(node), node)
             return self.generic_visit(node)
 
-    code = compile(Remover().visit(ast.parse(inspect.getsource(module))), module.__file__, "exec")
-    for name in (owner, method):
+    tree = ast.fix_missing_locations(Remover().visit(ast.parse(inspect.getsource(module))))
+    code = compile(tree, module.__file__, "exec")
+    for name in dict.fromkeys((owner, method)):
         code = next(each for each in code.co_consts if isinstance(each, types.CodeType) and each.co_name == name)
     return code
 
@@ -62,13 +73,14 @@ def run_suite(backend, graph):
 
 
 def replace_code(monkeypatch, module, owner, method, position):
-    function = inspect.unwrap(vars(getattr(module, owner))[method])
+    function = inspect.unwrap(vars(module if owner == method else getattr(module, owner))[method])
     monkeypatch.setattr(function, "__code__", mutated_code(module, owner, method, position))
 
 
 def test_the_suite_passes_when_the_same_methods_are_recompiled_whole(graph, monkeypatch):
     methods = {mutation.values[:3] for mutation in mutations()}
-    assert {"call", "checked", "synchronize", "run_on_device", "enqueue", "borrow"} <= {each[2] for each in methods}
+    assert {"call", "checked", "synchronize", "enqueue", "borrow"} <= (names := {each[2] for each in methods})
+    assert {"run", "run_on_device", "close", "_free", "from_capsule", "__dlpack__"} <= names
     for method in methods:
         replace_code(monkeypatch, *method, position=None)
     for backend in ("tensorrt", "rtx", "cuda"):
@@ -76,6 +88,7 @@ def test_the_suite_passes_when_the_same_methods_are_recompiled_whole(graph, monk
 
 
 @pytest.mark.parametrize(("module", "owner", "method", "position"), list(mutations()))
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_the_suite_fails_without(module, owner, method, position, graph, monkeypatch):
     simulator()
     from tests.runtime.simulator.device import Violation

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -75,12 +76,14 @@ def test_cupy_in_and_out(rig):
         assert_right({name: take(array).get() for name, array in outputs.items()}, pixels)
 
 
-def test_another_thread_may_wait_for_the_whole_device(rig):
+def test_a_capture_that_another_thread_spoils_is_survived(rig):
+    """CUDA lets nobody wait for the whole device while a stream is captured, and fails both sides."""
     model, done = rig.load(), threading.Event()
 
     def synchronise():
         while not done.is_set():
-            torch.cuda.synchronize()
+            with suppress(RuntimeError):
+                torch.cuda.synchronize()
 
     with ThreadPoolExecutor(1) as pool:
         other = pool.submit(synchronise)

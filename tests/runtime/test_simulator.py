@@ -109,7 +109,7 @@ def test_the_real_cuda_bindings_accept_every_call_as_it_is_made(graph):
         answer = getattr(real_runtime, name)(*arguments)
         assert isinstance(answer[0], real_runtime.cudaError_t) and len(answer) == 1 + results, name
     unused = {name for name in public(cuda.CudaRuntime) if name.startswith("cuda")} - {call[0] for call in trace}
-    assert unused == {"cudaGetLastError", "cudaDriverGetVersion", "cudaRuntimeGetVersion"}  # these take no arguments
+    assert unused == {"cudaGetLastError", "cudaRuntimeGetVersion"}  # these take no arguments
 
 
 def test_onnx_runtime_binding_signatures():

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from vit_deploy.cli.common import PATH, Reply, command, engine_option, print_table, reference_options, run_options
+from vit_deploy.errors import CheckFailed, MachineLacks
 
 if TYPE_CHECKING:
     from vit_deploy.measure.results import BatchTiming, Benchmark
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 @engine_option
 @click.option("--batch", metavar="SIZES", help="Batch sizes to time.  [default: 1,8,32, up to the maximum]")
 @click.option("--images", type=PATH, help="Folder of images; adds the time from file to answer.")
-@click.option("--baseline", type=PATH, help="A saved --json result. Exit 1 on a slowdown beyond noise.")
+@click.option("--baseline", type=PATH, help="A saved --json result. Exit 1 on a slowdown, 3 if too noisy to tell.")
 @click.option("--compare/--no-compare", default=True, help="Also time the PyTorch original.  [default: compare]")
 @reference_options
 @run_options
@@ -22,7 +23,8 @@ def bench(**options: Any) -> Reply:
     import vit_deploy
 
     result = vit_deploy.bench(**options)
-    return Reply(result, lambda: _show(result), result.failures)
+    slower = any(check.verdict == "slower" for check in result.baseline)
+    return Reply(result, lambda: _show(result), result.failures, (CheckFailed if slower else MachineLacks).exit_status)
 
 
 _COLUMNS: dict[str, Callable[["BatchTiming"], float | None]] = {
@@ -34,7 +36,6 @@ _COLUMNS: dict[str, Callable[["BatchTiming"], float | None]] = {
     "copies ms": lambda t: t.copy_in_ms.p50 + t.copy_out_ms.p50 if t.copy_in_ms and t.copy_out_ms else None,
     "from files ms": lambda t: t.decode_to_answer_ms.p50 if t.decode_to_answer_ms else None,
     "PyTorch ms": lambda t: t.pytorch_ms.p50 if t.pytorch_ms else None,
-    "speed-up": lambda t: t.speedup,
 }
 
 
@@ -42,7 +43,12 @@ def _show(result: "Benchmark") -> None:
     precision = f" ({result.precision})" if result.precision else ""
     click.echo(f"{result.engine}{precision} on {result.backend} ({result.device})")
     columns = {title: value for title, value in _COLUMNS.items() if value(result.batches[0]) is not None}
-    print_table(("batch", *columns), [(t.batch, *(f"{v(t):.2f}" for v in columns.values())) for t in result.batches])
+    print_table(
+        ("batch", *columns, "speed-up (95% interval)" if result.pytorch else ""),
+        [(t.batch, *(f"{v(t):.2f}" for v in columns.values()), _speedup(t)) for t in result.batches],
+    )
+    if any(timing.too_noisy for timing in result.batches):
+        click.echo("Too noisy: other work took the cores, or the rounds disagreed. Run it again on a quiet machine.")
     if result.pytorch:
         click.echo(f"The speed-up is over {result.pytorch}, timed in turns.")
     else:
@@ -50,5 +56,13 @@ def _show(result: "Benchmark") -> None:
     for check in result.baseline:
         click.echo(
             f"Batch {check.batch}: {check.slowdown:+.1%} on the baseline's {check.baseline_ms:.2f} ms; "
-            f"noise allows +{check.allowed:.1%}."
+            f"noise allows +{check.allowed:.1%}: {check.verdict}."
         )
+
+
+def _speedup(timing: "BatchTiming") -> str:
+    if timing.too_noisy:
+        return "too noisy"
+    return (
+        "{:.2f} ({:.2f} to {:.2f})".format(timing.speedup, *timing.speedup_interval) if timing.speedup_interval else ""
+    )

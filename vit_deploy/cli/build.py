@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 from vit_deploy.cli.common import BACKENDS, PATH, Reply, build_options, command, print_table
+from vit_deploy.cli.views import kernel_rows
 
 
 @command
@@ -22,5 +23,6 @@ def build(onnx: Path, **options: Any) -> Reply:
         ("Precision", built.precision or "as in the graph"),
         *([("Batch", f"1 to {built.batch.max}, tuned for {built.batch.opt}")] if built.manifest else []),
         *plan_rows(built.info),
+        *kernel_rows(built.layers),
     ]
     return Reply(built, lambda: print_table(("", ""), rows))

@@ -23,7 +23,8 @@ class Reply:
 
     data: object
     show: Callable[[], None]
-    failures: Sequence[str] = ()  # checks that failed; they set exit status 1
+    failures: Sequence[str] = ()  # checks that did not pass
+    failure_status: int = 1
 
 
 class _Command(click.Command):
@@ -65,7 +66,7 @@ def command(function: Callable[..., Reply]) -> click.Command:
             reply.show()
         if reply.failures:
             click.echo("Failed: " + "; ".join(reply.failures), err=True)
-            sys.exit(1)
+            sys.exit(reply.failure_status)
 
     run.params.sort(key=lambda option: option.name in ("as_json", "debug"))
     return run

@@ -1,27 +1,24 @@
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vit_deploy.cli.common import Reply, command, engine_option, print_table
+from vit_deploy.cli.views import by_precision, kernel_rows
 
 if TYPE_CHECKING:
-    from vit_deploy.engine.layers import EngineLayers
     from vit_deploy.manifest import Manifest, PlanInfo
     from vit_deploy.pipeline.inspect import Inspection
     from vit_deploy.spec import TensorSpec
 
 Rows = Iterator[tuple[str, str]]
 
-_NAMED_LAYERS = 12  # more are only counted; --json names them all
-
 
 @command
 @engine_option
 def inspect(engine: Path) -> Reply:
-    """Show an artefact's manifest and, on a GPU, a plan's real precisions and fusions."""
+    """Show an artefact's manifest and a plan's real precisions and fusions."""
     from vit_deploy import progress
     from vit_deploy.pipeline import inspect as pipeline
 
@@ -54,8 +51,9 @@ def _rows(found: Inspection) -> Rows:
     else:
         yield "Manifest", "none: the file is from another tool"
     if found.layers:
-        yield from _layer_rows(found.layers, found.manifest)
-    if found.not_opened:
+        yield from kernel_rows(found.layers)
+        yield "Kernels as", f"loaded on {found.gpu}" if found.gpu else "listed by the compiler when it built the plan"
+    elif found.not_opened:
         yield "Layers", f"not inspected. {found.not_opened}"
 
 
@@ -86,8 +84,8 @@ def _precision_rows(manifest: Manifest) -> Rows:
     if quantization := manifest.quantization:
         calibrated = f"calibrated on {quantization.calibration_images} images"
         yield "Quantized", f"{quantization.quantized_share:.1%} of the linear layers' multiply-adds, {calibrated}"
-    for precision, layers in _grouped(manifest.layer_precisions).items():
-        yield f"Layers in {precision}", _named(layers)
+    for precision, layers in by_precision(manifest.layer_precisions).items():
+        yield f"Layers in {precision}", layers
     for parity in manifest.parity:
         where = f"{parity.backend}{', FP16 simulated' * parity.simulated_fp16}, {parity.images} images"
         for name, output in parity.outputs.items():
@@ -96,31 +94,6 @@ def _precision_rows(manifest: Manifest) -> Rows:
             yield "Parity", f"{name}: {cosines} ({budget}; {where})"
     if manifest.self_check:
         yield "Self-check", f"relative error up to {manifest.self_check.tolerance:.3g}"
-
-
-def _layer_rows(layers: EngineLayers, manifest: Manifest | None) -> Rows:
-    counts = ", ".join(f"{count} {precision}" for precision, count in layers.precisions.items())
-    yield "Engine layers", f"{layers.count}: {counts or 'the plan was built without the detail that names precisions'}"
-    for precision, names in _grouped(layers.linear_precisions).items():
-        yield f"Linears run in {precision}", _named(names)
-    if manifest is None:
-        yield "Attention", f"{layers.fused_attention} fused kernels"
-        return
-    depth = manifest.architecture.depth
-    unfused = [str(block) for block in range(depth) if layers.fused_blocks and block not in layers.fused_blocks]
-    exceptions = f"; none in block {', '.join(unfused)}" if unfused else ""
-    yield "Attention", f"{layers.fused_attention} fused kernels for {depth} blocks{exceptions}"
-
-
-def _grouped(precisions: Mapping[str, str]) -> dict[str, list[str]]:
-    groups = defaultdict(list)
-    for layer, precision in precisions.items():
-        groups[precision].append(layer)
-    return groups
-
-
-def _named(layers: list[str]) -> str:
-    return ", ".join(layers) if len(layers) <= _NAMED_LAYERS else f"{len(layers)} layers"
 
 
 def _size(size: tuple[int, int]) -> str:

@@ -1,6 +1,6 @@
 """How the results that several commands share are printed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import click
@@ -8,6 +8,7 @@ import click
 from vit_deploy.cli.common import print_table
 
 if TYPE_CHECKING:
+    from vit_deploy.engine.layers import EngineLayers
     from vit_deploy.metrics import Parity
     from vit_deploy.pipeline.export import Exported
 
@@ -24,6 +25,7 @@ def show_export(result: "Exported") -> None:
         rows.append(("Merged tokens", ",".join(map(str, result.merge_schedule))))
     share = result.multiply_adds / result.stock_multiply_adds
     rows.append(("Multiply-adds", f"{result.multiply_adds / 1e9:.3g} G per image, {share:.0%} of the original's"))
+    rows += kernel_rows(result.layers)
     rows.append(("Wrote", f"{result.onnx}{'' if result.simplified else ' (not simplified)'}"))
     if info := result.plan_info:
         unrun = f"not yet run; on the GPU that will serve it, run: vit-deploy verify --engine {result.plan}"
@@ -56,6 +58,25 @@ def show_parity(reports: Sequence["Parity"]) -> None:
         click.echo()
 
 
+def kernel_rows(layers: "EngineLayers | None") -> Iterator[tuple[str, str]]:
+    if layers is None:
+        return
+    counts = ", ".join(f"{count} {precision}" for precision, count in layers.precisions.items())
+    yield "Kernels", f"{layers.count}: {counts or 'the plan was built without the detail that names precisions'}"
+    for precision, names in by_precision(layers.linear_precisions).items():
+        yield f"Linears run in {precision}", names
+    blocks = len(layers.fused_blocks) + len(layers.unfused_blocks)
+    found = f"fused in {len(layers.fused_blocks)} of {blocks} blocks" if blocks else f"{layers.fused_attention} fused"
+    yield "Attention", found + (f"; not in {', '.join(map(str, layers.unfused_blocks))}" * bool(layers.unfused_blocks))
+
+
+def by_precision(precisions: Mapping[str, str]) -> dict[str, str]:
+    return {
+        precision: _by_block([layer for layer in precisions if precisions[layer] == precision])
+        for precision in dict.fromkeys(precisions.values())
+    }
+
+
 def _by_block(layers: Sequence[str]) -> str:
     """blocks.0.norm1, blocks.1.norm1, blocks.2.norm1 becomes blocks.[0-2].norm1."""
     blocks: dict[str, list[int]] = {}
@@ -65,6 +86,7 @@ def _by_block(layers: Sequence[str]) -> str:
             blocks.setdefault(kind, []).append(int(index))
     names = []
     for kind, found in blocks.items():
+        found.sort()
         consecutive = len(found) > 1 and found == list(range(found[0], found[-1] + 1))
         names += [f"blocks.[{found[0]}-{found[-1]}].{kind}"] if consecutive else [f"blocks.{i}.{kind}" for i in found]
     return ", ".join([*names, *(layer for layer in layers if not layer.startswith("blocks."))])

@@ -16,6 +16,7 @@ from vit_deploy.errors import BadInput
 from vit_deploy.files import StrPath, sha256_of
 from vit_deploy.images import walk_images
 from vit_deploy.manifest import manifest_path, parse_manifest, read_manifest
+from vit_deploy.spec import PLAN_TARGETS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +56,12 @@ def predict(
             files, resumed = journal.set_files(walk_images(images))
         if resumed:
             progress.note(f"Resuming: {resumed:,} of {files:,} files are done.")
+        batch = manifest.batch
+        if (manifest.plan or backend in PLAN_TARGETS) and batch.opt < batch.max < files - resumed:
+            progress.note(
+                f"Running at batch {batch.opt}, which the plan is tuned for. "
+                f"A large GPU is faster with one built with --opt-batch {batch.max}."
+            )
         with closing(_run(job, journal.unfinished(), files - resumed, ray)) as batches:
             failed, backends = _record(batches, journal, files, resumed, skip_bad=skip_bad, resumable=bool(table))
         if table:

@@ -39,7 +39,10 @@ def run_on_ray(where: str, job: Job, files: Iterable[File], count: int) -> Itera
     with connected(where, gpus=likes_gpu) as ray:
         _quieten(ray)
         pool = plan_pool([node["Resources"] for node in ray.nodes() if node["Alive"]], likes_gpu, needs_gpu)
-        batch = job.batch_size(on_cpu=not pool.gpus)  # chunks are whole batches, the same ones as in one process
+        if not pool.gpus:  # Ray leaves every GPU visible to an actor that asked for none
+            job = dataclasses.replace(job, backend="cpu")
+        backend = job.backend or (job.manifest.plan.library if job.manifest.plan else "cuda")
+        batch = job.manifest.bulk_batch(backend)  # chunks are whole batches, the same ones as in one process
         chunk = batch * max(1, min(_BATCHES_PER_CHUNK, count // (4 * pool.actors * batch)))
         pool = pool._replace(actors=min(pool.actors, math.ceil(count / chunk)))
         progress.note(f"Ray actors: {pool.actors}, each with {pool.cpus} CPU and {pool.gpus} GPU.")

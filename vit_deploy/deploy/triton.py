@@ -12,6 +12,7 @@ from vit_deploy.manifest import Manifest, read_manifest, write_manifest
 from vit_deploy.spec import TensorSpec
 
 _HEADER = "# Written by vit-deploy."
+_SMALL_BATCH = 8  # up to here, launching the kernels takes about as long as running them
 _TYPES = {"uint8": "TYPE_UINT8", "float16": "TYPE_FP16", "float32": "TYPE_FP32"}
 
 
@@ -104,7 +105,17 @@ def _config(name: str, manifest: Manifest) -> str:
     ]
     if _quantized_for_tensorrt(manifest):
         lines.append("optimization { graph { level: 2 } }  # no rewrites: Q/DQ runs as it was verified")
+    if manifest.plan:
+        lines += ["optimization { cuda {", "  graphs: true", *_graph_specs(manifest), "} }"]
     return "\n".join(lines) + "\n"
+
+
+def _graph_specs(manifest: Manifest) -> list[str]:
+    """With dynamic batching, Triton would capture only batch 1 and the maximum."""
+    batch, pixels = manifest.batch, manifest.input
+    sizes = sorted({*range(1, min(_SMALL_BATCH, batch.max) + 1), batch.opt, batch.max})
+    shape = f'input {{ key: "{pixels.name}" value {{ dim: {list(pixels.shape)} }} }}'
+    return [f"  graph_spec {{ batch_size: {size} {shape} }}" for size in sizes]
 
 
 def _tensor(role: str, tensor: TensorSpec, *, labelled: bool) -> str:

@@ -46,10 +46,6 @@ class Job:
             device=device,
         )
 
-    def batch_size(self, *, on_cpu: bool) -> int:
-        """A CPU gains nothing from larger batches, and loses more work to a kill."""
-        return self.manifest.batch.opt if on_cpu else self.manifest.batch.max
-
 
 class Finished(NamedTuple):
     backend: str
@@ -71,7 +67,7 @@ class Worker:
     def run(self, files: Iterable[File]) -> Iterator[Finished]:
         """A batch at a time, in order, decoding the next meanwhile. A bad file's answer is its error."""
         backend = f"{self._model.backend} on {self._model.device_name}"
-        size = self._job.batch_size(on_cpu=self._model.backend == "cpu")
+        size = self._job.manifest.bulk_batch(self._model.backend)
         with closing(map_ahead(self._read, files, self._threads, size + self._threads)) as decoded:
             for batch in batched(decoded, size):
                 good = iter(self._answer([(file, read) for file, read in batch if not isinstance(read, str)]))

@@ -8,17 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from vit_deploy import progress
+from vit_deploy.engine import kernels
 from vit_deploy.engine.cache import KernelCache
 from vit_deploy.engine.capabilities import plan_capabilities, refuse_precision_without_plan, rtx_enum
 from vit_deploy.engine.cuda import Cuda
 from vit_deploy.engine.gpus import Gpu, gpu_for, require_gpu
 from vit_deploy.engine.library import Library, load_library
+from vit_deploy.engine.scales import mend_scales
 from vit_deploy.engine.shapes import image_shape, require_one_input
 from vit_deploy.errors import BadInput, MachineLacks, writing
-from vit_deploy.manifest import PlanInfo
+from vit_deploy.manifest import Kernel, PlanInfo
 from vit_deploy.spec import PLAN_TARGETS, BatchProfile, Precision, Target
 
 _BATCH_LIMIT = 65536
+
+# Raise it when the same graph gives another plan. From 1 on, TF32 is off and 8-bit sums are scaled before they narrow.
+REVISION = 1
 
 
 def check_target(target: Target, precision: Precision | None, compute_capabilities: Sequence[str] = ()) -> None:
@@ -43,6 +48,12 @@ def batch_profile(max_batch: int | None, opt_batch: int | None, default: BatchPr
     return BatchProfile(opt=opt_batch or min(default.opt, largest), max=largest)
 
 
+def build_settings(precision: Precision | None) -> dict[str, object]:
+    """All that shapes a plan besides its graph, batch sizes, library and GPU, and so belongs in a cache's key."""
+    # TF32 has FP16's mantissa, so it would undo what our graphs keep in FP32. Other tools' graphs get the default.
+    return {"revision": REVISION, "tf32": precision is None}
+
+
 def build_plan(
     onnx_path: Path,
     plan_path: Path,
@@ -60,11 +71,12 @@ def build_plan(
     capabilities = plan_capabilities(library, precision, compute_capabilities, gpu)
     cancelled = threading.Event()
 
-    def compile_graph(advance: progress.Advance) -> None:
+    def compile_graph(advance: progress.Advance) -> tuple[Kernel, ...]:
         with _on(gpu):
             library.take_errors()
             builder = library.trt.Builder(library.logger)
             network, _parser = _parse(library, builder, onnx_path)  # the parser owns the weights
+            _scales = mend_scales(library, network) if precision in ("int8", "fp8") else None
             config = _configure(library, builder, precision, capabilities)
             _add_profile(library, builder, config, network, onnx_path, profile)
             config.progress_monitor = monitor = _monitor(library.trt, advance, cancelled)
@@ -76,6 +88,7 @@ def build_plan(
                 plan_path.write_bytes(plan)
             if save_timings:
                 save_timings()
+            return _kernels_of(library, plan)
 
     # On a thread of its own, so that Ctrl-C reaches Python here and not inside one of TensorRT's callbacks.
     with progress.task(f"Building with {library.title}", 100) as advance, ThreadPoolExecutor(1) as pool:
@@ -85,7 +98,6 @@ def build_plan(
                 pass
         finally:
             cancelled.set()
-    build.result()
     return PlanInfo(
         library=library.name,
         version=library.version,
@@ -93,7 +105,16 @@ def build_plan(
         gpu=gpu.name if gpu else None,
         graph_file=onnx_path.name,
         graph_hash=graph_hash,
+        builder_revision=REVISION,
+        kernels=build.result(),
     )
+
+
+def _kernels_of(library: Library, plan: Any) -> tuple[Kernel, ...]:
+    if library.name == "rtx":
+        return kernels.from_log(library.take_kernel_listing())
+    runtime = library.trt.Runtime(library.logger)
+    return kernels.from_engine(library, library.checked(runtime.deserialize_cuda_engine(plan), "load its own plan"))
 
 
 def _build_gpu(target: Target) -> Gpu | None:
@@ -126,8 +147,8 @@ def _parse(library: Library, builder: Any, path: Path) -> tuple[Any, Any]:
 def _configure(library: Library, builder: Any, precision: Precision | None, capabilities: Sequence[str]) -> Any:
     config = library.checked(builder.create_builder_config(), "configure the build")
     config.profiling_verbosity = library.trt.ProfilingVerbosity.DETAILED  # lets `inspect` see types and fusions
-    if precision == "fp32":
-        config.clear_flag(library.trt.BuilderFlag.TF32)  # its 10-bit mantissa would miss FP32's budget
+    if not build_settings(precision)["tf32"]:
+        config.clear_flag(library.trt.BuilderFlag.TF32)
     if library.name == "rtx" and capabilities:
         config.num_compute_capabilities = len(capabilities)
         for index, capability in enumerate(capabilities):

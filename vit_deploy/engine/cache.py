@@ -4,7 +4,7 @@ import hashlib
 import mmap
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
@@ -55,6 +55,7 @@ def open_cached_plan(
     gpu: Gpu,
     graph_hash: str,
     profile: BatchProfile,
+    settings: Mapping[str, object],
     *,
     build: Callable[[Path], object],
     open_plan: Callable[[Path, bool], T],
@@ -63,7 +64,7 @@ def open_cached_plan(
 
     `open_plan` is told whether the plan is new. A new one enters the cache only if that call returns.
     """
-    plan = _entry("engines", library, gpu, graph_hash, profile.opt, profile.max).with_suffix(".plan")
+    plan = _entry("engines", library, gpu, graph_hash, profile.opt, profile.max, settings).with_suffix(".plan")
     checksum = plan.with_suffix(".sha256")
 
     def is_whole() -> bool:

@@ -4,11 +4,12 @@ import re
 from collections.abc import Sequence
 
 from vit_deploy.engine.gpus import RTX_CAPABILITIES, RTX_PORTABLE, Gpu
-from vit_deploy.engine.library import Library
-from vit_deploy.errors import BadInput, MachineLacks
+from vit_deploy.engine.library import Library, version_numbers
+from vit_deploy.errors import BadInput, MachineLacks, install_command
 from vit_deploy.spec import Precision
 
 _FIRST_WITH_FP8 = (8, 9)
+_FIRST_TENSORRT_FOR_FP8 = (10, 6)
 
 
 def refuse_precision_without_plan(target: str, precision: Precision | None) -> None:
@@ -24,6 +25,11 @@ def plan_capabilities(
     library: Library, precision: Precision | None, requested: Sequence[str], gpu: Gpu | None
 ) -> tuple[str, ...]:
     """The compute capabilities to build for; none stands for TensorRT-RTX's portable default."""
+    if precision == "fp8" and library.name == "tensorrt" and version_numbers(library.version) < _FIRST_TENSORRT_FOR_FP8:
+        raise MachineLacks(
+            f"FP8 needs TensorRT 10.6 or later, and {library.version} is installed.\n"
+            f"Use --precision int8 or fp16, or upgrade it with: {install_command('tensorrt')}"
+        )
     if requested:
         named = tuple(sorted({_parse(text) for text in requested}, key=_numbers))
         for capability in named:

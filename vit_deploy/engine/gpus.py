@@ -3,7 +3,9 @@
 import subprocess
 from dataclasses import dataclass
 
+from vit_deploy import driver
 from vit_deploy.engine.cuda import Cuda, CudaError
+from vit_deploy.engine.library import Library, cuda_builds, is_installed, version_numbers
 from vit_deploy.errors import MachineLacks, install_command
 from vit_deploy.manifest import PlanInfo
 
@@ -34,7 +36,10 @@ def survey() -> Survey:
     try:
         cuda = Cuda()
     except MachineLacks:
-        return _without_cuda(f"cuda-bindings is not installed. Install it with: {install_command('gpu')}")
+        cuda_major = driver.driver_cuda()
+        alone = cuda_major and is_installed("tensorrt")  # the system's, as on Jetson, which pip must not replace
+        cure = f'pip install "cuda-bindings=={cuda_major}.*"' if alone else install_command("gpu")
+        return _without_cuda(f"cuda-bindings is not installed. Install it with: {cure}")
     try:
         gpus = tuple(_describe(cuda, index) for index in range(cuda.call("cudaGetDeviceCount")))
     except CudaError as error:
@@ -64,6 +69,18 @@ def gpu_for(target: str, info: PlanInfo | None = None) -> Gpu | None:
     return next((gpu for gpu in survey().gpus if not capabilities or gpu.compute_capability in capabilities), None)
 
 
+def unfit_library(library: Library, gpu: Gpu) -> str | None:
+    """Why an installed TensorRT cannot work on this GPU, with the cure. It would say so only when a build starts."""
+    supported = Cuda().call("cudaDriverGetVersion") // 1000
+    if (needed := max(cuda_builds(library.name).values(), default=0)) > supported:
+        problem = f"{library.title} {library.version} is built for CUDA {needed}, and the driver supports {supported}."
+        return f"{problem} {_cure_for_old_driver(needed, supported)}"
+    oldest = "7.0" if version_numbers(library.version) < (10, 5) else "7.5"
+    if library.name == "tensorrt" and version_numbers(gpu.compute_capability) < version_numbers(oldest):
+        return f"TensorRT {library.version} needs compute capability {oldest} or later, not {gpu}. Use --target cuda."
+    return None
+
+
 def cuda_version(number: int) -> str:
     return f"{number // 1000}.{number % 1000 // 10}"
 
@@ -78,16 +95,21 @@ def _explain(cuda: Cuda, error: CudaError) -> Survey:
         return _without_cuda("CUDA sees no device. Check CUDA_VISIBLE_DEVICES.")
     if error.status != "cudaErrorInsufficientDriver":
         return Survey(unusable=_listed_by_driver(), problem=f"CUDA does not start: {error}")
-    driver = cuda.api.cudaDriverGetVersion()[1]
-    if not driver:
+    supported = cuda.api.cudaDriverGetVersion()[1]
+    if not supported:
         return _without_cuda("CUDA's driver library does not load. In a container, pass --gpus all.")
     needed = (cuda.api.cudaRuntimeGetVersion()[1] or 13000) // 1000
-    release = f" to release {_OLDEST_DRIVERS[needed]} or later" if needed in _OLDEST_DRIVERS else ""
     return Survey(
         unusable=_listed_by_driver() or ("an NVIDIA GPU",),
-        problem=f"The NVIDIA driver is too old: it supports CUDA {cuda_version(driver)}, and the installed packages "
-        f"need CUDA {needed}. Update the driver{release}, or install the packages' CUDA {driver // 1000} builds.",
+        problem=f"The NVIDIA driver is too old: it supports CUDA {cuda_version(supported)}, and the installed packages "
+        f"need CUDA {needed}. {_cure_for_old_driver(needed, supported // 1000)}",
     )
+
+
+def _cure_for_old_driver(needed: int, supported: int) -> str:
+    release = f" to release {_OLDEST_DRIVERS[needed]} or later" if needed in _OLDEST_DRIVERS else ""
+    builds = f", or in a new environment run: {install_command('export', 'gpu')}"
+    return f"Update the driver{release}{builds if supported >= driver.OLDEST_CUDA else '.'}"
 
 
 def _without_cuda(reason: str) -> Survey:

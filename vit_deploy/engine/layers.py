@@ -1,63 +1,57 @@
-"""What TensorRT made of a graph: the precision in which each layer runs, and whether attention fused."""
+"""What a plan's kernels say of the model: the precision in which each linear layer runs, and if attention fused."""
 
-import json
 import re
 from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from vit_deploy.engine.library import Library
+from vit_deploy.manifest import Kernel
 
-# Narrowest first. The inspector writes a type as "Half" in one layer and "Row major linear FP16 format" in the next.
-_PRECISIONS = {
-    "fp8": r"fp8",
-    "int8": r"\bint8",
-    "bf16": r"bf16|bfloat16",
-    "fp16": r"fp16|half",
-    "fp32": r"fp32|float",
-}
-_LINEAR = re.compile(r"(blocks\.\d+\.(?:attn\.(?:qkv|proj)|mlp\.fc[12]))/[\w./]*?(?:matmul|gemm|linear)", re.IGNORECASE)
+_LINEAR = re.compile(r"(blocks\.\d+\.(?:attn\.(?:qkv|proj)|mlp\.fc[12]))/(?:MatMul|Gemm)")
 _ATTENTION = re.compile(r"blocks\.(\d+)\.attn\.scores/")
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineLayers:
     count: int
-    precisions: dict[str, int]  # layers by their narrowest input; empty for a plan built without detailed profiling
+    precisions: dict[str, int]  # kernels by precision; empty for a plan built without detailed profiling
     linear_precisions: dict[str, str]  # the blocks' linear layers, by the reference's names
-    fused_attention: int  # layers that run a whole attention as one kernel
+    fused_attention: int  # kernels that run a whole attention
     fused_blocks: tuple[int, ...]  # the blocks which those name
+    unfused_blocks: tuple[int, ...]
 
 
-def read_layers(library: Library, engine: Any) -> EngineLayers:
-    inspector = library.checked(engine.create_engine_inspector(), "inspect the engine")
-    return summarize_layers(inspector.get_engine_information(library.trt.LayerInformationFormat.JSON))
-
-
-def summarize_layers(information: str) -> EngineLayers:
-    listed = json.loads(information, strict=False)["Layers"]  # its metadata holds raw control characters
-    layers = [layer if isinstance(layer, dict) else {"Name": layer} for layer in listed]
-    fused = [layer for layer in layers if "mha" in (layer.get("TacticName") or layer["Name"]).lower()]
-    linears = {
-        name: precision
-        for layer in layers
-        if (precision := _precision(layer))
-        for name in _LINEAR.findall(_text(layer, "Name", "Metadata"))
-    }
-    blocks = {int(block) for layer in fused for block in _ATTENTION.findall(_text(layer, "Name", "Metadata"))}
+def summarize(kernels: Sequence[Kernel]) -> EngineLayers | None:
+    if not kernels:
+        return None
+    fused = [kernel for kernel in kernels if kernel.kind == "attention"]
     return EngineLayers(
-        count=len(layers),
-        precisions=dict(Counter(filter(None, map(_precision, layers))).most_common()),
-        linear_precisions=linears,
+        count=len(kernels),
+        precisions=dict(Counter(kernel.precision for kernel in kernels if kernel.precision).most_common()),
+        linear_precisions={
+            name: kernel.precision
+            for kernel in kernels
+            if kernel.kind == "product" and kernel.precision
+            for name in _named(_LINEAR, kernel)
+        },
         fused_attention=len(fused),
-        fused_blocks=tuple(sorted(blocks)),
+        fused_blocks=tuple(sorted(_blocks(fused))),
+        unfused_blocks=tuple(sorted(_blocks(kernels) - _blocks(fused))),
     )
 
 
-def _precision(layer: dict[str, Any]) -> str | None:
-    types = " ".join(_text(tensor, "Format/Datatype", "Datatype") for tensor in layer.get("Inputs", ())).lower()
-    return next((name for name, pattern in _PRECISIONS.items() if re.search(pattern, types)), None)
+def surprises(layers: EngineLayers, asked: Mapping[str, str]) -> Iterator[str]:
+    """Where the plan is slower than its graph, whose precisions are `asked`, was made to be."""
+    if unfused := [str(block) for block in layers.unfused_blocks if asked.get(f"blocks.{block}.attn.scores") == "fp16"]:
+        yield f"Attention did not fuse in block {', '.join(unfused)}. It is right, but slower."
+    real = layers.linear_precisions
+    if others := [f"{name} in {real[name]}" for name in real if asked.get(name, real[name]) != real[name]]:
+        yield f"TensorRT runs these in another precision than the graph asks for: {', '.join(others)}."
 
 
-def _text(fields: dict[str, Any], *keys: str) -> str:
-    return " ".join(str(fields.get(key, "")) for key in keys)
+def _blocks(kernels: Sequence[Kernel]) -> set[int]:
+    return {int(block) for kernel in kernels for block in _named(_ATTENTION, kernel)}
+
+
+def _named(pattern: re.Pattern[str], kernel: Kernel) -> list[str]:
+    return pattern.findall(" ".join((kernel.name, *kernel.nodes)))

@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from contextlib import suppress
 from functools import cache
+from importlib import metadata
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, Literal, TypeVar
@@ -30,7 +31,12 @@ class Library:
         self.trt: Any = module
         self.version: str = module.__version__
         self._errors: deque[str] = deque(maxlen=12)
-        self.logger = _logger(module, self._errors)
+        self._building = threading.local()
+        self.logger = _logger(module, self._errors, self._building)
+
+    def take_kernel_listing(self) -> str:
+        """What TensorRT-RTX logged of the kernels that this thread last built."""
+        return vars(self._building).pop("listing", "")
 
     def take_errors(self) -> list[str]:
         errors = []
@@ -55,6 +61,23 @@ def is_installed(name: str) -> bool:
     return find_spec(MODULES[name]) is not None
 
 
+def cuda_builds(name: str) -> dict[str, int]:
+    """The library's installed packages that are built for one CUDA version, with that version."""
+    pattern = rf"{MODULES[name].replace('_', '-')}-cu(\d+)(-libs|-bindings)?"
+    return {package: int(match[1]) for package in packages() if (match := re.fullmatch(pattern, package))}
+
+
+@cache
+def packages() -> dict[str, str]:
+    """Installed versions, by canonical name."""
+    described = (package.metadata for package in metadata.distributions())
+    return {canonical(fields["Name"]): fields["Version"] for fields in described if fields and "Name" in fields}
+
+
+def canonical(package: str) -> str:
+    return re.sub(r"[-_.]+", "-", package).lower()
+
+
 def load_library(name: str) -> Library:
     module = require(MODULES[name], name)
     if name == "tensorrt" and version_numbers(module.__version__) < _OLDEST_TENSORRT:
@@ -76,7 +99,7 @@ def _library(name: LibraryName, module: ModuleType) -> Library:
     return Library(name, module)  # once: TensorRT keeps the first logger that it is given
 
 
-def _logger(trt: Any, errors: deque[str]) -> Any:
+def _logger(trt: Any, errors: deque[str], building: threading.local) -> Any:
     class Logger(trt.ILogger):
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
@@ -84,5 +107,7 @@ def _logger(trt: Any, errors: deque[str]) -> Any:
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(trt.ILogger.Severity.ERROR):
                 errors.append(message.strip())
+            elif message.startswith("Layers:"):
+                building.listing = message
 
     return Logger()

@@ -8,7 +8,7 @@ from typing import Any
 from vit_deploy.engine.gpus import RTX_PORTABLE, Gpu
 from vit_deploy.engine.library import MODULES, Library, is_installed, load_library, version_numbers
 from vit_deploy.errors import BadInput, MachineLacks, VitDeployError
-from vit_deploy.manifest import PlanInfo, manifest_path, parse_manifest
+from vit_deploy.manifest import Manifest, PlanInfo, manifest_path, parse_manifest
 
 _RTX_DIAGNOSES = {
     "VERSION_MISMATCH": "another version built it",
@@ -34,6 +34,14 @@ def staleness(plan: Path, info: PlanInfo | None) -> str | None:
     except BadInput:  # the graph's own trouble, which the plan does not share
         return None
     return f"{plan} was built from another graph than the {graph.name} beside it. {_rebuild(plan, info)}"
+
+
+def known_fault(plan: Path, manifest: Manifest | None) -> str | None:
+    """Why a plan from an earlier release may answer wrongly, with the cure."""
+    if not (manifest and manifest.plan) or manifest.plan.builder_revision or manifest.precision == "fp32":
+        return None
+    fault = "let 8-bit sums overflow FP16" if manifest.quantization else "ran FP32 layers in TF32"
+    return f"{plan} was built by an earlier vit-deploy, which {fault}. {_rebuild(plan, manifest.plan)}"
 
 
 def library_for(info: PlanInfo | None, backend: str | None) -> Library:

@@ -3,16 +3,17 @@
 import torch
 from torch import Tensor
 
-from vit_deploy.graph.layers import Scores, onnx_op
+from vit_deploy.graph.layers import Scores, onnx_op, unpack
 from vit_deploy.graph.network import Network
 
 
 class FusedScores(Scores):
     """Traces to one node, which saves four transposes and keeps each head's scores in the cache."""
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, sizes: Tensor | None) -> Tensor:
+    def forward(self, packed: Tensor, query: Tensor | None, sizes: Tensor | None) -> Tensor:
         if not torch.onnx.is_in_onnx_export():
-            return super().forward(q, k, v, sizes)
+            return super().forward(packed, query, sizes)
+        q, k, v = unpack(packed, query)
         inputs: list[Tensor | None] = [q, k, v]
         if sizes is not None:  # the kernel wants the bias once for each query
             inputs += [None, None, sizes.log().reshape(-1, 1, 1, k.shape[1]) + torch.zeros(q.shape[1], 1)]

@@ -5,6 +5,7 @@ from collections.abc import Collection
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from vit_deploy.graph.fused_attention import as_fused, attention_softmaxes
 from vit_deploy.graph.storage import read, tensor_of
 from vit_deploy.graph.trace import layer_of, name_nodes
 
@@ -37,12 +38,13 @@ def to_fp16(model: ir.Model, keep_fp32: Collection[str]) -> ir.Model:
 
 
 def with_fp16_rounding(model: ir.Model) -> ir.Model:
-    """A copy that computes each node in FP32 and rounds its result to FP16, as a GPU does at worst.
+    """A copy that computes each node in FP32 and rounds its result to FP16, and attention's partial sums too.
 
     ONNX Runtime's CPU provider would otherwise carry FP32 from node to node and hide overflow. Run it unoptimised.
     """
     model = model.clone()
     graph = model.graph
+    fused = attention_softmaxes(model, FLOAT16)
     converter = _Converter(graph, convert_weights=False)
     for node in list(graph):
         if node.op_type == "Cast":
@@ -55,6 +57,8 @@ def with_fp16_rounding(model: ir.Model) -> ir.Model:
                 rounded = converter.converted(output, FLOAT16)
                 for reader, index in readers:
                     reader.replace_input_with(index, rounded)
+    as_fused(model, fused, in_fp16=True)
+    passes.RemoveUnusedNodesPass()(model)
     name_nodes(model)
     return model
 

@@ -61,12 +61,19 @@ class Scores(nn.Module):
         super().__init__()
         self.heads = heads
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, sizes: Tensor | None) -> Tensor:
-        scores = split_heads(q, self.heads).transpose(1, 2) @ split_heads(k, self.heads).permute(0, 2, 3, 1)
-        if sizes is not None:  # a merged token counts for every patch in it; TensorRT fuses this as a mask
-            scores = scores + sizes.log().reshape(-1, 1, 1, k.shape[1])
-        mixed = scores.softmax(-1) @ split_heads(v, self.heads).transpose(1, 2)
-        return mixed.transpose(1, 2).reshape(-1, *q.shape[1:])
+    def forward(self, packed: Tensor, query: Tensor | None, sizes: Tensor | None) -> Tensor:
+        """`packed` is Q, K and V side by side; or K and V, if `query` is given."""
+        # Transposing them together and splitting afterwards costs TensorRT one copy kernel, not three.
+        parts = 3 if query is None else 2
+        *rest, k, v = split_heads(packed, parts * self.heads).transpose(1, 2).split(self.heads, dim=1)
+        q = rest[0] if query is None else split_heads(query, self.heads).transpose(1, 2)
+        # A merged token counts for every patch in it; TensorRT fuses this as a mask.
+        mixed = self.attend(q, k, v, None if sizes is None else sizes.log().reshape(-1, 1, 1, k.shape[2]))
+        return mixed.transpose(1, 2).reshape(-1, q.shape[2], self.heads * q.shape[3])
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+        scores = q @ k.transpose(2, 3)
+        return (scores if bias is None else scores + bias).softmax(-1) @ v
 
 
 class Residual(nn.Module):
@@ -74,6 +81,12 @@ class Residual(nn.Module):
         if update.shape[1] < stream.shape[1]:
             stream = stream[:, : update.shape[1]]
         return stream + update
+
+
+def unpack(packed: Tensor, query: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Q, K and V, each [batch, tokens, width]."""
+    *rest, k, v = packed.split(packed.shape[2] // (3 if query is None else 2), dim=-1)
+    return rest[0] if query is None else query, k, v
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:

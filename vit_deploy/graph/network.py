@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from vit_deploy.graph.layers import Activate, Linear, Norm, Residual, Scores
+from vit_deploy.graph.layers import Activate, Linear, Norm, Residual, Scores, unpack
 from vit_deploy.graph.merging import Merge, Tally
 from vit_deploy.graph.work import blocks_needed, reads_class_token, rows_needed
 from vit_deploy.reference import vit
@@ -114,7 +114,7 @@ class PatchEmbed(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         (rows, columns), size = self.arch.grid, self.arch.patch_size
-        x = (pixels.float() - 128) * (1 / 128) if self.takes_bytes else pixels
+        x = self.scaled(pixels) if self.takes_bytes else pixels
         if (rows * size, columns * size) != self.arch.image_size:  # a convolution ignores the ragged edge too
             x = x[:, : rows * size, : columns * size] if self.takes_bytes else x[..., : rows * size, : columns * size]
         if self.takes_bytes:
@@ -125,6 +125,9 @@ class PatchEmbed(nn.Module):
         if self.arch.prefix_tokens:  # padding makes room for them without asking for the batch size
             x = F.pad(x, (0, 0, self.arch.prefix_tokens, 0))
         return x + self.table
+
+    def scaled(self, pixels: Tensor) -> Tensor:
+        return (pixels.float() - 128) * (1 / 128)
 
 
 class Block(nn.Module):
@@ -139,10 +142,10 @@ class Block(nn.Module):
         self.residual = Residual()
 
     def forward(self, x: Tensor, tally: Tally | None) -> tuple[Tensor, Tally | None]:
-        update, q, k = self.attn(self.norm1(x), tally.sizes if tally else None)
+        update, packed, query = self.attn(self.norm1(x), tally.sizes if tally else None)
         x = self.residual(x, update)
         if self.merge is not None:
-            x, tally = self.merge(x, tally, q, k)
+            x, tally = self.merge(x, tally, *unpack(packed, query)[:2])
         return self.residual(x, self.mlp(self.norm2(x))), tally
 
 
@@ -151,7 +154,7 @@ class Attention(nn.Module):
 
     def __init__(self, attn: vit.Attention, arch: Architecture, layer_scale: Tensor | None, rows: int | None) -> None:
         super().__init__()
-        self.rows, self.width = rows, arch.width
+        self.rows = rows
         scale = torch.ones(3 * arch.width)
         scale[: arch.width] = (arch.width // arch.heads) ** -0.5
         weight, bias = attn.qkv.weight.T * scale, attn.qkv.bias * scale
@@ -161,10 +164,10 @@ class Attention(nn.Module):
         self.scores: nn.Module = Scores(arch.heads)
         self.proj: nn.Module = Linear.of(attn.proj, layer_scale)
 
-    def forward(self, x: Tensor, sizes: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        *q, k, v = self.qkv(x).split(self.width, dim=-1)
-        query = q[0] if self.query is None else self.query(x[:, : self.rows])
-        return self.proj(self.scores(query, k, v, sizes)), query, k
+    def forward(self, x: Tensor, sizes: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+        packed = self.qkv(x)
+        query = None if self.query is None else self.query(x[:, : self.rows])
+        return self.proj(self.scores(packed, query, sizes)), packed, query
 
 
 class Mlp(nn.Module):

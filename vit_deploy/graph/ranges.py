@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from vit_deploy.graph.fused_attention import as_fused, attention_softmaxes
 from vit_deploy.graph.storage import Scratch, largest_magnitude
 from vit_deploy.graph.trace import layer_of
 
@@ -22,6 +23,8 @@ def measure_ranges(model: ir.Model, batches: Iterable[NDArray[Any]], scratch: Sc
     """For each layer, the largest magnitude among the tensors and weights that it reads or writes."""
     probed = model.clone()
     graph = probed.graph
+    as_fused(probed, attention_softmaxes(probed, ir.DataType.FLOAT), in_fp16=False)
+    nodes = list(graph)
     tensors = [value for node in graph for value in node.outputs if value.dtype == ir.DataType.FLOAT]
     tensors = [value for value in tensors if not _is_dequantized_weight(value)]
     peaks = []
@@ -43,7 +46,7 @@ def measure_ranges(model: ir.Model, batches: Iterable[NDArray[Any]], scratch: Sc
     by_name |= {n: largest_magnitude(v) for n, v in model.graph.initializers.items() if v.dtype == ir.DataType.FLOAT}
 
     ranges: dict[str, float] = {}
-    for node in model.graph:
+    for node in nodes:
         touched = [by_name.get(value.name, 0.0) for value in (*node.inputs, *node.outputs) if value is not None]
         ranges[layer_of(node)] = max(ranges.get(layer_of(node), 0.0), *touched)
     return ranges

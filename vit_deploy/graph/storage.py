@@ -47,7 +47,7 @@ class Scratch:
         path = self.new_path(".graph")
         with writing(self.folder):
             ir.save(model, path, format="protobuf")
-        return Runner(ort.session(path, optimize=False, quantized_for_cpu=quantized_for_cpu))
+        return Runner(ort.session(path, optimize=False, fuse_qdq=quantized_for_cpu))
 
 
 class Runner:

@@ -6,7 +6,7 @@ import torch
 
 from vit_deploy.errors import MachineLacks
 from vit_deploy.graph.judge import Pixels
-from vit_deploy.reference.checkpoint import Checkpoint, normalise, torch_device
+from vit_deploy.reference.checkpoint import Checkpoint, torch_device
 from vit_deploy.spec import Outputs
 
 
@@ -21,14 +21,18 @@ class Original:
         self.description = f"PyTorch {torch.__version__}, {'FP32 on the CPU' if gpu is None else 'FP16 on the GPU'}"
 
     def on(self, pixels: Pixels) -> Callable[[], object]:
-        """Like the artefact's run, it starts from uint8 pixels on the host and waits for outputs on the host."""
+        """Like the artefact's run, it starts from uint8 pixels in ordinary memory and ends with outputs on the host."""
         batch = torch.from_numpy(pixels)
-        if self._device.type == "cuda":
-            batch = batch.pin_memory()
+        pinned = batch.pin_memory() if self._device.type == "cuda" else None
+        mean, std = (
+            torch.tensor(values, device=self._device, dtype=self._dtype)[:, None, None] * 255
+            for values in (self._preprocessing.mean, self._preprocessing.std)
+        )
 
         @torch.inference_mode()
         def run() -> object:
-            values = normalise(batch.to(self._device), self._preprocessing).to(self._dtype)
+            staged = batch if pinned is None else pinned.copy_(batch).to(self._device, non_blocking=True)
+            values = ((staged.permute(0, 3, 1, 2).to(self._dtype) - mean) / std).contiguous()
             return [output.cpu() for output in self._model(values, self._outputs).values()]
 
         return run

@@ -1,17 +1,20 @@
 """What `bench` reports, and how a saved report is held against a new one."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
 from vit_deploy.errors import BadInput
 from vit_deploy.files import read_text
+from vit_deploy.measure.confidence import TOO_WIDE
 from vit_deploy.measure.timing import Latency
 
 _LEAST_SLOWDOWN = 0.05  # machines drift by this much between runs, unseen within either
 _STANDARD_ERRORS = 3
+ERRORS_IN_AN_INTERVAL = 1.96
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +30,9 @@ class BatchTiming:
     enqueue_ms: Latency | None = None
     decode_to_answer_ms: Latency | None = None
     pytorch_ms: Latency | None = None
-    speedup: float | None = None
+    speedup: float | None = None  # the median of the rounds' own ratios
+    speedup_interval: tuple[float, float] | None = None  # at 95%
+    too_noisy: bool = False  # to trust the speed-up or, without one, the latency
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +41,7 @@ class BaselineCheck:
     baseline_ms: float
     slowdown: float  # 0.1 is 10% slower
     allowed: float
+    verdict: Literal["passed", "slower", "too noisy"] = "passed"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,9 +80,17 @@ def check_comparable(baseline: Benchmark, backend: str, device: str, sizes: list
 
 def against_baseline(now: BatchTiming, baseline: Benchmark) -> BaselineCheck:
     before = next(timing for timing in baseline.batches if timing.batch == now.batch)
-    return BaselineCheck(
-        batch=now.batch,
-        baseline_ms=before.latency_ms.p50,
-        slowdown=now.latency_ms.p50 / before.latency_ms.p50 - 1,
-        allowed=_LEAST_SLOWDOWN + _STANDARD_ERRORS * math.hypot(now.noise, before.noise),
+    slowdown = now.latency_ms.p50 / before.latency_ms.p50 - 1
+    margin = _STANDARD_ERRORS * math.hypot(now.noise, before.noise)
+    check = BaselineCheck(
+        batch=now.batch, baseline_ms=before.latency_ms.p50, slowdown=slowdown, allowed=_LEAST_SLOWDOWN + margin
     )
+    # Noise only adds time. So a noisy run can still be clearly fast enough, and clearly slower than a noisy baseline.
+    if slowdown > check.allowed:
+        return replace(check, verdict="too noisy" if _is_noisy(now) else "slower")
+    undecided = _is_noisy(before) or (_is_noisy(now) and slowdown + margin > _LEAST_SLOWDOWN)
+    return replace(check, verdict="too noisy") if undecided else check
+
+
+def _is_noisy(timing: BatchTiming) -> bool:
+    return timing.too_noisy or timing.noise * ERRORS_IN_AN_INTERVAL > TOO_WIDE

@@ -1,6 +1,5 @@
 """Times several contenders in turns, so that the machine's moods hit them all alike."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, geometric_mean, median
@@ -59,13 +58,13 @@ def interleave(
     results: dict[K, list[list[T]]] = {name: [] for name in contenders}
     with progress.task(description, (rounds + 1) * len(contenders)) as advance:
         for run in contenders.values():
-            _repeat(run, _WARM_UP_S, 2)
+            warm_up(run)
             advance(1)
         for _ in range(rounds):
             for name, run in contenders.items():
                 if len(contenders) > 1:
-                    sleep(_SETTLE_S)
-                results[name].append(_repeat(run, (seconds or SECONDS) / rounds, least_runs))
+                    settle()
+                results[name].append(repeat(run, (seconds or SECONDS) / rounds, least_runs))
                 advance(1)
     return results
 
@@ -80,15 +79,15 @@ def steady_medians(rounds: Mapping[K, Sequence[Sequence[float]]]) -> dict[K, flo
     }
 
 
-def noise(rounds: Sequence[Sequence[float]]) -> float:
-    """The relative standard error of the median, judged from how much the rounds' medians differ."""
-    medians = [median(samples) for samples in rounds]
-    centre = median(medians)
-    deviation = 1.4826 * median(abs(value - centre) for value in medians)  # one disturbed round does not inflate it
-    return 1.2533 * deviation / math.sqrt(len(medians)) / centre
+def warm_up(run: Callable[[], object]) -> None:
+    repeat(run, _WARM_UP_S, 2)
 
 
-def _repeat(run: Callable[[], T], seconds: float, at_least: int) -> list[T]:
+def settle() -> None:
+    sleep(_SETTLE_S)
+
+
+def repeat(run: Callable[[], T], seconds: float, at_least: int) -> list[T]:
     results: list[T] = []
     end = perf_counter() + seconds
     while len(results) < at_least or perf_counter() < end:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain, cycle, islice
+from itertools import cycle, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,13 +14,22 @@ from vit_deploy.errors import BadInput, MachineLacks, naming_lack_of_memory
 from vit_deploy.files import StrPath
 from vit_deploy.images import find_images, read_batch, to_model_input
 from vit_deploy.manifest import find_manifest, read_manifest
-from vit_deploy.measure.results import BatchTiming, Benchmark, against_baseline, check_comparable, read_baseline
-from vit_deploy.measure.timing import Latency, interleave, noise, wall_ms
+from vit_deploy.measure.confidence import Estimate, Race, race
+from vit_deploy.measure.results import (
+    ERRORS_IN_AN_INTERVAL,
+    BaselineCheck,
+    BatchTiming,
+    Benchmark,
+    against_baseline,
+    check_comparable,
+    read_baseline,
+)
+from vit_deploy.measure.timing import Latency, wall_ms
 from vit_deploy.photos import PHOTOS
 from vit_deploy.pipeline.options import Listed, load_reference, whole_numbers
 from vit_deploy.runtime.loading import open_model
 from vit_deploy.runtime.model import Model
-from vit_deploy.runtime.timing import timed_run
+from vit_deploy.runtime.timing import Timing, timed_run
 
 if TYPE_CHECKING:
     from vit_deploy.measure.original import Original
@@ -41,7 +50,7 @@ def bench(
     backend: str | None = None,
     device: int = 0,
 ) -> Benchmark:
-    """Time `engine`; with `compare`, in turns with PyTorch. A slowdown from `baseline` is listed in `failures`."""
+    """Time `engine`; with `compare`, in turns with PyTorch. What does not pass `baseline` is in `failures`."""
     path = Path(engine)
     asked = whole_numbers("--batch", batch, 1)
     manifest = find_manifest(path) if images is None and model is None and weights is None else read_manifest(path)
@@ -65,12 +74,15 @@ def bench(
     if saved is None:
         return result
     checks = tuple(against_baseline(timing, saved) for timing in timings)
-    failures = tuple(
+    return replace(result, baseline=checks, failures=tuple(_failure(c) for c in checks if c.verdict != "passed"))
+
+
+def _failure(check: BaselineCheck) -> str:
+    if check.verdict == "too noisy":
+        return f"batch {check.batch} is too noisy to judge, here or in the baseline: time both on a quiet machine"
+    return (
         f"batch {check.batch} is {check.slowdown:.1%} slower than the baseline, beyond the {check.allowed:.1%} of noise"
-        for check in checks
-        if check.slowdown > check.allowed
     )
-    return replace(result, baseline=checks, failures=failures)
 
 
 def _batch_sizes(asked: list[int], max_batch: int) -> list[int]:
@@ -94,23 +106,26 @@ def _original(opened: Model, model: Any, weights: StrPath | None, device: int) -
 
 
 def _time(model: Model, size: int, files: Sequence[Path] | None, original: "Original | None") -> BatchTiming:
-    contenders: dict[str, Callable[[], Any]] = {}
+    contenders: dict[str, Callable[[], Timing]] = {}
     if manifest := model.manifest:
         pixels = read_batch(list(islice(cycle(files or PHOTOS), size)), manifest.preprocessing)
         batch = to_model_input(pixels, manifest.preprocessing, manifest.input)
         if original:
-            contenders["pytorch"] = wall_ms(original.on(pixels))
+            contenders["pytorch"] = _timed(original.on(pixels))
     else:  # not zeros: a GPU draws less power on them, and so runs faster than it would on images
         levels = np.random.default_rng(0).integers(0, 256, (size, *model.input.shape))
         batch = (levels / 128 - 1 if model.input.dtype.startswith("float") else levels).astype(model.input.dtype)
     contenders["ours"] = partial(timed_run, model, batch)
     if files:
         queue = cycle(files)
-        contenders["files"] = wall_ms(lambda: model.run(model.preprocess(list(islice(queue, size)))))
-    rounds = interleave(contenders, f"Timing batch {size}")
+        contenders["files"] = _timed(lambda: model.run(model.preprocess(list(islice(queue, size)))))
 
-    runs = list(chain(*rounds["ours"]))
-    others = {name: Latency.of(list(chain(*rounds[name]))) for name in rounds.keys() - {"ours"}}
+    def estimates(found: Race[Timing]) -> list[Estimate]:
+        return [found.latency("ours"), *([found.speedup("ours", "pytorch")] if original else [])]
+
+    result = race(contenders, f"Timing batch {size}", lambda run: run.total_ms, estimates)
+    runs, speedup = result.runs("ours"), result.speedup("ours", "pytorch") if original else None
+    others = {name: Latency.of([run.total_ms for run in result.runs(name)]) for name in contenders.keys() - {"ours"}}
     latency = Latency.of([run.total_ms for run in runs])
     if len(runs) < 100:
         progress.note(f"At batch {size} there was time for {len(runs)} runs, so p99 is simply the slowest.")
@@ -123,12 +138,19 @@ def _time(model: Model, size: int, files: Sequence[Path] | None, original: "Orig
         runs=len(runs),
         latency_ms=latency,
         images_per_second=1000 * size / latency.mean,
-        noise=noise([[run.total_ms for run in one_round] for one_round in rounds["ours"]]),
+        noise=result.latency("ours").half_width / ERRORS_IN_AN_INTERVAL,
         gpu_compute_ms=part("compute_ms"),
         copy_in_ms=part("copy_in_ms"),
         copy_out_ms=part("copy_out_ms"),
         enqueue_ms=part("enqueue_ms"),
         decode_to_answer_ms=others.get("files"),
         pytorch_ms=others.get("pytorch"),
-        speedup=others["pytorch"].p50 / latency.p50 if original else None,
+        speedup=speedup.value if speedup else None,
+        speedup_interval=(speedup.low, speedup.high) if speedup else None,
+        too_noisy=result.is_noisy(speedup or result.latency("ours")),
     )
+
+
+def _timed(function: Callable[[], object]) -> Callable[[], Timing]:
+    timer = wall_ms(function)
+    return lambda: Timing(timer())

@@ -9,6 +9,7 @@ from vit_deploy import __version__, progress
 from vit_deploy.engine.builder import batch_profile, build_plan, check_target
 from vit_deploy.engine.cache import hash_foreign_graph
 from vit_deploy.engine.gpus import gpu_for
+from vit_deploy.engine.layers import EngineLayers, summarize, surprises
 from vit_deploy.errors import BadInput, writing
 from vit_deploy.files import StrPath, publish, staging
 from vit_deploy.manifest import Checksum, Manifest, PlanInfo, find_manifest, manifest_path, write_manifest
@@ -27,6 +28,7 @@ class Built:
     precision: Precision | None
     batch: BatchProfile  # as asked for; a graph with a fixed batch keeps it
     info: PlanInfo
+    layers: EngineLayers | None
     size: int
     seconds: float
 
@@ -82,6 +84,7 @@ def build(
         precision=precision,
         batch=batch,
         info=info,
+        layers=summarize(info.kernels),
         size=plan.stat().st_size,
         seconds=perf_counter() - start,
     )
@@ -102,6 +105,9 @@ def stage_plan(
         compute_capabilities=compute_capabilities,
         graph_hash=manifest.graph_hash,
     )
+    layers = summarize(info.kernels)
+    for note in surprises(layers, manifest.layer_precisions) if layers else ["TensorRT did not list its kernels."]:
+        progress.note(note)
     built = replace(
         manifest, written_by=__version__, checksum=Checksum.of(plan_path), external_data={}, target=target, plan=info
     )

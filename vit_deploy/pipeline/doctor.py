@@ -2,19 +2,16 @@
 
 import os
 import platform
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
-from importlib import metadata
 from typing import Literal
 
 from vit_deploy import __version__, progress
 from vit_deploy.cpus import available_cpus, cpu_name
 from vit_deploy.engine.cuda import Cuda
-from vit_deploy.engine.gpus import RTX_CAPABILITIES, Survey, cuda_version, survey
-from vit_deploy.engine.library import TITLES, is_installed, load_library
+from vit_deploy.engine.gpus import RTX_CAPABILITIES, Survey, cuda_version, survey, unfit_library
+from vit_deploy.engine.library import TITLES, canonical, cuda_builds, is_installed, load_library, packages
 from vit_deploy.errors import MachineLacks, install_command
 from vit_deploy.files import cache_folder
 from vit_deploy.runtime.ort import installed_packages, require_onnxruntime
@@ -26,7 +23,6 @@ _EXTRAS = {
     "parquet": ("pyarrow",),
     "ray": ("ray",),
 }
-_CUDA_BUILDS = {"tensorrt": r"tensorrt-cu(\d+)(-libs|-bindings)?", "rtx": r"tensorrt-rtx-cu(\d+)(-libs|-bindings)?"}
 
 
 @dataclass(frozen=True)
@@ -51,7 +47,7 @@ def doctor() -> Diagnosis:
         _library("tensorrt", found),
         _library("rtx", found),
         *_onnxruntime(found),
-        *(_extra(extra, packages) for extra, packages in _EXTRAS.items()),
+        *(_extra(extra, needed) for extra, needed in _EXTRAS.items()),
         _cache(),
     )
     target = None
@@ -74,7 +70,7 @@ def _library(name: str, found: Survey) -> Finding:
     title = TITLES[name]
     if not is_installed(name):
         return Finding(title, "absent", f"Install it with: {install_command(name)}")
-    builds = {package: int(match[1]) for package in _packages() if (match := re.fullmatch(_CUDA_BUILDS[name], package))}
+    builds = cuda_builds(name)
     if len(set(builds.values())) > 1:
         return Finding(
             title,
@@ -89,10 +85,8 @@ def _library(name: str, found: Survey) -> Finding:
     if not found.gpus:
         ability = "builds plans here, but cannot run them" if name == "rtx" else "needs a GPU to build or run"
         return Finding(title, "ok", f"{version}; {ability}")
-    needed, driver = max(builds.values(), default=0), Cuda().call("cudaDriverGetVersion") // 1000
-    if needed > driver:
-        cure = f"Update the NVIDIA driver, or install the build for CUDA {driver}."
-        return Finding(title, "problem", f"{version} is built for CUDA {needed}, and the driver is too old. {cure}")
+    if unfit := unfit_library(load_library(name), found.gpus[0]):
+        return Finding(title, "problem", unfit)
     if name == "rtx" and not any(gpu.compute_capability in RTX_CAPABILITIES for gpu in found.gpus):
         return Finding(title, "ok", f"{version}; builds plans here, but does not support {found.gpus[0]}")
     return Finding(title, "ok", version)
@@ -113,11 +107,11 @@ def _onnxruntime(found: Survey) -> Iterator[Finding]:
             yield Finding("CUDA provider", status, str(error))
 
 
-def _extra(extra: str, packages: tuple[str, ...]) -> Finding:
-    installed = _packages()
-    if missing := [package for package in packages if _canonical(package) not in installed]:
+def _extra(extra: str, needed: tuple[str, ...]) -> Finding:
+    installed = packages()
+    if missing := [package for package in needed if canonical(package) not in installed]:
         return Finding(extra, "absent", f"Lacks {', '.join(missing)}. Install with: {install_command(extra)}")
-    return Finding(extra, "ok", ", ".join(f"{package} {installed[_canonical(package)]}" for package in packages))
+    return Finding(extra, "ok", ", ".join(f"{package} {installed[canonical(package)]}" for package in needed))
 
 
 def _cache() -> Finding:
@@ -130,13 +124,3 @@ def _cache() -> Finding:
         with suppress(OSError):  # another process may be replacing it
             size += file.stat().st_size
     return Finding("Cache", "ok", f"{folder}, {size / 1e6:,.0f} MB")
-
-
-@cache
-def _packages() -> dict[str, str]:
-    described = (package.metadata for package in metadata.distributions())
-    return {_canonical(fields["Name"]): fields["Version"] for fields in described if fields and "Name" in fields}
-
-
-def _canonical(package: str) -> str:
-    return re.sub(r"[-_.]+", "-", package).lower()

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from vit_deploy import progress
 from vit_deploy.engine.builder import batch_profile, check_target
+from vit_deploy.engine.layers import EngineLayers, summarize
 from vit_deploy.errors import BadInput, naming_lack_of_memory
 from vit_deploy.files import StrPath, staging
 from vit_deploy.manifest import Manifest, PlanInfo, Quantization
@@ -26,6 +27,7 @@ class Exported:
     onnx: Path
     plan: Path | None
     plan_info: PlanInfo | None
+    layers: EngineLayers | None  # what the plan's kernels say
     target: Target
     precision: Precision
     fp32_layers: tuple[str, ...]  # in a graph that is otherwise narrower
@@ -46,6 +48,7 @@ class Exported:
             onnx=artefacts.onnx,
             plan=artefacts.plan,
             plan_info=manifest.plan,
+            layers=summarize(manifest.plan.kernels) if manifest.plan else None,
             target=manifest.target,
             precision=manifest.precision,
             fp32_layers=tuple(in_fp32) if "fp16" in manifest.layer_precisions.values() else (),

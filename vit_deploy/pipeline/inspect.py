@@ -1,11 +1,12 @@
-"""`inspect`: what an artefact is and, for a plan on a GPU, what TensorRT made of it."""
+"""`inspect`: what an artefact is and, for a plan, what TensorRT made of it."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from vit_deploy.engine import kernels
 from vit_deploy.engine.gpus import gpu_for, require_gpu
-from vit_deploy.engine.layers import EngineLayers, read_layers
-from vit_deploy.engine.plans import library_for, staleness
+from vit_deploy.engine.layers import EngineLayers, summarize
+from vit_deploy.engine.plans import known_fault, library_for, staleness
 from vit_deploy.errors import MachineLacks
 from vit_deploy.files import StrPath
 from vit_deploy.manifest import Manifest, PlanInfo, find_manifest
@@ -25,7 +26,7 @@ class Inspection:
     outputs: tuple[TensorSpec, ...] = ()
     max_batch: int | None = None
     gpu: str | None = None
-    layers: EngineLayers | None = None
+    layers: EngineLayers | None = None  # as `gpu` runs them; with no GPU, as the build listed them
     not_opened: str | None = None  # what the machine lacks to look inside the file
     warning: str | None = None
 
@@ -41,7 +42,8 @@ def inspect(engine: StrPath) -> Inspection:
             input=manifest.input,
             outputs=manifest.output_tensors,
             max_batch=manifest.batch.max,
-            warning=staleness(path, manifest.plan),
+            layers=summarize(manifest.plan.kernels) if manifest.plan else None,
+            warning=staleness(path, manifest.plan) or known_fault(path, manifest),
         )
     try:
         if not is_graph(path):
@@ -56,7 +58,7 @@ def _inside_plan(found: Inspection, info: PlanInfo | None) -> Inspection:
     backend = TensorRtBackend(found.path, library_for(info, None), gpu, info)
     try:
         with backend.cuda.on(gpu.index):
-            layers = read_layers(backend.library, backend.engine)
+            layers = summarize(kernels.from_engine(backend.library, backend.engine))
     finally:
         backend.close()
     return replace(_with_tensors(found, backend), gpu=gpu.name, layers=layers)

@@ -21,6 +21,7 @@ _CLIP_CAUTION = 100.0
 _HEADROOM = 1.15
 _SHIFT_FRACTIONS = (1, 0.5, 0.25, 0)
 _FP16_NOISE = 2.1e-4**2  # the mean squared relative error of rounding to FP16
+_FINEST_STEP = 2.0**-14  # TensorRT multiplies by its reciprocal, which has to fit FP16
 _FP8_HEADROOM = 2.0  # costs a float format nothing
 
 
@@ -68,8 +69,8 @@ def balance_gelu_output(weight: Tensor, seen: Statistics, format: Format) -> Bal
     floor, tails = min(float(seen.lowest.min()), 0.0), seen.highest * _HEADROOM
     importance = weight.square() @ seen.sensitivity
     rounding, clipping = float(importance @ seen.active_share) / 12, importance * _clip_weight(seen)
-    # The bias takes the shift back, and FP16 rounds both that and the product that it cancels.
-    cancelling = float(weight.sum(0).square() @ (seen.sensitivity + seen.offset_sensitivity)) * _FP16_NOISE
+    # The bias takes the shift back. FP16 rounds it once, and the product that it cancels before and after scaling.
+    cancelling = float(weight.sum(0).square() @ (2 * seen.sensitivity + seen.offset_sensitivity)) * _FP16_NOISE
     options = []
     for fraction in (1,) if format.for_cpu else _SHIFT_FRACTIONS:
         widest = max(float(tails.max()) - floor, -floor, 1e-6) / (HIGHEST_CODE - fraction * LOWEST_CODE)
@@ -129,4 +130,4 @@ def _floored(values: Tensor) -> Tensor:
 
 
 def _scale(step: float, format: Format, *, short: bool = False) -> float:
-    return float(format.valid_scale(torch.tensor(step), short=short))
+    return float(format.valid_scale(torch.tensor(step if format.for_cpu else max(step, _FINEST_STEP)), short=short))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
+from vit_deploy.engine.scales import common_scale
 from vit_deploy.graph.layers import onnx_op
 from vit_deploy.quantize.formats import LOWEST_CODE, SPAN, Format
 
@@ -52,6 +53,7 @@ def repeat_columns(values: Tensor, copies: tuple[int, ...]) -> Tensor:
 class QuantizedLinear(nn.Module):
     weight: Tensor
     weight_scale: Tensor
+    channel_scale: Tensor
     weight_zero: Tensor
     input_scale: Tensor
     input_zero: Tensor
@@ -73,8 +75,10 @@ class QuantizedLinear(nn.Module):
         shift = (steps if grid.copies else steps[0]).float() * grid.scale
 
         self.register_buffer("weight", codes.contiguous())
-        self.register_buffer("weight_scale", rounded.weight_scale)
-        self.register_buffer("weight_zero", torch.zeros_like(rounded.weight_scale).to(self.format.dtype))
+        common = 1.0 if self.format.for_cpu else common_scale(rounded.weight_scale.cpu().numpy())
+        self.register_buffer("weight_scale", torch.tensor(common, device=device))
+        self.register_buffer("channel_scale", rounded.weight_scale / common)
+        self.register_buffer("weight_zero", torch.zeros((), device=device).to(self.format.dtype))
         self.register_buffer("input_scale", torch.tensor(grid.scale, device=device))
         zero = torch.tensor(self.zero_code - LOWEST_CODE if self.format.for_cpu else 0, device=device)
         self.register_buffer("input_zero", zero.to(torch.uint8 if self.format.for_cpu else self.format.dtype))
@@ -86,12 +90,14 @@ class QuantizedLinear(nn.Module):
             x = x - self.shift
         if not torch.onnx.is_in_onnx_export():
             codes = self.format.round_inputs(x / self.input_scale, self.zero_code)
-            return (codes @ self.weight.float()) * (self.weight_scale * self.input_scale) + self.bias
+            return (codes @ self.weight.float()) * (
+                self.channel_scale * self.weight_scale * self.input_scale
+            ) + self.bias
         scale, zero = self.input_scale, self.input_zero
         codes = onnx_op("QuantizeLinear", [x, scale, zero], x.shape, zero.dtype)
         if self.format.for_cpu:
-            inputs = [codes, self.weight, scale, self.weight_scale, zero, None, self.bias]
+            inputs = [codes, self.weight, scale, self.channel_scale, zero, None, self.bias]
             return onnx_op("com.microsoft::MatMulIntegerToFloat", inputs, (*x.shape[:-1], len(self.bias)), x.dtype)
         x = onnx_op("DequantizeLinear", [codes, scale, zero], x.shape, x.dtype)
         stored: list[Tensor | None] = [self.weight, self.weight_scale, self.weight_zero]
-        return x @ onnx_op("DequantizeLinear", stored, self.weight.shape, x.dtype, axis=1) + self.bias
+        return x @ onnx_op("DequantizeLinear", stored, self.weight.shape, x.dtype) * self.channel_scale + self.bias

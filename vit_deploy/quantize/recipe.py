@@ -82,8 +82,7 @@ class Recipe:
         balance = self._balance(name, seen, earlier)
         _read_balanced(linear, balance)
         covariance = seen.covariance().div_(balance.divisor).div_(balance.divisor[:, None])
-        shifted = balance.grid.zero_code != 0 and not self.format.for_cpu
-        codes, weight_scale = round_weights(linear.weight, covariance, self.format, short_scales=shifted)
+        codes, weight_scale = round_weights(linear.weight, covariance, self.format)
         mean = (seen.mean - balance.centre) / balance.divisor
         assert linear.bias is not None
         bias = linear.bias + mean @ (linear.weight - codes.float() * weight_scale)  # takes out the average error

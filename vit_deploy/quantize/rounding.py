@@ -12,11 +12,9 @@ _DAMPING = 0.1  # of the mean variance: keeps the compensation from fitting the 
 _BLOCK = 64
 
 
-def round_weights(
-    weight: Tensor, covariance: Tensor, format: Format, *, short_scales: bool = False
-) -> tuple[Tensor, Tensor]:
+def round_weights(weight: Tensor, covariance: Tensor, format: Format) -> tuple[Tensor, Tensor]:
     """Codes [in, out] and one scale per output, for inputs with this covariance."""
-    scale = format.valid_scale(weight.abs().amax(0) / format.weight_limit, short=short_scales)
+    scale = format.valid_scale(weight.abs().amax(0) / format.weight_limit)
     order = covariance.diagonal().argsort(descending=True, stable=True)  # the loudest inputs have the most helpers
     feedback = _feedback(covariance, order)
     exact = weight[order] / scale

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from vit_deploy import progress
 from vit_deploy.cpus import available_cpus
+from vit_deploy.driver import driver_cuda
+from vit_deploy.errors import install_command
 from vit_deploy.reference.vit import ViT
 from vit_deploy.spec import Preprocessing, Source
 
@@ -34,6 +36,11 @@ def torch_device() -> torch.device:
             return torch.device("cuda")
         except RuntimeError as error:
             progress.note(f"PyTorch cannot use the GPU, so its steps run on the CPU: {str(error).splitlines()[0]}")
+    elif (supported := driver_cuda()) and int((torch.version.cuda or "0").partition(".")[0]) > supported:
+        progress.note(
+            f"PyTorch is built for CUDA {torch.version.cuda} and the driver supports {supported}, so its steps run on "
+            f"the CPU. Update the driver, or run: {install_command('export')}"
+        )
     return torch.device("cpu")
 
 

@@ -5,6 +5,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -66,18 +67,27 @@ class Hub:
             return None  # the cache remembers that this commit lacks the file
         try:
             with progress.task(f"Fetching {self.name}/{name}"), _quiet_hub():
+                self._raise_if_rate_limited(name)
                 return Path(self._hub.hf_hub_download(self.name, name, revision=self.revision))
         except Exception as error:  # the HTTP library, and so the errors' classes, vary with the client's version
             if failure := self._explain(error, name):
                 raise failure from error
             return None
 
+    def _raise_if_rate_limited(self, name: str) -> None:
+        """Asks once. The download itself would sit out five of the Hub's waits, of up to five minutes each."""
+        if self._cached((name,)) is None:
+            try:
+                self._hub.get_hf_file_metadata(self._hub.hf_hub_url(self.name, name, revision=self.revision))
+            except Exception as error:  # the download meets any other trouble again
+                if _status(error) == HTTPStatus.TOO_MANY_REQUESTS:
+                    raise
+
     def _explain(self, error: Exception, name: str) -> VitDeployError | None:
         """None when the model exists and only this file does not."""
         from huggingface_hub import errors
 
-        responses = (getattr(link, "response", None) for link in (error, error.__cause__))
-        status = next((response.status_code for response in responses if response is not None), None)
+        status = _status(error)
         if isinstance(error, errors.HFValidationError):
             return NotFound(f"{self.name} is neither a folder nor a valid Hugging Face id.")
         if isinstance(error, errors.RevisionNotFoundError):
@@ -89,6 +99,11 @@ class Hub:
             )
         if status == 404:
             return None
+        if status == HTTPStatus.TOO_MANY_REQUESTS:
+            return MachineLacks(
+                f"The Hugging Face Hub is limiting this machine's requests (HTTP 429), and did not send {self.name}.\n"
+                "Try again in five minutes, raise the limit with `hf auth login`, or pass a folder that has the model."
+            )
         if isinstance(error, OSError) and error.errno and error.filename:
             return MachineLacks(f"Cannot store {self.name}: {error}.\nSet HF_HOME to a writable folder with room.")
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
@@ -98,19 +113,34 @@ class Hub:
         )
 
 
+def _status(error: Exception) -> int | None:
+    responses = (getattr(link, "response", None) for link in (error, error.__cause__))
+    return next((response.status_code for response in responses if response is not None), None)
+
+
+class _WaitNotes(logging.Handler):
+    """A limit that is reached in mid-download is waited out, and the client says so only in its log."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.getMessage().startswith("Rate limited"):
+            progress.note(f"Hugging Face Hub: {record.getMessage()}")
+
+
 @contextmanager
 def _quiet_hub() -> Iterator[None]:
     from huggingface_hub import utils
 
     logger = logging.getLogger("huggingface_hub")
-    level, had_bars = logger.level, not utils.are_progress_bars_disabled()
+    before, had_bars = (logger.level, logger.handlers, logger.propagate), not utils.are_progress_bars_disabled()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        logger.setLevel(logging.CRITICAL)
+        logger.setLevel(logging.WARNING)
+        logger.handlers, logger.propagate = [_WaitNotes()], False
         utils.disable_progress_bars()
         try:
             yield
         finally:
+            level, logger.handlers, logger.propagate = before
             logger.setLevel(level)
             if had_bars:
                 utils.enable_progress_bars()

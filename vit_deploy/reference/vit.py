@@ -29,7 +29,7 @@ class ViT(nn.Module):
     def forward(self, pixel_values: Tensor, outputs: Outputs, taps: list[Tensor] | None = None) -> dict[str, Tensor]:
         """Normalised [batch, 3, height, width] pixels to the named outputs. `taps` collects each block's output."""
         x = self.patch_embed(pixel_values).flatten(2).transpose(1, 2) + self.pos_embed
-        x = self.norm_pre(torch.cat([self.prefix.expand(len(x), -1, -1), x], dim=1))
+        x = self.norm_pre(torch.cat([self.prefix.expand(x.shape[0], -1, -1), x], dim=1))
         results = {}
         for index, block in enumerate(self.blocks):
             x = block(x)
@@ -127,7 +127,7 @@ class AttentionPool(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         k, v = self.kv(x).chunk(2, dim=-1)
-        x = self.proj(_attend(self.q(self.latent).expand(len(x), -1, -1), k, v, self.heads))
+        x = self.proj(_attend(self.q(self.latent).expand(x.shape[0], -1, -1), k, v, self.heads))
         return (x + self.mlp(self.norm(x)))[:, 0]
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import cast
 
-from vit_deploy.engine.builder import build_plan
+from vit_deploy.engine.builder import build_plan, build_settings
 from vit_deploy.engine.cache import hash_foreign_graph, open_cached_plan
-from vit_deploy.engine.gpus import require_gpu, survey
+from vit_deploy.engine.gpus import require_gpu, survey, unfit_library
 from vit_deploy.engine.library import TITLES, load_library
 from vit_deploy.engine.plans import graph_beside, library_for, staleness
 from vit_deploy.errors import BadInput, MachineLacks, VitDeployError
@@ -126,6 +126,8 @@ def _build_and_open(
     except MachineLacks as error:
         raise MachineLacks(f"The {target} backend needs an NVIDIA GPU. {error}") from error
     library = load_library(target)
+    if unfit := unfit_library(library, gpu):
+        raise MachineLacks(unfit)
     graph_hash = manifest.graph_hash if manifest else hash_foreign_graph(path)
     profile, precision = (manifest.batch, manifest.precision) if manifest else (BatchProfile(), None)
     return open_cached_plan(
@@ -133,6 +135,7 @@ def _build_and_open(
         gpu,
         graph_hash,
         profile,
+        build_settings(precision),
         build=lambda plan: build_plan(
             path, plan, target=target, profile=profile, precision=precision, graph_hash=graph_hash, gpu=gpu
         ),

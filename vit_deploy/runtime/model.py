@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vit_deploy.engine.plans import known_fault
 from vit_deploy.errors import BadInput, CheckFailed, MachineLacks
 from vit_deploy.images import ImageLike, as_image_list, read_batch, stream_batches, to_model_input
 from vit_deploy.manifest import Manifest, manifest_path
@@ -110,8 +111,7 @@ class Model:
         manifest = self._require_manifest()
         with self._guard:  # refuses a closed model before any decoding
             pass
-        # Large batches pay on a GPU. On the CPU they only delay the point at which decoding and inference overlap.
-        size = min(manifest.batch.opt, self.max_batch) if self.backend == "cpu" else self.max_batch
+        size = min(manifest.bulk_batch(self.backend), self.max_batch)
         if isinstance(images, list | tuple | str | bytes | np.ndarray) or not isinstance(images, Iterable):
             images = as_image_list(images)
             if len(images) <= size:  # nothing to overlap
@@ -146,10 +146,13 @@ class Model:
         row = int(np.argwhere(~np.isfinite(values))[0][0])
         if not np.isfinite(batch[row]).all():
             return BadInput(f"Row {row} of the input {self.input.name!r} holds NaN or infinity.")
-        return CheckFailed(
-            f"{self._path} gave NaN or infinity in {name!r} for row {row}, on {self.backend} ({self.device_name}).\n"
-            "A layer has probably overflowed FP16. Export again with such images in --images, or with --keep-fp32."
+        return self._wrong(
+            f"{self._path} gave NaN or infinity in {name!r} for row {row}, on {self.backend} ({self.device_name}).",
+            "A layer has probably overflowed FP16. Export again with such images in --images, or with --keep-fp32.",
         )
+
+    def _wrong(self, finding: str, cure: str) -> CheckFailed:
+        return CheckFailed(f"{finding}\n{known_fault(self._path, self.manifest) or cure}")
 
     def _require_manifest(self) -> Manifest:
         if self.manifest is None:

@@ -47,7 +47,12 @@ def require_onnxruntime() -> Any:
     return onnxruntime
 
 
-def session_options(*, threads: int | None, optimize: bool = True, quantized_for_cpu: bool = False) -> Any:
+def fuses_qdq(manifest: Manifest | None) -> bool:
+    """Our graphs for TensorRT run as written, to be checked. Any other gets the speed that its maker meant."""
+    return manifest is None or manifest.quantized_for_cpu
+
+
+def session_options(*, threads: int | None, optimize: bool = True, fuse_qdq: bool = False) -> Any:
     onnxruntime = require_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
@@ -55,7 +60,7 @@ def session_options(*, threads: int | None, optimize: bool = True, quantized_for
     options.inter_op_num_threads = 1
     # Workers spin between operators, which is fastest, but not between runs, when image decoding needs the cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    if not quantized_for_cpu:
+    if not fuse_qdq:
         options.add_session_config_entry("session.disable_quant_qdq", "1")  # fused kernels round unlike TensorRT's
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -73,11 +78,9 @@ def open_session(model: Path | bytes, options: Any, providers: list[Any]) -> Any
         raise translated(error, f"load {'the graph' if isinstance(model, bytes) else model}") from error
 
 
-def session(
-    model: Path | bytes, *, threads: int | None = None, optimize: bool = True, quantized_for_cpu: bool = False
-) -> Any:
-    """A CPU session. Q/DQ nodes are evaluated as written, unless the graph was quantized for the CPU."""
-    options = session_options(threads=threads, optimize=optimize, quantized_for_cpu=quantized_for_cpu)
+def session(model: Path | bytes, *, threads: int | None = None, optimize: bool = True, fuse_qdq: bool = False) -> Any:
+    """A CPU session. Q/DQ nodes are evaluated as written, unless `fuse_qdq`."""
+    options = session_options(threads=threads, optimize=optimize, fuse_qdq=fuse_qdq)
     return open_session(model, options, ["CPUExecutionProvider"])
 
 
@@ -123,7 +126,7 @@ class CpuBackend(Backend):
     name = "cpu"
 
     def __init__(self, path: Path, manifest: Manifest | None, threads: int | None) -> None:
-        self._session = session(path, threads=threads, quantized_for_cpu=bool(manifest and manifest.quantized_for_cpu))
+        self._session = session(path, threads=threads, fuse_qdq=fuses_qdq(manifest))
         signature = Signature(path, self._session, manifest)
         self.device_name = cpu_name()
         self.input, self.outputs, self.max_batch = signature.input, signature.outputs, signature.max_batch

@@ -1,5 +1,6 @@
 """ONNX Runtime's CUDA provider, bound to our own device buffers. It runs on the GPU or raises."""
 
+import warnings
 from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import cache
@@ -10,15 +11,17 @@ from typing import Any
 from numpy.typing import NDArray
 
 from vit_deploy.engine.gpus import Gpu, require_gpu
+from vit_deploy.engine.library import version_numbers
 from vit_deploy.errors import BadInput, MachineLacks, install_command
 from vit_deploy.manifest import Manifest
 from vit_deploy.runtime.backend import Timing
 from vit_deploy.runtime.gpu import GpuBackend
 from vit_deploy.runtime.lanes import Executor, Lane
-from vit_deploy.runtime.ort import Signature, open_session, require_onnxruntime, session_options, translated
+from vit_deploy.runtime.ort import Signature, fuses_qdq, open_session, require_onnxruntime, session_options, translated
 
 _PROVIDER = "CUDAExecutionProvider"
 _HEAVY_OPERATORS = {"MatMul", "Gemm", "Conv", "FusedMatMul", "MatMulInteger", "DynamicQuantizeMatMul"}
+_FIRST_WITH_PAD = (1, 25)  # at opset 21
 
 # The ONNX model `y = Relu(x)` for one float (IR 8, opset 13): only opening a session shows that the provider loads.
 PROBE = (
@@ -37,7 +40,7 @@ def require_cuda_provider(device: int) -> Gpu:
     if _PROVIDER not in onnxruntime.get_available_providers():
         raise MachineLacks(
             f"The installed onnxruntime cannot use {gpu.name}: it is the build for CPUs.\n"
-            f"Replace it with: pip uninstall -y onnxruntime && {install_command('gpu')}"
+            f"Replace it with: pip uninstall -y onnxruntime && {install_command('cuda')}"
         )
     _preload_libraries(onnxruntime)
     try:
@@ -58,7 +61,7 @@ def _cuda_session(model: Path | bytes, options: Any, settings: dict[str, object]
     if opened.get_providers()[0] != _PROVIDER:  # it only warns, and carries on with the CPU
         raise MachineLacks(
             "ONNX Runtime could not load its CUDA provider: CUDA or cuDNN is missing, or of another major version.\n"
-            f"Install matching ones with: {install_command('gpu')}"
+            f"Install matching ones with: {install_command('cuda')}"
         )
     return opened
 
@@ -68,11 +71,18 @@ class CudaBackend(GpuBackend):
 
     def __init__(self, path: Path, manifest: Manifest | None, device: int, threads: int | None) -> None:
         super().__init__(require_cuda_provider(device))
-        options = session_options(threads=threads or 1)
+        version = require_onnxruntime().__version__
+        if manifest and manifest.architecture.prefix_tokens and version_numbers(version) < _FIRST_WITH_PAD:
+            warnings.warn(
+                f"onnxruntime-gpu {version} runs this graph's Pad on the CPU, which copies every token out and back.\n"
+                f"Use a TensorRT backend, or 1.25 or later (it needs Python 3.11): {install_command('cuda')}",
+                stacklevel=5,
+            )
+        options = session_options(threads=threads or 1, fuse_qdq=fuses_qdq(manifest))
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         settings: dict[str, object] = {
             "device_id": device,
-            "use_tf32": int(not manifest or manifest.precision != "fp32"),  # TF32 would miss FP32's budget
+            "use_tf32": int(not manifest),  # its mantissa is FP16's, and would undo what our graphs keep in FP32
             "cudnn_conv_algo_search": "HEURISTIC",  # the default searches anew for every batch size
         }
         with self.cuda.on(device):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vit_deploy.errors import BadInput, CheckFailed
+from vit_deploy.errors import BadInput
 from vit_deploy.manifest import SelfCheck
 from vit_deploy.metrics import FEW_CLASSES, Floats, relative_errors
 from vit_deploy.photos import PHOTOS
@@ -51,12 +51,12 @@ def check(model: Model) -> float:
             found = errors(name, _sampled(values), expected[name][photos])
             row = int(found.argmax())
             if not found[row] <= tolerance:
-                raise CheckFailed(
+                raise model._wrong(
                     f"The self-check failed on {model.backend} ({model.device_name}): {name!r} for "
                     f"{PHOTOS[photos[row]].name}, row {row} of a batch of {size}, has a relative error of "
-                    f"{found[row]:.3g}, over the allowed {tolerance:.3g}.\n"
+                    f"{found[row]:.3g}, over the allowed {tolerance:.3g}.",
                     "This engine gives wrong answers here. Export again with --keep-fp32 or a higher precision, "
-                    "or build with another TensorRT version."
+                    "or build with another TensorRT version.",
                 )
             worst = max(worst, float(found[row]))
     return worst

@@ -3,7 +3,7 @@
 from typing import cast, get_args
 
 from vit_deploy import progress
-from vit_deploy.engine.gpus import RTX_CAPABILITIES, Survey, survey
+from vit_deploy.engine.gpus import RTX_CAPABILITIES, Survey, survey, unfit_library
 from vit_deploy.engine.library import load_library
 from vit_deploy.errors import BadInput, MachineLacks, install_command
 from vit_deploy.runtime.ort import require_onnxruntime
@@ -47,8 +47,9 @@ def obstacle_to(target: Target, found: Survey) -> str | None:
         return f"{found.problem} Only the rtx and cpu targets work without a GPU."
     try:
         if target in PLAN_TARGETS:
-            load_library(target)
-        elif target == "cuda":
+            library = load_library(target)
+            return unfit_library(library, found.gpus[0]) if found.gpus else None
+        if target == "cuda":
             require_cuda_provider(0)
         else:
             require_onnxruntime()

@@ -107,6 +107,7 @@ class CudaRuntime:
 
     @entry(failure=None)
     def cudaFree(self, devPtr):
+        self._gpu()  # or the real one would open a context on GPU 0
         for stream in list(self.device.streams.values()):
             stream.run_until()  # as the real one, it waits for the GPU
         self.device.require(self._forget(self.device.allocations, devPtr)[1] is not None, "cudaFree of host memory")

@@ -84,6 +84,7 @@ class OnnxParser:
 
 class INetworkDefinition:
     _graph = _parser = None
+    num_layers = 0  # only the real compiler's network has any to mend
 
     @property
     def num_inputs(self):

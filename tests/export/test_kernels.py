@@ -1,0 +1,118 @@
+"""What the real compiler makes of our graphs. That a plan builds does not show that it is right or fast."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+import vit_deploy
+from tests.export.helpers import export, needs_rtx
+from tests.reference.tiny import FAMILIES
+from vit_deploy.engine import builder
+from vit_deploy.engine.library import load_library
+from vit_deploy.engine.scales import common_scale, mend_scales
+
+pytestmark = needs_rtx
+
+RELEASED = Path(__file__).parents[1] / "formats/1"
+KINDS = ("attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2")
+
+
+def linears(depth):
+    return [f"blocks.{block}.{kind}" for block in range(depth) for kind in KINDS]
+
+
+def factors_of_8_bit_products(plan):
+    """What each multiplies its sums by before it writes them. A plan describes its kernels in text."""
+    text = plan.read_bytes().decode("latin1")
+    narrow = set(re.findall(r'\bname="([^"]+)"[^\n]*? type=(?:int8|fp8|e4m3)', text))
+    products = re.finditer(r'fully_connected=.*? input=\{"[^"]+" "(?P<weight>[^"]+)".*? alpha=(?P<factor>\w+)', text)
+    factors = [int(found["factor"], 16) for found in products if found["weight"] in narrow]
+    return np.array(factors, np.uint32).view(np.float32)
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return FAMILIES["vit"](tmp_path_factory.mktemp("deep"), num_hidden_layers=3, hidden_size=64)
+
+
+@pytest.mark.parametrize(
+    ("precision", "merging"), [("fp32", None), ("fp16", None), ("int8", None), ("fp8", None), ("int8", "4,0")]
+)
+def test_each_precision_gets_the_kernels_that_it_is_for(source, photos, precision, merging, tmp_path, cli):
+    calibration = photos if "8" in precision else None
+    result = export(
+        source, tmp_path, precision=precision, calibration=calibration, merge_tokens=merging, min_cosine=0.9
+    )
+    layers, kernels = result.layers, result.plan_info.kernels
+    assert layers.linear_precisions == dict.fromkeys(linears(3), precision)
+    assert not any("did not fuse" in note or "another precision" in note for note in result.notes)
+    assert ({0, 1} <= set(layers.unfused_blocks)) if precision == "fp32" else layers.fused_blocks == (0, 1, 2)
+    for block in (0, 1):
+        product, scores = (
+            next(index for index, kernel in enumerate(kernels) if f"blocks.{block}.{node}" in kernel.nodes)
+            for node in ("attn.qkv/MatMul_0", "attn.scores/MatMul_0")
+        )
+        assert scores - product - 1 <= 1, "more than one copy before attention"
+    factors = factors_of_8_bit_products(result.plan)
+    assert len(factors) == (12 if calibration else 0) and (factors < 0.01).all()
+
+    inspected = json.loads(cli("inspect", "--engine", result.plan, "--json").stdout)
+    assert inspected["layers"]["linear_precisions"] == layers.linear_precisions
+    assert re.search(rf"Linears run in {precision} +blocks\.\[0-2\]", cli("inspect", "--engine", result.plan).stdout)
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_a_released_graph_is_mended_when_it_is_built(precision, tmp_path, monkeypatch, notes):
+    graph = shutil.copytree(RELEASED, tmp_path / "old") / f"{precision}.onnx"
+    mended = vit_deploy.build(graph, target="rtx")
+    assert mended.layers.linear_precisions == dict.fromkeys(linears(2), precision)
+    factors = factors_of_8_bit_products(mended.plan)
+    assert len(factors) == 8 and (factors < 0.01).all() and not notes
+
+    monkeypatch.setattr(builder, "mend_scales", lambda library, network: [])
+    as_written = vit_deploy.build(graph, target="rtx")
+    assert (factors_of_8_bit_products(as_written.plan) == 1).sum() == 7
+    assert as_written.layers.linear_precisions["blocks.0.attn.qkv"] == "fp16"
+    assert "blocks.0.attn.qkv in fp16" in notes[0]
+
+
+def test_mending_keeps_every_scale_exactly():
+    library, graph = load_library("rtx"), RELEASED / "int8.onnx"
+    trt = library.trt
+    maker = trt.Builder(library.logger)
+    network, _parser = builder._parse(library, maker, graph)
+    _held = mend_scales(library, network)
+    layers = [network.get_layer(index) for index in range(network.num_layers)]
+    writers = {layer.get_output(0).name: layer for layer in layers}
+
+    def source(layer, index):
+        found = writers[layer.get_input(index).name]
+        return source(found, 0) if found.type == trt.LayerType.SHUFFLE else found
+
+    def values(layer):
+        layer.__class__ = trt.IConstantLayer
+        return np.array(layer.weights, np.float64)
+
+    stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in onnx.load(graph).graph.initializer}
+    for name in linears(2):
+        scaling = source(next(layer for layer in layers if layer.name == f"{name}/Add_0"), 0)
+        product = source(scaling, 0)
+        weight = source(product, 1)
+        assert (product.name, source(weight, 0).name) == (f"{name}/MatMul_0", f"{name}.weight")
+        assert (values(source(weight, 1)) * values(source(scaling, 1)) == stored[f"{name}.weight_scale.fp16"]).all()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_ratios_to_the_common_scale_are_exact_in_fp16(seed):
+    random = np.random.default_rng(seed)
+    scales = (2.0 ** random.normal(random.uniform(-14, -4), 2, 64)).astype(np.float16).clip(2**-24, 1)
+    scales[: random.integers(64)] = 2**-24  # dead channels
+    common = common_scale(scales)
+    ratios = (scales.astype(np.float64) / common).astype(np.float16)
+    assert np.float16(common) == common and (ratios.astype(np.float64) * common == scales).all()

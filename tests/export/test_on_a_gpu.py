@@ -1,0 +1,89 @@
+"""Exports on real CUDA, with PyTorch as the engine, and the CPU's simulation of FP16 against the real thing."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import vit_deploy
+from tests.export import test_fp16 as stress
+from tests.export.helpers import answers, cosines, export
+from tests.runtime.rigs import standin
+from tests.torch_graph import TorchGraph
+from vit_deploy.graph import storage
+from vit_deploy.graph.precision import in_true_fp16
+from vit_deploy.metrics import relative_errors
+from vit_deploy.pipeline import produce
+
+pytestmark = pytest.mark.cuda
+
+
+@pytest.fixture(autouse=True)
+def gpu():
+    standin().require_gpu()
+
+
+@pytest.mark.parametrize("change", [dict, stress.huge_residual, stress.huge_scores, stress.huge_sums])
+def test_real_fp16_is_no_worse_than_the_simulation_says(change, other_photos, tmp_path, record_property):
+    source, images = stress.changed(change, tmp_path / "source"), sorted(other_photos.iterdir())
+    graph = export(source, tmp_path, precision="fp16", target="cpu").onnx
+    with vit_deploy.load(graph, backend="cpu") as model:
+        pixels = model.preprocess(images)
+    expected = answers(graph, source, images)[1]["embedding"]
+    simulated = in_true_fp16(storage.load(graph), storage.Scratch(tmp_path))(pixels)["embedding"]
+    real = TorchGraph(onnx.load(graph), "cuda")(torch.from_numpy(pixels).cuda())["embedding"].cpu().numpy()
+    predicted, measured = (relative_errors(values, expected).mean() for values in (simulated, real))
+    record_property("errors", (predicted, measured))
+    assert 0.5 * predicted < measured < 1.25 * predicted
+
+
+def test_tensor_cores_accumulate_as_the_simulation_does(tmp_path, monkeypatch, record_property):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    stacked = np.random.default_rng(0).normal(size=(3, 1024, 64)).astype(np.float16).astype(np.float32)
+    stacked[0] /= 8
+    stacked[2] += 1
+    q, k, v = torch.from_numpy(stacked).cuda().half()
+    scores = (q @ k.T).float()
+    weights = (scores - scores.amax(1, keepdim=True)).exp()
+    real = ((weights.half() @ v).float() / weights.sum(1, keepdim=True)).half().cpu().numpy()
+    exact = ((q.double() @ k.double().T).softmax(1) @ v.double()).cpu().numpy()
+    simulated = stress.simulated_attention(stacked, tmp_path)
+    predicted, measured, rounding = (relative_errors(x, exact).mean() for x in (simulated, real, np.float16(exact)))
+    record_property("errors", (predicted, measured, rounding, (simulated == real).mean()))
+    assert 1.5 * rounding < measured < 1.1 * predicted
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_calibrating_on_the_gpu_is_as_good_as_on_the_cpu(
+    tiny, photos, other_photos, precision, tmp_path, monkeypatch, record_property
+):
+    def error_of_an_export():
+        with standin().standin_tensorrt() as device:
+            if precision == "fp8" and float(device.gpus[0][1]) < 8.9:
+                pytest.skip("this GPU has no FP8")
+            result = export(tiny("vit"), tmp_path, precision=precision, calibration=photos, target="tensorrt")
+        assert result.plan_info.ran_on and result.parity[-1].backend == "tensorrt"
+        actual, expected = answers(result.onnx, tiny("vit"), sorted(other_photos.iterdir()))
+        return 1 - cosines(actual["embedding"], expected["embedding"]).mean()
+
+    on_the_gpu = error_of_an_export()
+    monkeypatch.setattr(produce, "torch_device", lambda: torch.device("cpu"))
+    on_the_cpu = error_of_an_export()
+    record_property("errors", (on_the_gpu, on_the_cpu))
+    assert on_the_gpu == pytest.approx(on_the_cpu, rel=0.3)
+
+
+def test_the_budget_search_on_the_gpu_finds_the_harmful_layer(photos, tmp_path):
+    from tests.export.test_quantize import fragile_layer, with_weights
+
+    source = with_weights(tmp_path / "source", fragile_layer)
+    result = export(source, tmp_path, precision="int8", target="cpu", calibration=photos)
+    assert result.quantization.kept_float == ("blocks.1.mlp.fc2",)
+
+
+def test_bench_and_verify_run_pytorch_on_the_gpu(tiny, tmp_path):
+    with standin().standin_tensorrt():
+        plan = export(tiny("vit"), tmp_path, precision="fp16", target="tensorrt").plan
+        assert vit_deploy.verify(plan)
+        result = vit_deploy.bench(plan, batch=2)
+    assert "FP16 on the GPU" in result.pytorch and result.batches[0].gpu_compute_ms.p50 > 0

@@ -1,0 +1,21 @@
+import json
+
+from benchmarks import gpu
+from tests.runtime.rigs import simulator
+from vit_deploy.measure import confidence, timing
+
+
+def test_it_runs_at_toy_size(tmp_path, monkeypatch):
+    for module, name in ((timing, "SECONDS"), (timing, "_WARM_UP_S"), (timing, "_SETTLE_S"), (confidence, "_TURN_S")):
+        monkeypatch.setattr(module, name, 0)
+    with simulator().simulated_gpu(gpus=[("Ampere", "8.6")]):
+        gpu.main(["--toy", "--precisions", "int8,fp8", "--out", str(tmp_path / "gpu.json")])
+    text = (tmp_path / "gpu.json").read_text()
+    pytorch, engines = (json.loads(text)[part] for part in ("pytorch", "tensorrt"))
+    assert "has no FP8" in engines.pop("fp8")["left_out"] and "/tmp" not in text
+    assert list(pytorch) == ["stock", "ours", "merged in two blocks"]
+    assert list(engines) == ["stock", "int8", "fp16, merged in two blocks"]
+    for row in (*pytorch.values(), *engines.values()):
+        assert row["mean_cosine"] > 0.99 and list(row["batches"]) == ["1", "4"]
+        assert all(timed["ms"] > 0 and timed["speedup"]["low"] > 0 for timed in row["batches"].values())
+    assert set(pytorch["merged in two blocks"]["batches"]["4"]["shares"]) >= {"attention", "merging", "linear"}
