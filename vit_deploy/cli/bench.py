@@ -61,8 +61,7 @@ def _show(result: "Benchmark") -> None:
 
 
 def _speedup(timing: "BatchTiming") -> str:
-    if timing.too_noisy:
-        return "too noisy"
-    return (
-        "{:.2f} ({:.2f} to {:.2f})".format(timing.speedup, *timing.speedup_interval) if timing.speedup_interval else ""
-    )
+    if timing.too_noisy or not timing.speedup_interval:
+        return "too noisy" * timing.too_noisy
+    low, high = timing.speedup_interval
+    return f"{timing.speedup:.2f} ({low:.2f} to {high:.2f})"

@@ -57,7 +57,9 @@ def from_inspector(information: str) -> tuple[Kernel, ...]:
     layers = [layer if isinstance(layer, dict) else {"Name": layer} for layer in listed]
     return tuple(
         _kernel(
-            *(layer.get(key, "") for key in ("Name", "LayerType", "TacticName")),
+            name=layer["Name"],
+            layer_type=layer.get("LayerType", ""),
+            tactic=layer.get("TacticName", ""),
             inputs=tensors(layer, "Inputs"),
             constants=tensors(layer, "Constants") if "Constants" in layer else None,
             metadata=layer.get("Metadata", ""),
