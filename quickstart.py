@@ -36,7 +36,7 @@ def requirements(cuda: int | None, *, for_tests: bool) -> tuple[list[str], list[
     def project(*extras: str) -> list[str]:
         return ["-e", f".[{','.join(extra_for(extra, cuda) for extra in extras)}]"]
 
-    extras = ["export", *(["dev"] if for_tests else [])]
+    extras = ["export", "dev" if for_tests else "sources"]
     if cuda and has_system_tensorrt():
         return [*project(*extras, *([] if find_spec("onnxruntime") else ["cpu"])), f"cuda-bindings=={cuda}.*"], []
     on_a_pc = (platform.system(), platform.machine()) in RTX_PLATFORMS  # onnxruntime-gpu has no other builds either

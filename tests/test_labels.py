@@ -77,3 +77,42 @@ def test_the_header_says_whether_numbers_are_names(tmp_path):
     table.write_text("file,label\n1.jpg,1\n")
     with pytest.raises(BadInput, match="class_index or class_name"):
         read_labels(table, IMAGES[:1], ["1", "2"])
+
+
+def in_folders(root, *folders):
+    images = [root / folder / "deeper" / "a.jpg" for folder in folders]
+    for image in images:
+        image.parent.mkdir(parents=True)
+    return images
+
+
+@pytest.mark.parametrize(
+    ("folders", "names", "expected"),
+    [
+        (["dog", "cat"], ["cat", "dog", "bird"], [1, 0]),
+        (["Golden_Retriever", "cre\u0300me-bru\u0302le\u0301e"], ["crème brûlée", "golden retriever"], [1, 0]),
+        (["tench", "goldfish"], ["tench, Tinca tinca", "goldfish, Carassius auratus"], [0, 1]),
+        (["002", "10"], list("abcdefghijk"), [2, 10]),
+        (["1", "2"], ["2", "1", "0"], [1, 0]),  # names win over indices
+        (["n01443537", "n15075141"], [str(index) for index in range(1000)], [1, 999]),
+        (["tulip", "daisy", "rose"], ["0", "1", "2"], [2, 0, 1]),
+    ],
+)
+def test_a_folder_for_each_class(folders, names, expected, tmp_path, notes):
+    assert read_labels(tmp_path, in_folders(tmp_path, *folders), names) == expected
+    assert any("sorted order" in note for note in notes) == ("tulip" in folders)
+
+
+@pytest.mark.parametrize(
+    ("folders", "names", "message"),
+    [
+        (["cat", "hamster"], ["cat", "dog"], "hamster names no single class"),
+        (["crane"], ["crane", "crane"], "crane names no single class"),
+        (["tulip", "daisy"], ["0", "1", "2"], "names no single class"),
+    ],
+)
+def test_a_folder_that_names_no_class(folders, names, message, tmp_path):
+    with pytest.raises(BadInput, match=message):
+        read_labels(tmp_path, in_folders(tmp_path, *folders), names)
+    with pytest.raises(BadInput, match="in no subfolder"):
+        read_labels(tmp_path, [tmp_path / "loose.jpg"], names)

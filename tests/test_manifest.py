@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -51,6 +52,10 @@ def test_the_built_in_photographs_never_change():
         (lambda text: text[: len(text) // 2], "is damaged"),
         (lambda text: "[]", "is damaged"),
         (lambda text: text.replace('"format_version": 1', '"format_version": 99'), "Upgrade"),
+        (lambda text: text.replace('"gelu"', '"a_later_one"'), "(?s)does not know.*Upgrade"),
+        (lambda text: text.replace('"labels": [', '"labels": ["background",'), "6 labels for 5 classes"),
+        (lambda text: text.replace('"opt": ', '"opt": 9'), "batch sizes"),
+        (lambda text: re.sub(r'"size": \[\s*32', '"size": [16', text), "input's size"),
         (lambda text: text.replace('"patch_size": 8', '"patch_size": "8"'), "architecture.patch_size"),
         (
             lambda text: text.replace('"external_data": {}', '"external_data": {"../x": {"size": 1, "sha256": ""}}'),

@@ -11,15 +11,15 @@ import vit_deploy
 from vit_deploy.cli import common, main
 
 BUILD, RUN, REFERENCE = "max-batch opt-batch compute-capability", "backend device", "model weights"
-MODEL = "model weights class-names size"
+MODEL = "model weights head-input class-names size"
 OPTIONS = {
-    "export": f"{MODEL} out precision target calibration images min-cosine keep-float keep-fp32 input outputs pool "
-    f"token-block merge-tokens {BUILD}",
+    "export": f"{MODEL} out precision target calibration images labels min-cosine keep-float keep-fp32 input "
+    f"outputs pool token-block merge-tokens {BUILD}",
     "build": f"onnx out target {BUILD}",
     "verify": f"engine images labels per-block {REFERENCE} {RUN}",
     "bench": f"engine batch images baseline compare {REFERENCE} {RUN}",
     "predict": f"engine top-k out skip-bad ray {RUN}",
-    "tune": f"{MODEL} images min-cosine batch out target",
+    "tune": f"{MODEL} images labels min-cosine batch out target",
     "triton": "engine out",
     "inspect": "engine",
     "models": "",

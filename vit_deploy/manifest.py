@@ -11,7 +11,7 @@ from vit_deploy.files import sha256_of
 from vit_deploy.metrics import Parity
 from vit_deploy.spec import Architecture, BatchProfile, Outputs, Precision, Preprocessing, Source, Target, TensorSpec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest that is read; see `oldest_format`
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,23 @@ class SelfCheck:
 
     tolerance: float  # the largest relative error allowed on any one photograph
     outputs: dict[str, bytes]  # little-endian float32 [photograph, value]; a wide output is sampled
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceCheck:
+    """Our reading of the checkpoint against its own library's."""
+
+    library: str | None = None  # with its version
+    compared: tuple[str, ...] = ()  # of pixels, blocks, pooling, head, scores and class names, those that agree
+    mismatch: str | None = None  # where the two part
+    not_checked: str | None = None  # why no library ran
+
+    def __str__(self) -> str:
+        if self.not_checked:
+            return f"not compared with its own library: {self.not_checked}"
+        if self.mismatch:
+            return f"differs from {self.library}, first at {self.mismatch}"
+        return f"agrees with {self.library} in {', '.join(self.compared)}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,11 +81,12 @@ class Quantization:
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     written_by: str  # the vit-deploy version
     checksum: Checksum
     external_data: dict[str, Checksum] = field(default_factory=dict)  # weight files beside a graph over 2 GB
     source: Source
+    source_check: SourceCheck | None = None
     architecture: Architecture
     preprocessing: Preprocessing
     input: TensorSpec  # `pixels`, uint8 [height, width, 3], or `pixel_values`, float32 [3, height, width]
@@ -103,6 +121,11 @@ class Manifest:
     @property
     def quantized_for_cpu(self) -> bool:
         return self.target == "cpu" and self.quantization is not None
+
+
+def oldest_format(arch: Architecture) -> int:
+    """The oldest format that holds it: an older runtime then opens what it can, and asks for an upgrade if not."""
+    return 2 if {"raw_cls", "pooler"} & set(arch.head_pools) else 1
 
 
 def manifest_path(artefact: Path) -> Path:
@@ -150,15 +173,37 @@ def parse_manifest(path: Path) -> Manifest:
         version = fields.get("format_version")
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise BadInput(f"{path} has format {version}; this vit-deploy reads up to {FORMAT_VERSION}. Upgrade it.")
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):
             raise ValueError("it has no valid format_version")
         manifest = msgspec.convert(fields, Manifest)
-        beside = [*manifest.external_data, *([manifest.plan.graph_file] if manifest.plan else [])]
-        if any(Path(name).name != name or name in ("", "..") for name in beside):
-            raise ValueError("it names a file outside its own folder")
+        _check_consistent(manifest)
     except (OSError, ValueError, msgspec.MsgspecError) as error:
+        if str(error).startswith("Invalid enum value"):
+            raise BadInput(
+                f"{path} has a setting that this vit-deploy does not know: {error}.\n"
+                "A later release probably wrote it. Upgrade vit-deploy."
+            ) from error
         raise BadInput(f"The manifest {path} is damaged: {error}.\nCopy it again, or export again.") from error
     return manifest
+
+
+def _check_consistent(manifest: Manifest) -> None:
+    """People edit manifests, most often the labels, and no checksum covers them."""
+    beside = [*manifest.external_data, *([manifest.plan.graph_file] if manifest.plan else [])]
+    shapes, images = {tensor.name: tensor.shape for tensor in manifest.output_tensors}, manifest.preprocessing
+    classes = shapes.get("logits", (0,))[-1:]
+    input_size = manifest.input.shape[:2] if manifest.input.dtype == "uint8" else manifest.input.shape[1:]
+    faults = {
+        "it names a file outside its own folder": any(Path(name).name != name or name in ("", "..") for name in beside),
+        f"it has {len(manifest.labels)} labels for {sum(classes)} classes": manifest.labels
+        and classes != (len(manifest.labels),),
+        "its outputs and its output_tensors differ": set(shapes) != set(manifest.outputs.names),
+        "its preprocessing does not give its input's size": images.size != input_size,
+        "its preprocessing has no size or no deviation": min(images.resize_to) < 1 or 0 in images.std,
+        "its batch sizes are out of order": not 1 <= manifest.batch.opt <= manifest.batch.max,
+    }
+    if found := [fault for fault, present in faults.items() if present]:
+        raise ValueError(found[0])
 
 
 def _verify_file(path: Path, expected: Checksum) -> None:

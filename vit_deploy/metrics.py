@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from vit_deploy.spec import Scoring
+
 Array = NDArray[np.generic]
 Floats = NDArray[np.float64]
 
@@ -70,6 +72,16 @@ def relative_errors(actual: Array, expected: Array) -> Floats:
     with np.errstate(all="ignore"):
         result = np.linalg.norm(a - b, axis=1) / np.maximum(np.linalg.norm(b, axis=1), 1e-30)
     return np.where(np.isfinite(result), result, np.inf)
+
+
+def scores_of(logits: Array, scoring: Scoring) -> Floats:
+    values = logits.astype(np.float64)
+    if scoring == "raw":
+        return values
+    if scoring == "sigmoid" or values.shape[1] == 1:
+        return np.exp(-np.logaddexp(0, -values))
+    scores = np.exp(values - values.max(axis=1, keepdims=True))
+    return scores / scores.sum(axis=1, keepdims=True)
 
 
 def allowed_relative_error(min_cosine: float) -> float:

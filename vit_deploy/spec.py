@@ -1,7 +1,8 @@
 """What a model is, without its weights: architecture, preprocessing and origin. Stored in every manifest."""
 
 from dataclasses import dataclass
-from typing import Literal
+from numbers import Integral
+from typing import Any, Literal, TypeGuard
 
 Precision = Literal["fp32", "fp16", "int8", "fp8"]
 Target = Literal["tensorrt", "rtx", "cuda", "cpu"]
@@ -18,9 +19,12 @@ Pool = Literal[
     "mean_then_norm",  # the mean of the patch tokens, then the final norm
     "raw_mean",  # the mean of the patch tokens, with no final norm
     "attention",  # SigLIP's attention pooling, after the final norm
+    "raw_cls",  # the class token, with no final norm
+    "pooler",  # transformers' dense layer and tanh, on the class token after the final norm
 ]
 
 PLAN_TARGETS = ("tensorrt", "rtx")
+HEAD_INPUTS = ("cls", "mean", "cls+mean", "pooler")
 OUTPUT_NAMES = ("logits", "embedding", "tokens")
 
 
@@ -83,6 +87,9 @@ class Source:
     family: str
     revision: str | None = None
     weights_file: str | None = None
+    weights_in_memory: bool = False  # a state dict was passed in as a Python object
+    head_input: str | None = None  # as the user gave it
+    preprocessor_changes: dict[str, Any] | None = None  # a preset file's; None where a release did not record them
     weight_hash: str  # SHA-256 of the FP32 parameters as loaded, before positions are resized
 
 
@@ -107,3 +114,8 @@ class TensorSpec:
 class BatchProfile:
     opt: int = 8
     max: int = 32
+
+
+def is_whole_number(value: object) -> TypeGuard[int]:
+    """NumPy's too, and not True."""
+    return isinstance(value, Integral) and not isinstance(value, bool)

@@ -91,7 +91,7 @@ def test_the_listed_size_of_clip(preset, tower, projection):
         ("weights.pth", "this file as --weights"),
         (".", r"no config\.json"),
         (42, "must be a name"),
-        (torch.nn.Linear(1, 1), "Linear, which is not a class of transformers or timm"),
+        (torch.nn.Linear(1, 1), "Linear is not a class of transformers or timm"),
     ],
 )
 def test_unknown_models(tmp_path, monkeypatch, name, message):
@@ -165,7 +165,7 @@ def test_absent_settings_take_the_defaults_of_transformers(model_type):
     ("family", "changes", "message"),
     [
         ("vit", {"model_type": "swin"}, "'swin' is not supported"),
-        ("vit", {"model_type": "dinov3_vit"}, "'dinov3_vit' is not supported"),
+        ("vit", {"model_type": "dinov3_vit"}, "'dinov3_vit' is not supported.* It has rotary positions"),
         ("vit", {"model_type": "siglip2"}, "NaFlex"),
         ("vit", {"model_type": None}, "neither a model_type"),
         ("vit", {"hidden_act": "relu"}, "hidden_act = relu"),

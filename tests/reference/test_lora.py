@@ -39,7 +39,12 @@ def outputs_of(adapted):
         {"use_rslora": True, "rank_pattern": {"v_proj": 2}, "alpha_pattern": {"layers.1.attention.q_proj": 20}},
         {"use_dora": True, "target_modules": ["k_proj", "fc2", "projection"]},
         {"bias": "all"},
+        {"modules_to_save": ["classifier"], "bias": "all"},
+        {"bias": "lora_only", "lora_dropout": 0.1},
         {"lora_bias": True},
+        {"layers_to_transform": [1], "exclude_modules": ["v_proj"], "init_lora_weights": "gaussian"},
+        {"init_lora_weights": False, "modules_to_save": ["layernorm", "layernorm_after"]},
+        {"fan_in_fan_out": True},
     ],
     ids=lambda options: next(iter(options), "plain"),
 )
@@ -51,8 +56,10 @@ def test_an_adapter_is_merged_however_it_is_given(tiny, tmp_path, notes, options
     torch.save({"state_dict": adapted.state_dict()}, tmp_path / "whole.ckpt")
     for weights in (tmp_path, tmp_path / "adapter_model.safetensors", tmp_path / "whole.ckpt"):
         assert_matches(load_checkpoint(base, weights=weights), outputs_of(adapted))
-        assert "Merged a LoRA adapter" in notes[-1]
-    assert_matches(load_checkpoint(tmp_path), outputs_of(adapted))
+        assert any("Merged a LoRA adapter" in note for note in notes)
+        notes.clear()
+    assert_matches(checkpoint := load_checkpoint(tmp_path), outputs_of(adapted))
+    assert "head" in checkpoint.source_check.compared
 
     before = copy.deepcopy(adapted.state_dict())
     assert_matches(load_checkpoint(adapted), outputs_of(adapted))

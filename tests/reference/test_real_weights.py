@@ -30,3 +30,14 @@ def test_a_preset_matches_transformers_from_the_image_files(name, kind):
         assert "cat" in checkpoint.labels[ours["logits"][0].argmax()]
     assert checkpoint.preprocessing.size == (preset.resolution, preset.resolution)
     assert sum(p.numel() for p in checkpoint.model.parameters()) == pytest.approx(preset.parameters, rel=0.005)
+
+
+@pytest.mark.weights
+@pytest.mark.parametrize(
+    ("model", "last"),
+    [("b16", "class names"), ("dinov2-s14", "pooling"), ("timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", "head")],
+)
+def test_real_models_agree_with_their_libraries(model, last):
+    checkpoint = load_checkpoint(model)
+    assert checkpoint.source_check.compared[-1] == last
+    assert checkpoint.labels[:1] == (() if model == "dinov2-s14" else ("tench, Tinca tinca",))

@@ -1,11 +1,15 @@
 """Own weights, in the forms in which training code leaves them."""
 
 import argparse
+import collections
 import copy
+import datetime
 import shutil
+import types
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -126,12 +130,94 @@ def test_a_folder_with_one_oddly_named_file(base, tuned, tmp_path):
 def test_the_moving_average_is_taken_and_named(tiny, base, tuned, tmp_path, notes, raw, average):
     contents = {raw: tiny("vit").model.state_dict(), average: torch.optim.swa_utils.AveragedModel(tuned).state_dict()}
     assert_matches(load_checkpoint(base, weights=saved(tmp_path, contents)), outputs_of(tuned))
-    assert f"Took the averaged (EMA) weights under '{average}', not those under '{raw}'." in notes
+    assert f"Took the averaged (EMA) weights under '{average}', not those under '{raw}'. For the others" in notes[0]
 
 
 def test_a_moving_average_inside_the_state_dict(tiny, base, tuned, tmp_path):
     state = tiny("vit").model.state_dict() | prefixed("ema.", tuned.state_dict())
     assert_matches(load_checkpoint(base, weights=saved(tmp_path, state)), outputs_of(tuned))
+
+
+def trainers(raw, average):
+    """As each one's own checkpoint hook lays them out."""
+    steps = torch.tensor(9)
+    return {
+        "MMEngine": {"state_dict": average, "ema_state_dict": {"steps": steps} | prefixed("module.", raw)},
+        "Lightning": {"state_dict": average, "current_model_state": raw, "averaging_state": {"n_averaged": steps}},
+        "Lightning SWA": {
+            "state_dict": average,
+            "callbacks": {"StochasticWeightAveraging": {"average_model_state": raw}},
+        },
+        "Lightning, own copy": {"state_dict": raw | prefixed("ema.module.", average)},
+        "timm": {"state_dict": raw, "state_dict_ema": average, "args": argparse.Namespace(model_ema=True)},
+        "ema-pytorch": {"ema": prefixed("online_model.", raw) | prefixed("ema_model.", average)},
+    }
+
+
+@pytest.mark.parametrize("trainer", trainers({}, {}))
+def test_the_weights_that_the_trainer_evaluates_are_taken(tiny, base, tuned, tmp_path, notes, trainer):
+    layouts = trainers(*(prefixed("net.", model.state_dict()) for model in (tiny("vit").model, tuned)))
+    assert_matches(load_checkpoint(base, weights=saved(tmp_path, layouts[trainer])), outputs_of(tuned))
+    assert "For the others" in notes[0]
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_bookkeeping_objects_are_passed_over(base, tuned, tmp_path, zipped):
+    settings = {
+        "best": np.mean([0.8, 0.9]),
+        "counts": np.arange(3),
+        "data": Path("/data"),
+        "on windows": PureWindowsPath("C:/data"),
+        "started": datetime.datetime(2020, 1, 1),
+        "history": collections.defaultdict(list, loss=[np.float32(1)]),
+        "args": types.SimpleNamespace(epochs=range(3), rng=np.random.RandomState(0).get_state()),
+    }
+    contents = {"state_dict": tuned.state_dict(), "hyper_parameters": settings}
+    path = saved(tmp_path, contents, _use_new_zipfile_serialization=zipped)
+    assert_matches(load_checkpoint(base, weights=path), outputs_of(tuned))
+
+
+def test_a_whole_pickled_model_is_refused_by_its_class(base, tuned, tmp_path):
+    with pytest.raises(BadInput, match=r"ViTForImageClassification\), and loading it could run code|\(torch\.nn"):
+        load_checkpoint(base, weights=saved(tmp_path, tuned))
+
+
+def test_a_state_dict_in_memory(base, tuned):
+    for given in (tuned.state_dict(), {"epoch": 1, "model": tuned.state_dict()}):
+        checkpoint = load_checkpoint(base, weights=given)
+        assert_matches(checkpoint, outputs_of(tuned))
+        assert checkpoint.source.weights_in_memory and "head" in checkpoint.source_check.compared
+    with pytest.raises(BadInput, match="Pass a state dict as weights"):
+        load_checkpoint(tuned.state_dict())
+
+
+def test_a_trainers_output_folder_gives_its_best_checkpoint_or_else_its_last(tiny, base, tuned, tmp_path, notes):
+    for step, model in ((500, tuned), (1000, tiny("vit").model)):
+        model.save_pretrained(tmp_path / f"checkpoint-{step}")
+        shutil.copy(Path(base, "preprocessor_config.json"), tmp_path / f"checkpoint-{step}")
+    assert_matches(load_checkpoint(tmp_path), tiny("vit").expected)
+    (tmp_path / "checkpoint-1000/trainer_state.json").write_text('{"best_model_checkpoint": "moved/checkpoint-500"}')
+    for checkpoint in (load_checkpoint(tmp_path), load_checkpoint(base, weights=tmp_path)):
+        assert_matches(checkpoint, outputs_of(tuned))
+    assert "checkpoint-1000, the last" in notes[0] and "checkpoint-500, the best" in notes[1]
+
+
+def test_configs_beside_the_weights_are_never_taken_or_left_in_silence(base, tmp_path, notes):
+    source = FAMILIES["vit"](tmp_path, hidden_act="quick_gelu")
+    assert_matches(load_checkpoint(base, weights=tmp_path), source.expected)
+    assert "Took config.json and preprocessor_config.json" in notes[0]
+    renamed = (tmp_path / "model.safetensors").rename(tmp_path / "best.safetensors")
+    assert load_checkpoint(base, weights=renamed).model.arch.activation == "gelu"
+    assert "not config.json" in notes[1] and f"--model {tmp_path}" in notes[1]
+    assert_matches(load_checkpoint(tmp_path, weights=renamed), source.expected)
+
+
+@pytest.mark.parametrize(
+    ("key", "cure"), [("vit.layers.0.attention.q_norm.weight", "with QK norms"), ("mlp.2.weight", "one linear layer")]
+)
+def test_a_refusal_names_what_is_lacking(base, tuned, key, cure):
+    with pytest.raises(BadInput, match=cure):
+        load_checkpoint(base, weights=tuned.state_dict() | {key: torch.ones(16)})
 
 
 def test_two_unrelated_models_are_not_chosen_between(base, tuned, tmp_path):
@@ -141,7 +227,7 @@ def test_two_unrelated_models_are_not_chosen_between(base, tuned, tmp_path):
 
 def test_tensors_outside_the_model_are_named(tiny, tmp_path, notes):
     source = tiny("dinov2")
-    state = prefixed("backbone.", source.model.state_dict()) | {"neck.weight": torch.ones(3, 32)}
+    state = prefixed("backbone.", source.model.state_dict()) | {"neck.weight": torch.ones(3, 32, 1, 1)}
     assert_matches(load_checkpoint(**source.load_args, weights=saved(tmp_path, state)), source.expected)
     assert any("Left out" in note and "neck.weight" in note for note in notes)
 
@@ -319,7 +405,7 @@ def test_a_training_scripts_own_config_is_not_the_models(base, tuned, tmp_path):
 def test_a_head_that_may_read_the_pooler_is_refused(tiny, tmp_path):
     source = tiny("vit")
     torch.save(source.model.state_dict() | {"vit.pooler.dense.weight": torch.eye(32)}, tmp_path / "own.pt")
-    with pytest.raises(BadInput, match="a head and a pooler"):
+    with pytest.raises(BadInput, match=r"(?s)a head and a pooler.*--head-input"):
         load_checkpoint(**source.load_args, weights=tmp_path / "own.pt")
 
 

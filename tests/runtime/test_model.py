@@ -1,15 +1,18 @@
 import itertools
 import pickle
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
 import vit_deploy
-from tests.artefacts import expected_outputs, random_pixels, write_artefact
+from tests.artefacts import expected_outputs, make_graph, random_pixels, write_artefact
 from tests.runtime.rigs import assert_right
 from vit_deploy.errors import BadInput, MachineLacks
 from vit_deploy.images import batches
@@ -160,3 +163,30 @@ def test_capsules_are_read_as_torch_writes_them():
 @pytest.mark.parametrize(("largest", "sizes"), [(1, (1,)), (2, (1, 2)), (4, (1, 3, 4)), (5, (1, 5)), (32, (1, 5, 32))])
 def test_checked_batch_sizes(largest, sizes):
     assert selfcheck.batch_sizes(largest) == sizes
+
+
+@pytest.mark.parametrize("call", ["classify", "embed"])
+def test_close_lets_a_call_finish_all_its_batches(graph, call):
+    model, closing = vit_deploy.load(graph, backend="cpu"), []
+
+    def images():
+        closing.append(pool.submit(model.close))
+        while not model._guard._refusal:
+            time.sleep(0.001)
+        yield from random_pixels(20)
+
+    with ThreadPoolExecutor(1) as pool:
+        assert len(getattr(model, call)(images())) == 20
+        closing[0].result(timeout=30)
+    with pytest.raises(BadInput, match="closed"):
+        model.run(random_pixels(1))
+
+
+def test_a_graph_that_declares_its_size_open_and_has_one_runs_at_that(tmp_path, notes):
+    model = make_graph(size=(384, 384), float_input=True)
+    for size, name in zip(model.graph.input[0].type.tensor_type.shape.dim[2:], "hw", strict=True):
+        size.dim_param = name
+    onnx.save(model, tmp_path / "other.onnx")
+    with vit_deploy.load(tmp_path / "other.onnx", backend="cpu", check=False) as opened:
+        assert opened.input.shape == (3, 384, 384) and "[3, 384, 384]" in notes[-1]
+        assert opened.run(np.zeros((2, 3, 384, 384), np.float32))["logits"].shape == (2, 20)

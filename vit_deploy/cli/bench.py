@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from vit_deploy.cli.common import PATH, Reply, command, engine_option, print_table, reference_options, run_options
+from vit_deploy.cli.output import echo
 from vit_deploy.errors import CheckFailed, MachineLacks
 
 if TYPE_CHECKING:
@@ -41,20 +42,20 @@ _COLUMNS: dict[str, Callable[["BatchTiming"], float | None]] = {
 
 def _show(result: "Benchmark") -> None:
     precision = f" ({result.precision})" if result.precision else ""
-    click.echo(f"{result.engine}{precision} on {result.backend} ({result.device})")
+    echo(f"{result.engine}{precision} on {result.backend} ({result.device})")
     columns = {title: value for title, value in _COLUMNS.items() if value(result.batches[0]) is not None}
     print_table(
         ("batch", *columns, "speed-up (95% interval)" if result.pytorch else ""),
         [(t.batch, *(f"{v(t):.2f}" for v in columns.values()), _speedup(t)) for t in result.batches],
     )
     if any(timing.too_noisy for timing in result.batches):
-        click.echo("Too noisy: other work took the cores, or the rounds disagreed. Run it again on a quiet machine.")
+        echo("Too noisy: other work took the cores, or the rounds disagreed. Run it again on a quiet machine.")
     if result.pytorch:
-        click.echo(f"The speed-up is over {result.pytorch}, timed in turns.")
+        echo(f"The speed-up is over {result.pytorch}, timed in turns.")
     else:
-        click.echo(f"Speed-up over PyTorch: not measured. {result.speedup_not_measured}")
+        echo(f"Speed-up over PyTorch: not measured. {result.speedup_not_measured}")
     for check in result.baseline:
-        click.echo(
+        echo(
             f"Batch {check.batch}: {check.slowdown:+.1%} on the baseline's {check.baseline_ms:.2f} ms; "
             f"noise allows +{check.allowed:.1%}: {check.verdict}."
         )

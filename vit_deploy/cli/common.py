@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 
 import click
 
+from vit_deploy.cli.output import echo, inert, whole_stdout
 from vit_deploy.errors import VitDeployError, naming_lack_of_memory
+from vit_deploy.spec import HEAD_INPUTS
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -55,17 +57,19 @@ def command(function: Callable[..., Reply]) -> click.Command:
             failure = _as_ours(error)
             if as_json:
                 _print_json({"error": str(failure), "exit_status": failure.exit_status})
-            click.echo(f"Error: {failure}", err=True)
+            echo(f"Error: {failure}", err=True)
             sys.exit(failure.exit_status)
         except KeyboardInterrupt:
-            click.echo("Interrupted.", err=True)
+            echo("Interrupted.", err=True)
             sys.exit(130)
-        if as_json:
-            _print_json(reply.data)
-        else:
-            reply.show()
+        try:
+            with whole_stdout():
+                _print_json(reply.data) if as_json else reply.show()
+        except VitDeployError as error:
+            echo(f"Error: {error}", err=True)
+            sys.exit(error.exit_status)
         if reply.failures:
-            click.echo("Failed: " + "; ".join(reply.failures), err=True)
+            echo("Failed: " + "; ".join(reply.failures), err=True)
             sys.exit(reply.failure_status)
 
     run.params.sort(key=lambda option: option.name in ("as_json", "debug"))
@@ -84,7 +88,7 @@ def _print_json(data: object) -> None:
     import msgspec
 
     text = json.dumps(msgspec.to_builtins(data, enc_hook=str))
-    click.echo(json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2))  # JSON has no infinity
+    echo(json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2))  # JSON has no infinity
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -97,8 +101,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for title in header:
         table.add_column(Text(title), overflow="fold")
     for row in rows:
-        table.add_row(*(Text(str(cell)) for cell in row))
-    Console(width=None if sys.stdout.isatty() else 400).print(table)
+        table.add_row(*(Text(inert(str(cell))) for cell in row))
+    on_a_terminal = bool(sys.__stdout__ and sys.__stdout__.isatty())  # stdout itself is being collected
+    Console(width=None if on_a_terminal else 400).print(table)
 
 
 class CommaList(click.ParamType):  # type: ignore[type-arg,unused-ignore]
@@ -119,6 +124,10 @@ def _options(*options: Callable[[Any], Any]) -> Callable[[F], F]:
 
 engine_option = click.option("--engine", type=PATH, required=True, help="A .plan or an .onnx file.")
 
+labels_option = click.option(
+    "--labels", type=PATH, help="A folder with a subfolder for each class, or a file,label table; adds top-1 accuracy."
+)
+
 run_options = _options(
     click.option("--backend", type=click.Choice(BACKENDS), help="Run on this backend or fail."),
     click.option("--device", type=click.IntRange(min=0), default=0, help="Index of the GPU."),
@@ -138,6 +147,11 @@ build_options = _options(
 model_options = _options(
     click.option("--model", required=True, help="A preset, a preset file, a folder or a Hugging Face id."),
     click.option("--weights", type=PATH, help="Your own weights for that model."),
+    click.option(
+        "--head-input",
+        type=click.Choice(HEAD_INPUTS),
+        help="What a head in --weights reads.  [default: assumed, and said]",
+    ),
     click.option("--class-names", type=PATH, help="A file that names the classes."),
     click.option("--size", metavar="H[xW]", help="Input size, such as 224 or 224x336.  [default: as the source]"),
 )

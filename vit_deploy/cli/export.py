@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from vit_deploy.cli.common import BACKENDS, PATH, Reply, build_options, command, model_options
+from vit_deploy.cli.common import BACKENDS, PATH, Reply, build_options, command, labels_option, model_options
 from vit_deploy.cli.views import show_export
 
 
@@ -13,6 +13,7 @@ from vit_deploy.cli.views import show_export
 @click.option("--target", type=click.Choice(["auto", *BACKENDS]), default="auto", show_default=True)
 @click.option("--calibration", type=PATH, help="Folder of images that set the scales of int8 and fp8.")
 @click.option("--images", type=PATH, help="Folder of images to check parity on.")
+@labels_option
 @click.option("--min-cosine", type=float, help="The accuracy budget.  [default: by precision]")
 @click.option("--keep-float", metavar="LAYERS", help="Layers not to quantize, such as blocks.5.mlp.fc2,blocks.0.")
 @click.option("--keep-fp32", metavar="LAYERS", help="Layers not to lower to FP16, such as 'blocks.*.attn.scores'.")

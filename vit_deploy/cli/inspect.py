@@ -68,6 +68,7 @@ def _model_rows(manifest: Manifest) -> Rows:
         "Source",
         f"{source.model or 'a Python object'}{revision} ({source.family}), weights {source.weight_hash[:12]}",
     )
+    yield "Source check", str(manifest.source_check or "not made by the release that exported it")
     shape = f"{model.depth} blocks, width {model.width}, {model.heads} heads, patch {model.patch_size}"
     yield "Model", f"{shape}, {model.tokens} tokens" + (f", {model.classes} classes" if model.classes else "")
     resize = f"{images.interpolation} resize to {'cover ' * images.keep_aspect}{_size(images.resize_to)}"

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from vit_deploy.cli.common import PATH, Reply, command, engine_option, print_table, run_options
+from vit_deploy.cli.output import echo
 
 _VALUES_SHOWN = 4
 
@@ -25,24 +26,30 @@ def predict(engine: Path, images: tuple[str, ...], **options: Any) -> Reply:
 
     def show() -> None:
         if report.rows is not None:
-            print_table(("Image", "Score", "Result"), (line for row in report.rows for line in _lines(row)))
+            print_table(
+                ("Image", "Score", "Result"), (line for row in report.rows for line in _lines(row, report.scoring))
+            )
         summary = f"{report.files:,} {'file' if report.files == 1 else 'files'} in {report.seconds:.1f} s"
         summary += f", {report.resumed:,} done earlier" if report.resumed else ""
         summary += f", {report.failed:,} skipped as unreadable" if report.failed else ""
         summary += f" ({', '.join(report.backends)})" if report.backends else ""
-        click.echo(f"Wrote {report.out}: {summary}." if report.out else f"{summary}.", err=not report.out)
+        echo(f"Wrote {report.out}: {summary}." if report.out else f"{summary}.", err=not report.out)
         if any(row["embedding"] for row in report.rows or ()):
-            click.echo("For whole embeddings, add --json or --out FILE.", err=True)
+            echo("For whole embeddings, add --json or --out FILE.", err=True)
 
     return Reply(report, show)
 
 
-def _lines(row: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
+def _lines(row: dict[str, Any], scoring: str) -> Iterator[tuple[str, str, str]]:
     if row["error"]:
         yield row["path"], "", row["error"]
     elif row["predictions"]:
         for rank, guess in enumerate(row["predictions"]):
-            yield "" if rank else row["path"], f"{guess['score']:6.1%}", guess["label"]
+            yield (
+                "" if rank else row["path"],
+                format(guess["score"], ".6g" if scoring == "raw" else "6.1%"),
+                guess["label"],
+            )
     else:
         first = ", ".join(f"{value:.4f}" for value in row["embedding"][:_VALUES_SHOWN])
         yield row["path"], "", f"[{first}, ...] ({len(row['embedding'])} values)"

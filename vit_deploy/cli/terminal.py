@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from vit_deploy import progress
+from vit_deploy.cli.output import inert
 
 
 class _Terminal(progress.Listener):
@@ -17,14 +18,14 @@ class _Terminal(progress.Listener):
         self._last_logged = ""
 
     def note(self, text: str) -> None:
-        self._bars.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bars.console.print(inert(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     @contextmanager
     def task(self, description: str, total: int | None) -> Iterator[progress.Advance]:
         if self._bars.disable and not self._bars.tasks and description != self._last_logged:
             self._last_logged = description
             self.note(f"{description}...")  # a log file gets a line for each outermost step
-        task = self._bars.add_task(description, total=total)
+        task = self._bars.add_task(inert(description), total=total)
         try:
             yield lambda units: self._bars.advance(task, units)
         finally:

@@ -4,6 +4,7 @@ from pathlib import Path
 import click
 
 from vit_deploy.cli.common import PATH, Reply, command, engine_option
+from vit_deploy.cli.output import echo
 
 
 @command
@@ -16,9 +17,9 @@ def triton(engine: Path, out: Path) -> Reply:
     model = write_repository(engine, out)
 
     def show() -> None:
-        click.echo(f"Wrote {model.repository / model.name}: {model.platform}, batches of up to {model.max_batch}.")
+        echo(f"Wrote {model.repository / model.name}: {model.platform}, batches of up to {model.max_batch}.")
         if model.tensorrt_version:
-            click.echo(f"The server needs TensorRT {model.tensorrt_version} and the GPU type that built the plan.")
-        click.echo(f"Serve it with: tritonserver --model-repository {shlex.quote(str(model.repository))}")
+            echo(f"The server needs TensorRT {model.tensorrt_version} and the GPU type that built the plan.")
+        echo(f"Serve it with: tritonserver --model-repository {shlex.quote(str(model.repository))}")
 
     return Reply(model, show)

@@ -2,7 +2,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from vit_deploy.cli.common import BACKENDS, PATH, Reply, command, model_options, print_table
+from vit_deploy.cli.common import BACKENDS, PATH, Reply, command, labels_option, model_options, print_table
+from vit_deploy.cli.output import echo
 from vit_deploy.cli.views import show_export
 
 if TYPE_CHECKING:
@@ -11,7 +12,8 @@ if TYPE_CHECKING:
 
 @command
 @model_options
-@click.option("--images", type=PATH, required=True, help="Folder of images like those that the model will see.")
+@click.option("--images", type=PATH, help="Folder of images like those that the model will see.")
+@labels_option
 @click.option("--min-cosine", type=float, default=0.99, show_default=True, help="The accuracy budget.")
 @click.option("--batch", type=click.IntRange(min=1), default=1, show_default=True, help="Batch size to time at.")
 @click.option("--out", default="vit", show_default=True, help="Writes OUT.onnx, OUT.html and, for TensorRT, OUT.plan.")
@@ -28,6 +30,6 @@ def _show(result: "Tuned") -> None:
     from vit_deploy.measure.report import CANDIDATE_COLUMNS, candidate_row
 
     print_table(CANDIDATE_COLUMNS, map(candidate_row, result.candidates))
-    click.echo()
+    echo()
     show_export(result.exported)
-    click.echo(f"\n{result.verdict}\nReport: {result.report}\nTo write the same graph again: {result.command}")
+    echo(f"\n{result.verdict}\nReport: {result.report}\nTo write the same graph again: {result.command}")

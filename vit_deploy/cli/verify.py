@@ -2,7 +2,17 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from vit_deploy.cli.common import PATH, Reply, command, engine_option, print_table, reference_options, run_options
+from vit_deploy.cli.common import (
+    PATH,
+    Reply,
+    command,
+    engine_option,
+    labels_option,
+    print_table,
+    reference_options,
+    run_options,
+)
+from vit_deploy.cli.output import echo
 from vit_deploy.cli.views import show_parity
 
 if TYPE_CHECKING:
@@ -12,7 +22,7 @@ if TYPE_CHECKING:
 @command
 @engine_option
 @click.option("--images", type=PATH, help="Folder of images.  [default: the built-in photographs]")
-@click.option("--labels", type=PATH, help="CSV with the columns file and label; adds top-1 accuracy.")
+@labels_option
 @click.option("--per-block", is_flag=True, help="Show where drift from the original starts, block by block.")
 @reference_options
 @run_options
@@ -27,10 +37,12 @@ def verify(**options: Any) -> Reply:
 def _show(result: "Verified") -> None:
     error = result.self_check_error
     outcome = "FAILED" if error is None else f"passed, with a relative error of at most {error:.2g}"
-    click.echo(f"Self-check on {result.backend} ({result.device}): {outcome}\n")
+    echo(f"Self-check on {result.backend} ({result.device}): {outcome}\n")
+    if result.source_check:
+        echo(f"Our reading of the model: {result.source_check}.\n")
     show_parity(result.parity)
     if result.parity_not_measured:
-        click.echo(f"Parity with PyTorch: not measured. {result.parity_not_measured}\n")
+        echo(f"Parity with PyTorch: not measured. {result.parity_not_measured}\n")
     if result.blocks:
         before = [0.0, *(block.relative_error for block in result.blocks)]
         print_table(
@@ -40,5 +52,5 @@ def _show(result: "Verified") -> None:
                 for b, e in zip(result.blocks, before, strict=False)
             ],
         )
-        click.echo()
-    click.echo(f"{result.engine} {'passed' if result.passed else 'FAILED'}.")
+        echo()
+    echo(f"{result.engine} {'passed' if result.passed else 'FAILED'}.")

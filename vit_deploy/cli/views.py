@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-import click
-
 from vit_deploy.cli.common import print_table
+from vit_deploy.cli.output import echo
 
 if TYPE_CHECKING:
     from vit_deploy.engine.layers import EngineLayers
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
 
 def show_export(result: "Exported") -> None:
     show_parity(result.parity)
-    rows = [("Precision", f"{result.precision}, for {result.target}")]
+    rows = [("Source", str(result.source_check)), ("Precision", f"{result.precision}, for {result.target}")]
     if result.fp32_layers:
         rows.append(("In FP32", _by_block(result.fp32_layers)))
     if quantization := result.quantization:
@@ -36,8 +35,8 @@ def show_export(result: "Exported") -> None:
 def show_parity(reports: Sequence["Parity"]) -> None:
     for parity in reports:
         how = f"{parity.backend} ({parity.device})" + (", FP16 rounding simulated" if parity.simulated_fp16 else "")
-        click.echo(f"Parity with PyTorch FP32 on {how}: {'FAILED' if parity.failures else 'passed'}")
-        click.echo(f"{parity.image_set}: {parity.images} images, at batch {', '.join(map(str, parity.batch_sizes))}")
+        echo(f"Parity with PyTorch FP32 on {how}: {'FAILED' if parity.failures else 'passed'}")
+        echo(f"{parity.image_set}: {parity.images} images, at batch {', '.join(map(str, parity.batch_sizes))}")
         print_table(
             ("output", "budget", "mean cosine", "worst cosine", "relative error", "max error", "same top-1"),
             [
@@ -54,8 +53,8 @@ def show_parity(reports: Sequence["Parity"]) -> None:
             ],
         )
         if parity.accuracy is not None and parity.reference_accuracy is not None:
-            click.echo(f"Top-1 accuracy: {parity.accuracy:.1%}; the reference's: {parity.reference_accuracy:.1%}")
-        click.echo()
+            echo(f"Top-1 accuracy: {parity.accuracy:.1%}; the reference's: {parity.reference_accuracy:.1%}")
+        echo()
 
 
 def kernel_rows(layers: "EngineLayers | None") -> Iterator[tuple[str, str]]:

@@ -16,7 +16,7 @@ from vit_deploy.errors import BadInput
 from vit_deploy.files import StrPath, sha256_of
 from vit_deploy.images import walk_images
 from vit_deploy.manifest import manifest_path, parse_manifest, read_manifest
-from vit_deploy.spec import PLAN_TARGETS
+from vit_deploy.spec import PLAN_TARGETS, Scoring
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +26,7 @@ class PredictReport:
     resumed: int  # files that an earlier run had finished
     backends: tuple[str, ...]  # that really ran, each with its device
     seconds: float  # the whole call, loading the model included
+    scoring: Scoring
     out: Path | None
     rows: list[dict[str, Any]] | None  # None when they went to `out`
 
@@ -72,6 +73,7 @@ def predict(
             failed=failed,
             resumed=resumed,
             backends=backends,
+            scoring=manifest.architecture.scoring,
             out=table,
             rows=None if table else list(map(Row.plain, journal.rows())),
             seconds=time.perf_counter() - started,

@@ -18,7 +18,7 @@ from vit_deploy.engine.scales import mend_scales
 from vit_deploy.engine.shapes import image_shape, require_one_input
 from vit_deploy.errors import BadInput, MachineLacks, writing
 from vit_deploy.manifest import Kernel, PlanInfo
-from vit_deploy.spec import PLAN_TARGETS, BatchProfile, Precision, Target
+from vit_deploy.spec import PLAN_TARGETS, BatchProfile, Precision, Target, is_whole_number
 
 _BATCH_LIMIT = 65536
 
@@ -40,12 +40,12 @@ def batch_profile(max_batch: int | None, opt_batch: int | None, default: BatchPr
     """A size that was not given follows `default`, and yields to one that was."""
     default = default or BatchProfile()
     for option, size in (("max_batch", max_batch), ("opt_batch", opt_batch)):
-        if size is not None and (type(size) is not int or not 1 <= size <= _BATCH_LIMIT):
+        if size is not None and (not is_whole_number(size) or not 1 <= size <= _BATCH_LIMIT):
             raise BadInput(f"{option} must be a whole number from 1 to {_BATCH_LIMIT}, not {size!r}.")
     largest = max_batch or max(default.max, opt_batch or 1)
     if opt_batch and opt_batch > largest:
         raise BadInput(f"--opt-batch {opt_batch} is above --max-batch {largest}. Lower the one or raise the other.")
-    return BatchProfile(opt=opt_batch or min(default.opt, largest), max=largest)
+    return BatchProfile(opt=int(opt_batch or min(default.opt, largest)), max=int(largest))
 
 
 def build_settings(precision: Precision | None) -> dict[str, object]:

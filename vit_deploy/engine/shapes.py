@@ -6,7 +6,10 @@ from pathlib import Path
 from vit_deploy import progress
 from vit_deploy.errors import BadInput
 
-_USUAL_SIDE = 224
+# What ViTs are trained at: the commonest first, then every multiple of a usual patch.
+SIDES = tuple(
+    dict.fromkeys([224, 384, 256, 336, 518, 448, 512, *(n for n in range(28, 1025) if 0 in (n % 14, n % 16))])
+)
 
 
 def require_one_input(path: Path, names: Sequence[str]) -> None:
@@ -24,7 +27,13 @@ def image_shape(path: Path, name: str, dims: Sequence[int]) -> tuple[int, ...]:
         raise BadInput(f"The input {name!r} of {path} has shape {list(dims)}, which is not a batch of images.")
     if min(shape) >= 0:
         return shape
-    usual = (_USUAL_SIDE, _USUAL_SIDE, 3) if shape[-1] == 3 else (3, _USUAL_SIDE, _USUAL_SIDE)
-    shape = tuple(size if size >= 0 else default for size, default in zip(shape, usual, strict=True))
+    shape = filled(shape, SIDES[0])
     progress.note(f"{path} leaves the size of {name!r} open; taking {list(shape)}.")
     return shape
+
+
+def filled(shape: Sequence[int], side: int) -> tuple[int, ...]:
+    if min(shape) >= 0:
+        return tuple(shape)
+    usual = (side, side, 3) if shape[-1] == 3 else (3, side, side)
+    return tuple(size if size >= 0 else default for size, default in zip(shape, usual, strict=True))

@@ -38,6 +38,7 @@ class Network(nn.Module):
         self.pool = Mean()
         self.tokens = PatchTokens(self.arch.prefix_tokens)
         self.attn_pool = AttentionPool(model.attn_pool, self.arch) if model.attn_pool else None
+        self.pooler = nn.Sequential(Linear.of(model.pooler), nn.Tanh()) if model.pooler else nn.Identity()
         self.projection = Linear.of(model.projection) if isinstance(model.projection, nn.Linear) else nn.Identity()
         self.head = Linear.of(model.head) if model.head else None
         self.set_schedule(schedule)
@@ -77,6 +78,10 @@ class Network(nn.Module):
         match kind:
             case "cls":
                 return self.norm(x[:, 0])
+            case "raw_cls":
+                return x[:, 0]
+            case "pooler":
+                return self.pooler(self.norm(x[:, 0]))
             case "dist":
                 return self.norm(x[:, 1])
             case "cls_dist_mean":

@@ -32,6 +32,7 @@ class Scratch:
             value
             for value in model.graph.initializers.values()
             if not isinstance(value.const_value, ir.ExternalTensor) and tensor_of(value).nbytes > _INLINE_BYTES
+            if value.dtype != ir.DataType.INT64
         ]
         if values:
             with writing(self.folder):

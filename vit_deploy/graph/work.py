@@ -6,7 +6,7 @@ from vit_deploy.spec import Architecture, Outputs
 
 LINEARS = ("attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2")
 
-_ROWS_READ = {"cls": 1, "dist": 2, "cls_dist_mean": 2}
+_ROWS_READ = {"cls": 1, "raw_cls": 1, "pooler": 1, "dist": 2, "cls_dist_mean": 2}
 _COMPARED_CHANNELS = 256  # more find no better matches
 
 
@@ -98,4 +98,4 @@ def _merge_work(arch: Architecture, tokens: int, merged: int) -> int:
 
 
 def _head_work(arch: Architecture) -> int:
-    return arch.width * len(arch.head_pools) * (arch.classes or 0)
+    return arch.width * (len(arch.head_pools) * (arch.classes or 0) + arch.width * ("pooler" in arch.head_pools))

@@ -1,7 +1,7 @@
 """Images to batches of pixels, decoded in parallel. Pillow releases the GIL while it decodes and resizes."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from itertools import islice
@@ -109,7 +109,7 @@ def _is_one(images: object) -> bool:
     """Whatever is neither an image nor a collection counts as one, so that reading it says what is wrong."""
     if isinstance(images, np.ndarray):
         return images.ndim != 4 and not (images.ndim == 1 and images.dtype.kind in "OU")
-    if isinstance(images, str | bytes | bytearray | memoryview):
+    if isinstance(images, str | bytes | bytearray | memoryview | Mapping):
         return True
     return not isinstance(images, Iterable) or hasattr(images, "read") or hasattr(images, "__dlpack__")
 
@@ -122,6 +122,8 @@ def _snapshot(image: ImageLike, position: int) -> ImageLike:
         copy.info = {}  # it is upright already
         return copy
     with naming_failures(image, position):
+        if isinstance(image, Mapping):
+            return dict(image)
         if isinstance(image, np.ndarray):
             return image.copy()
         return bytes(image) if isinstance(image, bytearray | memoryview) else image

@@ -5,10 +5,10 @@ import os
 import stat
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, TypeAlias
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -16,7 +16,11 @@ from PIL import ExifTags, Image
 from vit_deploy.errors import BadInput, MachineLacks
 from vit_deploy.images.formats import open_header
 
-ImageLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | np.ndarray
+ImageLike: TypeAlias = (
+    str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | np.ndarray | Mapping[str, Any]
+)
+
+_ROW_KEYS = ("image", "img", "bytes", "path")
 
 MAX_PIXELS = 178_000_000  # just under the size at which Pillow itself refuses
 MAX_SIDE = 1_000_000  # the resizer's tables grow with the side, whatever the area
@@ -54,6 +58,7 @@ if hasattr(os, "register_at_fork"):
 @contextmanager
 def decoded(image: ImageLike, called: int | str | None = None) -> Iterator[Image.Image]:
     """The caller's own object is never changed. `called` is its index or name, if it has no path."""
+    image = _out_of_row(image)
     with naming_failures(image, called), ExitStack() as stack:
         if isinstance(image, Image.Image):
             picture = image
@@ -71,6 +76,13 @@ def decoded(image: ImageLike, called: int | str | None = None) -> Iterator[Image
             turn = _turn_to_upright(picture)
         picture = _opaque_8_bit(picture)
         yield picture if turn is None else picture.transpose(turn)
+
+
+def _out_of_row(image: Any) -> Any:
+    """A Hugging Face dataset keeps an image as its bytes and path, in a column that is usually called image."""
+    while isinstance(image, Mapping) and (keys := [key for key in _ROW_KEYS if image.get(key) is not None]):
+        image = image[keys[0]]
+    return image
 
 
 @contextmanager
@@ -155,8 +167,10 @@ def _opaque_8_bit(picture: Image.Image) -> Image.Image:
 def _from_16_bit_grey(picture: Image.Image) -> Image.Image:
     """Keep the high byte, as Pillow does for 16-bit colour. Its own conversion of grey clips to white."""
     samples = np.asarray(picture)
-    bits = getattr(picture, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (16,))[0]  # TIFF also has 12
-    grey = (samples >> (bits - 8)).astype(np.uint8)
+    tags = getattr(picture, "tag_v2", {})
+    grey = (samples >> (tags.get(ExifTags.Base.BitsPerSample, (16,))[0] - 8)).astype(np.uint8)  # TIFF also has 12
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # zero is white, which Pillow heeds only up to 8 bits
+        grey = 255 - grey
     if isinstance(clear := picture.info.get("transparency"), int):
         grey[samples == clear] = 255
     return Image.fromarray(grey)

@@ -1,6 +1,9 @@
 """The file formats that are read, recognised by content and never by name."""
 
 import functools
+import io
+import struct
+import zlib
 from contextlib import suppress
 from typing import IO
 
@@ -10,6 +13,7 @@ from PIL import Image
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF", "PPM")
 _SHORT_SIGNATURES = ("BMP", "PPM")  # two letters, with which a text file may start too
 _SIGNATURE_BYTES = 64
+_PNG_SIGNATURE_BYTES = 8
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
 
 SUFFIXES = frozenset(
@@ -25,12 +29,39 @@ def open_header(file: IO[bytes]) -> Image.Image:
     file.seek(0)
     name = _format_of(signature)
     if name in Image.OPEN:
-        return Image.OPEN[name][0](file, "")
+        return Image.OPEN[name][0](_without_large_metadata(file) if name == "PNG" else file, "")
     if name == "HEIF":
         raise ValueError("it is a HEIC image, which needs a plug-in. Install it with: pip install pillow-heif")
     if not signature:
         raise ValueError("it is empty")
     raise ValueError("it is not a JPEG, PNG, WebP, TIFF, BMP, GIF, AVIF, HEIC or PPM image")
+
+
+def _without_large_metadata(png: IO[bytes]) -> IO[bytes]:
+    """Pillow refuses a PNG whose colour profile or text unpacks to over a megabyte, as scanners' and editors' do."""
+    unwanted, position = [], _PNG_SIGNATURE_BYTES
+    while png.seek(position) and len(header := png.read(8)) == 8 and header[4:] != b"IEND":
+        length, kind = struct.unpack(">I4s", header)
+        if kind == b"iCCP" or (kind in (b"zTXt", b"iTXt") and _unpacks_large(kind, png.read(length))):
+            unwanted.append(slice(position, position + length + 12))
+        position += length + 12
+    png.seek(0)
+    if not unwanted:
+        return png
+    content = bytearray(png.read())
+    for chunk in reversed(unwanted):
+        del content[chunk]
+    return io.BytesIO(content)
+
+
+def _unpacks_large(kind: bytes, chunk: bytes) -> bool:
+    from PIL.PngImagePlugin import MAX_TEXT_CHUNK
+
+    rest = chunk.partition(b"\0")[2]  # after the keyword
+    packed = rest[1:] if kind == b"zTXt" else rest[2:].split(b"\0", 2)[-1]
+    with suppress(zlib.error):  # it is not compressed
+        return len(zlib.decompressobj().decompress(packed, MAX_TEXT_CHUNK)) >= MAX_TEXT_CHUNK
+    return False
 
 
 def holds_image(path: str) -> bool:

@@ -1,12 +1,15 @@
-"""Reads the `file,label` table that `verify --labels` takes."""
+"""What `--labels` takes: a `file,label` table, or a folder with a subfolder for each class."""
 
 import csv
 import io
+import os
+import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 
+from vit_deploy import imagenet, progress
 from vit_deploy.errors import BadInput
 from vit_deploy.files import read_text
 
@@ -14,8 +17,78 @@ _FILE_COLUMNS = ("file", "filename", "path", "image")
 _LABEL_COLUMNS = ("class_index", "class_name", "label", "class")
 
 
-def read_labels(table: Path, images: Sequence[Path], class_names: Sequence[str]) -> list[int]:
-    """The class index of each image. A label is an index or a class name; a file is any ending of the image's path."""
+def labelled_folder(labels: Path | None, images: Path | None) -> Path | None:
+    """The images to judge on: a folder of classes brings its own."""
+    if labels is None:
+        return images
+    if images is None and not labels.is_dir():
+        raise BadInput(
+            f"{labels} is no folder of classes, and a table needs the images that it labels. Add --images DIR."
+        )
+    return images or labels
+
+
+def read_labels(labels: Path, images: Sequence[Path], class_names: Sequence[str]) -> list[int]:
+    """The class index of each image."""
+    if not class_names:
+        raise BadInput("--labels measures top-1 accuracy, and there are no logits to measure it on.")
+    return (_from_folders if labels.is_dir() else _from_table)(labels, images, class_names)
+
+
+def _from_folders(root: Path, images: Sequence[Path], class_names: Sequence[str]) -> list[int]:
+    folders = []
+    for image in images:
+        # The image itself may be a link to anywhere, and so may its class's folder.
+        parents = Path(os.path.normpath(image.absolute())).parents
+        depth = next((depth for depth, parent in enumerate(parents) if parent.samefile(root)), 0)
+        if not depth:
+            raise BadInput(f"{image} is in no subfolder of {root}, so it has no class. Move it, or leave --images out.")
+        folders.append(parents[depth - 1].name)
+    classes = _folder_classes(root, sorted(set(folders)), class_names)
+    return [classes[folder] for folder in folders]
+
+
+def _folder_classes(root: Path, folders: list[str], class_names: Sequence[str]) -> dict[str, int]:
+    """One way of naming has to hold for all folders. The more literal ones come first."""
+    numbers = [[str(index)] for index in range(len(class_names))]
+    unnamed = list(class_names) == [number for (number,) in numbers]
+    ways: list[Callable[[], Sequence[Sequence[str]]]] = [
+        lambda: [[name] for name in class_names],
+        lambda: [[_plain(name)] for name in class_names],
+        lambda: [[_plain(synonym) for synonym in name.split(",")] for name in class_names],
+        lambda: [[wordnet_id] for wordnet_id in imagenet.classes(len(class_names))],
+        lambda: numbers,
+    ]
+    unknown = folders
+    for way in ways:
+        meanings = defaultdict(set)
+        for index, names in enumerate(way()):
+            for name in names:
+                meanings[name].add(index)
+        found = {folder: meanings.get(folder) or meanings.get(_plain(folder), set()) for folder in folders}
+        if all(len(indices) == 1 for indices in found.values()):
+            return {folder: min(indices) for folder, indices in found.items()}
+        unknown = min(unknown, [folder for folder, indices in found.items() if len(indices) != 1], key=len)
+    if unnamed and len(folders) == len(class_names):
+        progress.note(
+            f"Assuming that the classes are the folders of {root} in sorted order, as ImageFolder numbers them. "
+            "If not, pass --class-names."
+        )
+        return {folder: index for index, folder in enumerate(folders)}
+    raise BadInput(
+        f"The folder {root / unknown[0]} names no single class, such as {class_names[0]!r}.\n"
+        "Name every folder after its class, or every folder after its index from 0."
+    )
+
+
+def _plain(name: str) -> str:
+    """Folder names lose case, spaces and slashes, and gain leading zeros."""
+    words = re.sub(r"[\W_]+", " ", unicodedata.normalize("NFC", name)).strip().casefold()
+    return re.sub(r"^0+(?=\d+$)", "", words)
+
+
+def _from_table(table: Path, images: Sequence[Path], class_names: Sequence[str]) -> list[int]:
+    """A label is an index or a class name; a file is any ending of the image's path."""
     by_file: dict[tuple[str, ...], int] = {}
     column, entries = _entries(table)
     for line, file, label in entries:

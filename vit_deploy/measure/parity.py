@@ -10,6 +10,7 @@ from vit_deploy.graph.judge import BATCH, Comparisons, Judge, Run, chunks
 from vit_deploy.metrics import TAIL_FACTOR, Parity, allowed_relative_error, relative_errors
 from vit_deploy.runtime.model import Model
 
+_SUSPECT_ACCURACY = 0.5
 SIMULATED_IMAGES = 128  # rounding is simulated on this many at most: it doubles the time, and adds little after that
 
 
@@ -35,7 +36,14 @@ def measure_parity(model: Model, judge: Judge, min_cosine: float, labels: Sequen
         f"in a full batch, {miss}" for filler in fillers.values() if len(filler.cosines) for miss in filler.defects()
     ]
     failures += _batch_size_misses(errors_by_size, min_cosine)
-    logits = comparisons.get("logits")
+    logits, accuracies = comparisons.get("logits"), None
+    if labels and logits:
+        accuracies = _accuracy(logits.top1, labels), _accuracy(logits.expected_top1, labels)
+        if accuracies[1] < _SUSPECT_ACCURACY:
+            progress.note(
+                f"The FP32 reference itself is right on only {accuracies[1]:.0%} of the labelled images. If the model "
+                "did better in training, check what was assumed: --head-input, the order of the classes, the weights."
+            )
     return _parity(
         judge,
         comparisons,
@@ -44,9 +52,7 @@ def measure_parity(model: Model, judge: Judge, min_cosine: float, labels: Sequen
         backend=model.backend,
         device=model.device_name,
         batch_sizes=tuple(sorted(errors_by_size)),
-        accuracies=(_accuracy(logits.top1, labels), _accuracy(logits.expected_top1, labels))
-        if labels and logits
-        else None,
+        accuracies=accuracies,
     )
 
 

@@ -26,7 +26,7 @@ from vit_deploy.measure.results import (
 )
 from vit_deploy.measure.timing import Latency, wall_ms
 from vit_deploy.photos import PHOTOS
-from vit_deploy.pipeline.options import Listed, load_reference, whole_numbers
+from vit_deploy.pipeline.options import Listed, Weights, load_reference, whole_numbers
 from vit_deploy.runtime.loading import open_model
 from vit_deploy.runtime.model import Model
 from vit_deploy.runtime.timing import Timing, timed_run
@@ -46,7 +46,7 @@ def bench(
     baseline: StrPath | None = None,
     compare: bool = True,
     model: Any = None,
-    weights: StrPath | None = None,
+    weights: Weights = None,
     backend: str | None = None,
     device: int = 0,
 ) -> Benchmark:
@@ -91,11 +91,11 @@ def _batch_sizes(asked: list[int], max_batch: int) -> list[int]:
     return list(dict.fromkeys(asked or [min(size, max_batch) for size in _DEFAULT_BATCHES]))
 
 
-def _original(opened: Model, model: Any, weights: StrPath | None, device: int) -> tuple["Original | None", str | None]:
+def _original(opened: Model, model: Any, weights: Weights, device: int) -> tuple["Original | None", str | None]:
     if opened.manifest is None:
         return None, "A file with no manifest does not say which model it came from."
     try:
-        checkpoint = load_reference(opened.manifest, model, weights)
+        checkpoint = load_reference(opened.manifest, model, weights, check=False)
         from vit_deploy.measure.original import Original
 
         return Original(checkpoint, opened.manifest.outputs, None if opened.backend == "cpu" else device), None

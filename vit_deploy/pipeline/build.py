@@ -13,6 +13,7 @@ from vit_deploy.engine.layers import EngineLayers, summarize, surprises
 from vit_deploy.errors import BadInput, writing
 from vit_deploy.files import StrPath, publish, staging
 from vit_deploy.manifest import Checksum, Manifest, PlanInfo, find_manifest, manifest_path, write_manifest
+from vit_deploy.pipeline import options
 from vit_deploy.runtime import selfcheck
 from vit_deploy.runtime.loading import is_graph, open_model, quantized_for_cpu
 from vit_deploy.runtime.targets import choose_target
@@ -40,7 +41,7 @@ def build(
     target: str = "auto",
     max_batch: int | None = None,
     opt_batch: int | None = None,
-    compute_capability: str | Sequence[str] | None = None,
+    compute_capability: options.Listed = None,
 ) -> Built:
     """Build a TensorRT plan at `out`, by default beside the graph. Batch sizes default to those of the export."""
     start = perf_counter()
@@ -52,7 +53,7 @@ def build(
     if manifest and manifest.quantized_for_cpu:
         raise quantized_for_cpu(graph)
     batch = batch_profile(max_batch, opt_batch, manifest.batch if manifest else None)
-    capabilities = _as_list(compute_capability)
+    capabilities = options.compute_capabilities(compute_capability)
     chosen = choose_target("rtx" if capabilities and target == "auto" else target, plan_only=True)
     precision = manifest.precision if manifest else None
     check_target(chosen, precision, capabilities)
@@ -128,9 +129,3 @@ def _plan_path(graph: Path, out: StrPath | None) -> Path:
     if is_graph(plan):
         raise BadInput(f"The plan cannot be written to {plan}. Give it a name that ends in .plan.")
     return plan if plan.suffix.lower() in _PLAN_SUFFIXES else plan.with_name(f"{plan.name}.plan")
-
-
-def _as_list(capabilities: str | Sequence[str] | None) -> list[str]:
-    if isinstance(capabilities, str | float):
-        return [part for part in str(capabilities).split(",") if part.strip()]
-    return list(capabilities or ())

@@ -96,8 +96,8 @@ class Contest:
         latencies = steady_medians({c: [[run.total_ms for run in runs] for runs in each] for c, each in rounds.items()})
         self.candidates = [replace(candidate, latency_ms=latencies.get(candidate)) for candidate in self.candidates]
 
-    def confirm(self, destination: Path) -> tuple[Candidate, Artefacts]:
-        """Export the best candidate that holds on the held-out images."""
+    def confirm(self, destination: Path, images: ImageSet | None = None) -> tuple[Candidate, Artefacts]:
+        """Export the best candidate that holds on the held-out images, or on `images`."""
         last_failure = "None met the budget on the search's images."
         while standing := [candidate for candidate in self.candidates if candidate.outcome == "slower"]:
             winner = best_of(standing)
@@ -109,10 +109,10 @@ class Contest:
                 keep_float=winner.keep_float,
                 may_keep_more_float=False,  # that would be searching on the held-out images
             )
-            progress.note(f"Confirming {winner.name} on {len(self._split.held_out.paths)} held-out images.")
+            progress.note(f"Confirming {winner.name} on {len((images or self._split.held_out).paths)} held-out images.")
             try:
                 with staging(destination) as folder:
-                    artefacts = produce(job, folder, destination, None, self._split)
+                    artefacts = produce(job, folder, destination, images, self._split)
             except CheckFailed as failure:
                 last_failure = str(failure).partition("\n")[0]
                 progress.note(last_failure)

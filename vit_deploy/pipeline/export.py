@@ -11,7 +11,8 @@ from vit_deploy.engine.builder import batch_profile, check_target
 from vit_deploy.engine.layers import EngineLayers, summarize
 from vit_deploy.errors import BadInput, naming_lack_of_memory
 from vit_deploy.files import StrPath, staging
-from vit_deploy.manifest import Manifest, PlanInfo, Quantization
+from vit_deploy.manifest import Manifest, PlanInfo, Quantization, SourceCheck
+from vit_deploy.measure.labels import labelled_folder
 from vit_deploy.metrics import DEFAULT_MIN_COSINE, Parity
 from vit_deploy.pipeline import options
 from vit_deploy.pipeline.options import Listed
@@ -36,6 +37,7 @@ class Exported:
     multiply_adds: int
     stock_multiply_adds: int
     simplified: bool
+    source_check: SourceCheck | None
     parity: tuple[Parity, ...]
     seconds: float
     notes: tuple[str, ...]  # what the command prints on the way, such as which weights it took
@@ -57,6 +59,7 @@ class Exported:
             multiply_adds=manifest.multiply_adds,
             stock_multiply_adds=manifest.stock_multiply_adds,
             simplified=manifest.simplified,
+            source_check=manifest.source_check,
             parity=manifest.parity,
             seconds=seconds,
             notes=progress.collected(),
@@ -73,10 +76,12 @@ def export(
     target: str = "auto",
     calibration: StrPath | None = None,
     images: StrPath | None = None,
+    labels: StrPath | None = None,
     min_cosine: float | None = None,
     keep_float: Listed = None,
     keep_fp32: Listed = None,
-    weights: StrPath | None = None,
+    weights: options.Weights = None,
+    head_input: str | None = None,
     class_names: StrPath | Sequence[str] | None = None,
     size: Listed = None,
     input: str = "uint8",
@@ -104,7 +109,7 @@ def export(
     _check_calibration(precision, calibration, options.listed(keep_float))
     counts = options.whole_numbers("--merge-tokens", merge_tokens, 0)
     chosen_size, batch = options.image_size(size), batch_profile(max_batch, opt_batch)
-    capabilities = options.listed(compute_capability)
+    capabilities = options.compute_capabilities(compute_capability)
     chosen_target = choose_target("rtx" if capabilities and target == "auto" else target)
     chosen_precision = cast(Precision, precision or ("fp32" if chosen_target == "cpu" else "fp16"))
     budget = options.budget(min_cosine, chosen_precision, any(counts))
@@ -117,12 +122,16 @@ def export(
     from vit_deploy.quantize.images import check_count, hold_out, usable_images
     from vit_deploy.reference.loading import load_checkpoint
 
-    judged_on = None if images is None else ImageSet.of(Path(images))
+    table = None if labels is None else Path(labels)
+    folder_to_judge = labelled_folder(table, None if images is None else Path(images))
+    judged_on = ImageSet.of(folder_to_judge) if folder_to_judge else None
     calibrated_on = None if calibration is None else check_count(ImageSet.of(Path(calibration)))
     destination = options.graph_path(out)
     with staging(destination) as folder:
         with progress.task("Loading the checkpoint"):
-            checkpoint = load_checkpoint(model, weights=weights, class_names=class_names, size=chosen_size)
+            checkpoint = load_checkpoint(
+                model, weights=weights, class_names=class_names, size=chosen_size, head_input=head_input
+            )
         arch = checkpoint.model.arch
         chosen_outputs = options.choose_outputs(arch, options.listed(outputs), pool, token_block)
         if any(counts) and (obstacle := merging_obstacle(arch, chosen_target)):
@@ -140,6 +149,8 @@ def export(
             keep_fp32=tuple(options.listed(keep_fp32)),
             capabilities=tuple(capabilities),
         )
+        if table and judged_on:
+            job = job.with_labels(table, judged_on)
         split = hold_out(usable_images(calibrated_on, checkpoint.preprocessing)) if calibrated_on else None
         artefacts = produce(job, folder, destination, judged_on, split)
     return Exported.of(artefacts, perf_counter() - start)

@@ -4,7 +4,7 @@ import difflib
 import fnmatch
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,11 +15,12 @@ from vit_deploy.files import StrPath
 from vit_deploy.manifest import Manifest
 from vit_deploy.metrics import DEFAULT_MIN_COSINE, FEW_CLASSES, MERGED_MIN_COSINE, WORST_COSINE
 from vit_deploy.runtime.ort import require_onnxruntime
-from vit_deploy.spec import OUTPUT_NAMES, Architecture, Outputs, Pool, TensorSpec
+from vit_deploy.spec import OUTPUT_NAMES, Architecture, Outputs, Pool, TensorSpec, is_whole_number
 
 if TYPE_CHECKING:
     from vit_deploy.reference.checkpoint import Checkpoint
 
+Weights = StrPath | Mapping[str, Any] | None
 Listed = str | int | float | Sequence[str] | Sequence[int] | None
 
 
@@ -29,18 +30,24 @@ def require_export_extra() -> None:
         require(module, "export")
 
 
-def load_reference(manifest: Manifest, model: Any, weights: StrPath | None) -> "Checkpoint":
+def load_reference(manifest: Manifest, model: Any, weights: Weights, *, check: bool = True) -> "Checkpoint":
     """The model that an artefact was exported from."""
     require_export_extra()
     from vit_deploy.reference.loading import reload_checkpoint
 
     with progress.task("Loading the original model"):
-        return reload_checkpoint(manifest, model=model, weights=weights)
+        return reload_checkpoint(manifest, model=model, weights=weights, check=check)
 
 
 def listed(value: Listed) -> list[str]:
     parts = [] if value is None else str(value).split(",") if isinstance(value, str | Real) else value
     return [text for part in parts if (text := str(part).strip())]  # type: ignore[union-attr]
+
+
+def compute_capabilities(value: Listed) -> list[str]:
+    """Also the pair that torch.cuda.get_device_capability returns."""
+    is_pair = isinstance(value, tuple) and len(value) == 2 and all(is_whole_number(n) and n < 30 for n in value)
+    return [".".join(listed(value))] if is_pair else listed(value)
 
 
 def check_choice(option: str, value: object, choices: Collection[str]) -> None:
@@ -90,7 +97,7 @@ def choose_outputs(
     arch: Architecture, asked: Collection[str] = (), pool: str | None = None, token_block: int | None = None
 ) -> Outputs:
     if "logits" in asked and not arch.classes:
-        raise BadInput("This checkpoint has no classifier, so it has no logits. Use --outputs embedding.")
+        raise BadInput("This checkpoint has no classifier (one trained linear layer). Use --outputs embedding.")
     judged = set(asked) or {"logits" if arch.classes else "embedding"}
     if "logits" in judged and (arch.classes or 0) < FEW_CLASSES:
         judged.add("embedding")  # cosine says little about a few logits
@@ -98,9 +105,9 @@ def choose_outputs(
     if token_block is not None:
         if "tokens" not in names:
             raise BadInput("--token-block chooses where the tokens output comes from. Add tokens to --outputs.")
-        if type(token_block) is not int or not -arch.depth <= token_block < arch.depth:
+        if not is_whole_number(token_block) or not -arch.depth <= token_block < arch.depth:
             raise BadInput(f"--token-block must be from 0 to {arch.depth - 1}, or negative to count from the end.")
-        token_block %= arch.depth
+        token_block = int(token_block) % arch.depth
     if pool is not None and "embedding" not in names:
         raise BadInput("--pool chooses how the embedding is made. Add embedding to --outputs.")
     return Outputs(
@@ -120,12 +127,18 @@ def _pool(arch: Architecture, pool: str | None) -> Pool:
 
 
 def select_layers(option: str, patterns: Sequence[str], layers: Sequence[str]) -> frozenset[str]:
-    """A pattern is a layer's name, the name of something that holds layers, or either with wildcards."""
+    """A pattern names a layer or something that holds layers, perhaps with wildcards or a range such as [4-11]."""
     selected: set[str] = set()
     for pattern in patterns:
-        found = {layer for layer in layers if any(fnmatch.fnmatchcase(layer, p) for p in (pattern, f"{pattern}.*"))}
+        spelt = [name + below for name in _without_range(pattern) for below in ("", ".*")]
+        found = {layer for layer in layers if any(fnmatch.fnmatchcase(layer, name) for name in spelt)}
         if not found:
             near = difflib.get_close_matches(pattern, layers, 4, cutoff=0)
             raise BadInput(f"{option}: no layer matches {pattern!r}. The nearest names are {', '.join(near)}.")
         selected |= found
     return frozenset(selected)
+
+
+def _without_range(pattern: str) -> list[str]:
+    match = re.fullmatch(r"(.*\.)\[([0-9]{1,3})-([0-9]{1,3})\](\..*|)", pattern)
+    return [f"{match[1]}{index}{match[4]}" for index in range(int(match[2]), int(match[3]) + 1)] if match else [pattern]

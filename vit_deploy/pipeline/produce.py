@@ -1,7 +1,8 @@
 """The steps from a loaded checkpoint to published artefacts, which `export` and `tune` share."""
 
 import gc
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -20,7 +21,8 @@ from vit_deploy.graph.simplify import simplify
 from vit_deploy.graph.storage import Arrays, Scratch
 from vit_deploy.graph.trace import layer_of, trace
 from vit_deploy.graph.work import layer_work, linear_work, stock_work
-from vit_deploy.manifest import Checksum, Manifest, Quantization, write_manifest
+from vit_deploy.manifest import Checksum, Manifest, Quantization, oldest_format, write_manifest
+from vit_deploy.measure.labels import read_labels
 from vit_deploy.measure.parity import measure_fp16_parity, measure_parity
 from vit_deploy.metrics import DEFAULT_MIN_COSINE, MERGED_MIN_COSINE, Parity, allowed_relative_error
 from vit_deploy.pipeline.build import stage_plan
@@ -32,6 +34,7 @@ from vit_deploy.quantize.search import meet_budget, quantized_share
 from vit_deploy.reference.checkpoint import Checkpoint, torch_device
 from vit_deploy.runtime import selfcheck
 from vit_deploy.runtime.loading import open_model
+from vit_deploy.runtime.model import Model
 from vit_deploy.spec import PLAN_TARGETS, BatchProfile, Outputs, Precision, Target, TensorSpec
 
 _MAX_TOLERANCE = 0.7  # an unrelated answer has a relative error of about 1.4
@@ -57,6 +60,7 @@ class Job:
     keep_fp32: tuple[str, ...] = ()
     capabilities: tuple[str, ...] = ()
     may_keep_more_float: bool = True
+    classes: Mapping[Path, int] = field(default_factory=dict)  # of the labelled images
 
     @property
     def is_quantized(self) -> bool:
@@ -65,6 +69,17 @@ class Job:
     @property
     def uses_fp16(self) -> bool:
         return self.precision == "fp16" or (self.is_quantized and self.target != "cpu")
+
+    def with_labels(self, labels: Path, images: ImageSet) -> "Job":
+        names = self.checkpoint.labels if "logits" in self.outputs.names else ()
+        return replace(self, classes=dict(zip(images.paths, read_labels(labels, images.paths, names), strict=True)))
+
+    def parity(self, model: Model, judge: Judge) -> Parity:
+        paths = judge.images.paths
+        classes = [self.classes[path] for path in paths] if self.classes.keys() >= set(paths) else None
+        if self.classes and not classes:
+            progress.note("Top-1 accuracy was not measured: every labelled image set the scales.")
+        return _passing(self, measure_parity(model, judge, self.min_cosine, classes))
 
     def network(self) -> Network:
         return Network(self.checkpoint, self.input, self.outputs, self.schedule)
@@ -139,10 +154,12 @@ def write_graph(
     shapes = {value.name: tuple(value.shape or ())[1:] for value in graph.graph.outputs}
     copies = quantization.neuron_copies if quantization else None
     return graph, Manifest(
+        format_version=oldest_format(network.arch),
         written_by=__version__,
         checksum=Checksum.of(path),
         external_data={file.name: Checksum.of(file) for file in external},
         source=job.checkpoint.source,
+        source_check=job.checkpoint.source_check,
         architecture=network.arch,
         preprocessing=job.checkpoint.preprocessing,
         input=job.input,
@@ -208,7 +225,7 @@ def _prove_graph(job: Job, graph: ir.Model, manifest: Manifest, judge: Judge, sc
     photos = judge if judge.images == ImageSet.of(None) else job.judge(ImageSet.of(None))
     pixels = photos.pixels(range(len(photos)))
     with open_model(path, manifest, backend="cuda" if job.target == "cuda" else "cpu") as model:
-        parity = [_passing(job, measure_parity(model, judge, job.min_cosine))]
+        parity = [job.parity(model, judge)]
         answers = [model.run(photos.model_input(pixels))]
     if job.uses_fp16 and model.backend == "cpu":
         run = in_true_fp16(graph, scratch)
@@ -224,7 +241,7 @@ def _build_and_prove_plan(job: Job, manifest: Manifest, judge: Judge, onnx: Path
     if gpu is None:
         return manifest
     with open_model(plan, manifest, device=gpu.index) as model:
-        return replace(manifest, parity=(*manifest.parity, _passing(job, measure_parity(model, judge, job.min_cosine))))
+        return replace(manifest, parity=(*manifest.parity, job.parity(model, judge)))
 
 
 def _tolerance(job: Job, answers: list[Arrays], expected: Arrays) -> float:

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
@@ -10,9 +11,10 @@ from typing import Any
 from vit_deploy import progress
 from vit_deploy.engine.builder import batch_profile, check_target
 from vit_deploy.engine.gpus import gpu_for
-from vit_deploy.errors import VitDeployError, naming_lack_of_memory
+from vit_deploy.errors import BadInput, VitDeployError, naming_lack_of_memory
 from vit_deploy.files import StrPath, staging, write_atomically
 from vit_deploy.measure.candidates import Candidate
+from vit_deploy.measure.labels import labelled_folder
 from vit_deploy.measure.report import tune_page
 from vit_deploy.metrics import MERGED_MIN_COSINE
 from vit_deploy.pipeline import options
@@ -39,13 +41,15 @@ class Tuned:
 @progress.collecting()
 def tune(
     model: Any,
-    images: StrPath,
+    images: StrPath | None = None,
     *,
+    labels: StrPath | None = None,
     min_cosine: float = MERGED_MIN_COSINE,
     batch: int = 1,
     out: StrPath = "vit",
     target: str = "auto",
-    weights: StrPath | None = None,
+    weights: options.Weights = None,
+    head_input: str | None = None,
     class_names: StrPath | None = None,
     size: options.Listed = None,
 ) -> Tuned:
@@ -53,6 +57,10 @@ def tune(
     start = perf_counter()
     budget, chosen_size = options.budget(min_cosine, "fp16", True), options.image_size(size)
     profile = batch_profile(None, batch)
+    table = None if labels is None else Path(labels)
+    searched = labelled_folder(table, None if images is None else Path(images))
+    if searched is None:
+        raise BadInput("tune needs images like those that the model will see. Add --images DIR.")
     chosen_target = choose_target(target)
     options.require_export_extra()
     timed = chosen_target not in PLAN_TARGETS or gpu_for(chosen_target) is not None
@@ -64,12 +72,15 @@ def tune(
     from vit_deploy.quantize.images import check_count, hold_out, usable_images
     from vit_deploy.reference.loading import load_checkpoint
 
-    found = check_count(ImageSet.of(Path(images)), MIN_IMAGES)
+    found = check_count(ImageSet.of(searched), MIN_IMAGES)
+    apart = ImageSet.of(table) if table and table.is_dir() and not table.samefile(searched) else None
     destination = options.graph_path(out)
     report = destination.with_suffix(".html")
     with staging(report) as folder:
         with progress.task("Loading the checkpoint"):
-            checkpoint = load_checkpoint(model, weights=weights, class_names=class_names, size=chosen_size)
+            checkpoint = load_checkpoint(
+                model, weights=weights, class_names=class_names, size=chosen_size, head_input=head_input
+            )
         arch = checkpoint.model.arch
         job = Job(
             checkpoint=checkpoint,
@@ -80,6 +91,8 @@ def tune(
             min_cosine=budget,
             batch=profile,
         )
+        if table:
+            job = job.with_labels(table, apart or found)
         contest = Contest(
             job, hold_out(usable_images(found, checkpoint.preprocessing, MIN_IMAGES)), folder, timed=timed
         )
@@ -87,17 +100,18 @@ def tune(
             contest.enter(precision)
         if timed:
             contest.time()
-        choice, artefacts = contest.confirm(destination)
+        choice, artefacts = contest.confirm(destination, apart)
 
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else "MODEL"
     flags = {
         "--model": name,
-        "--weights": weights,
+        "--weights": "WEIGHTS" if isinstance(weights, Mapping) else weights,
+        "--head-input": head_input,
         "--class-names": class_names,
         "--size": chosen_size and "{}x{}".format(*chosen_size),
         "--target": chosen_target,
         "--precision": choice.precision,
-        "--calibration" if artefacts.manifest.quantization else "--images": images,
+        "--calibration" if artefacts.manifest.quantization else "--images": searched,
         "--keep-float": ",".join(choice.keep_float),
         "--merge-tokens": ",".join(map(str, _unambiguous(choice.merge_schedule))),
         "--min-cosine": budget,

@@ -10,11 +10,11 @@ from vit_deploy.engine.plans import graph_beside
 from vit_deploy.errors import BadInput, CheckFailed, MachineLacks, naming_lack_of_memory
 from vit_deploy.files import StrPath
 from vit_deploy.images import find_images
-from vit_deploy.manifest import Manifest, read_manifest
-from vit_deploy.measure.labels import read_labels
+from vit_deploy.manifest import Manifest, SourceCheck, read_manifest
+from vit_deploy.measure.labels import labelled_folder, read_labels
 from vit_deploy.metrics import FEW_CLASSES, BlockDrift, Parity
 from vit_deploy.photos import BUILT_IN
-from vit_deploy.pipeline.options import load_reference
+from vit_deploy.pipeline.options import Weights, load_reference
 from vit_deploy.runtime import selfcheck
 from vit_deploy.runtime.loading import open_model
 from vit_deploy.runtime.model import Model
@@ -36,6 +36,7 @@ class Verified:
     self_check_error: float | None  # the worst relative error; None if the self-check failed
     parity: tuple[Parity, ...] = ()
     parity_not_measured: str | None = None  # why `parity` is empty
+    source_check: SourceCheck | None = None
     blocks: tuple[BlockDrift, ...] = ()
 
     def __bool__(self) -> bool:
@@ -50,35 +51,26 @@ def verify(
     labels: StrPath | None = None,
     per_block: bool = False,
     model: Any = None,
-    weights: StrPath | None = None,
+    weights: Weights = None,
     backend: str | None = None,
     device: int = 0,
 ) -> Verified:
     """Check `engine` against the budget that it was exported with. A miss is reported in the result, not raised."""
     path = Path(engine)
     manifest = read_manifest(path)
-    folder = None if images is None else Path(images)
-    classes = _read_classes(manifest, folder, labels)
+    table = None if labels is None else Path(labels)
+    folder = labelled_folder(table, None if images is None else Path(images))
+    paths = [] if folder is None else find_images([folder])
+    classes = None if table is None else read_labels(table, paths, manifest.labels)
     with open_model(path, manifest, backend=backend, device=device) as opened:
         result = _self_checked(path, opened)
         try:
             checkpoint = load_reference(manifest, model, weights)
         except MachineLacks as error:
-            if per_block or any(option is not None for option in (images, model, weights)):
+            if per_block or any(option is not None for option in (folder, model, weights)):
                 raise
             return replace(result, parity_not_measured=str(error))
         return _compared(result, opened, manifest, checkpoint, folder, classes, per_block)
-
-
-def _read_classes(manifest: Manifest, folder: Path | None, labels: StrPath | None) -> list[int] | None:
-    paths = [] if folder is None else find_images([folder])
-    if labels is None:
-        return None
-    if not paths:
-        raise BadInput("--labels needs the images that it labels. Add --images DIR.")
-    if "logits" not in manifest.outputs.names:
-        raise BadInput("--labels measures top-1 accuracy, and this artefact has no logits.")
-    return read_labels(Path(labels), paths, manifest.labels)
 
 
 def _self_checked(path: Path, model: Model) -> Verified:
@@ -117,6 +109,9 @@ def _compared(
     judge = Judge(checkpoint, manifest.input, outputs, ImageSet.of(folder))
     budget = manifest.min_cosine if folder else _budget_for_the_photographs(manifest)
     parity, failures = [], list(result.failures)
+    if (check := checkpoint.source_check) and check.mismatch:
+        failures.append(f"The model that was exported {check}. Export it again")
+    result = replace(result, source_check=check)
     blocks: tuple[BlockDrift, ...] = ()
     try:
         parity.append(measure_parity(model, judge, budget, classes))

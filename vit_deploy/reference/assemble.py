@@ -3,6 +3,7 @@
 import hashlib
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 
 from vit_deploy import progress
 from vit_deploy.errors import BadInput
+from vit_deploy.reference import lacks
 from vit_deploy.reference.description import Description, Resampling
 from vit_deploy.reference.unwrap import Tensors, locate_part, some
 from vit_deploy.reference.vit import ViT
@@ -17,23 +19,36 @@ from vit_deploy.spec import Architecture
 
 MAX_TOKENS = 16_384
 _MAX_DEPTH = 256
+_OTHER_CONFIG = "Name a --model whose config fits the weights, or change its settings in a preset file."
 _FRESH_DEVIATION = 0.02  # of a new head, in transformers and timm
 
 
-def assemble(description: Description, tensors: Tensors, size: tuple[int, int]) -> tuple[ViT, str]:
-    """The model at `size`, which takes the tensors over, and the hash of its weights."""
+class Assembled(NamedTuple):
+    model: ViT
+    weight_hash: str
+    stored_size: tuple[int, int]  # that the stored positions are for
+
+
+def assemble(description: Description, tensors: Tensors, size: tuple[int, int]) -> Assembled:
+    """The model at `size`, which takes the tensors over."""
     state = tensors.values
     arch = _as_stored(description, state, size)
     _split_attention_pool(state)
     for name, shape in (shapes := _expected_shapes(description, arch)).items():
-        if name.endswith(".bias") and name.removesuffix(".bias").endswith(description.no_bias):
-            state.setdefault(name, torch.zeros(shape))
+        has_none = name.endswith(".bias") and name.removesuffix(".bias").endswith(description.no_bias)
+        if has_none and state.setdefault(name, torch.zeros(shape)).any():
+            raise BadInput(
+                f"The weights hold {tensors.keys[name]}, and the config says that this layer has no bias.\n"
+                f"Its library would leave it out. {_OTHER_CONFIG}"
+            )
     _check_tensors(description, tensors, shapes)
     state = {name: state.pop(name).view(shape) for name, shape in shapes.items()}
 
     if arch.classes and _is_untrained(state):
         progress.note("The checkpoint's head is untrained, so it is left out: there are no logits.")
-        state = {name: tensor for name, tensor in state.items() if not name.startswith(("head.", "head_dist."))}
+        state = {
+            name: tensor for name, tensor in state.items() if not name.startswith(("head.", "head_dist.", "pooler."))
+        }
         arch = replace(arch, classes=None)
     if "head_dist.weight" in state:  # the mean of two heads is one head on both tokens
         state["head.weight"] = torch.cat([state["head.weight"], state.pop("head_dist.weight")], dim=1) / 2
@@ -45,7 +60,7 @@ def assemble(description: Description, tensors: Tensors, size: tuple[int, int]) 
     state["pos_embed"] = _resize_positions(state["pos_embed"], arch.grid, resized.grid, description.resampling)
     model = _empty(resized)
     model.load_state_dict(state, assign=True)
-    return model.eval().requires_grad_(False), weight_hash
+    return Assembled(model.eval().requires_grad_(False), weight_hash, arch.image_size)
 
 
 def check_size(arch: Architecture, size: tuple[int, int]) -> None:
@@ -109,10 +124,11 @@ def _expected_shapes(description: Description, arch: Architecture) -> dict[str, 
 
 def _check_tensors(description: Description, tensors: Tensors, shapes: dict[str, tuple[int, ...]]) -> None:
     state = tensors.values
-    cure = "Give --model the model that they were trained from, or a preset file with the settings that differ."
     unknown = [name for name in state if name not in shapes and locate_part(name)[0] not in shapes]
     unknown_keys = some(tensors.keys.get(name, name) for name in unknown)
-    if missing := [name for name in shapes if name not in state]:
+    missing = [name for name in shapes if name not in state]
+    cure = _cure(missing, unknown)
+    if missing:
         names = some(_as_the_source_names(gap, description) for name in missing for gap in _absent_parts(name, state))
         also = f" They also hold tensors that the model has no place for: {unknown_keys}." if unknown else ""
         raise BadInput(f"The weights leave parameters unfilled: {names}.{also}\n{cure}")
@@ -127,6 +143,18 @@ def _check_tensors(description: Description, tensors: Tensors, shapes: dict[str,
             if name == "pos_embed" and found[-1:] == shape[-1:]:
                 cure = "If the weights were trained at another image size, give that size with --size."
             raise BadInput(f"{tensors.keys.get(name, name)} has shape {found} where the model needs {shape}.\n{cure}")
+
+
+def _cure(missing: list[str], unknown: list[str]) -> str:
+    if lack := lacks.by_tensors(unknown):
+        return f"They are of a model with {lack}. Unless another --model has that, it is not supported."
+    if any(name.startswith("pooler.") for name in missing):
+        return "These weights have no pooler. Use another --head-input."
+    if unknown and not any(name.startswith(("blocks.", "norm", "patch_embed.", "attn_pool.")) for name in unknown):
+        return "A head must be one linear layer. To export the embedding, save the model without those layers."
+    if missing and all(name.startswith("head.") for name in missing):
+        return "The config of --model promises a head. Save the weights with theirs, or name a model that has none."
+    return _OTHER_CONFIG
 
 
 def _absent_parts(whole: str, state: dict[str, Tensor]) -> list[str]:

@@ -11,6 +11,7 @@ from vit_deploy import progress
 from vit_deploy.cpus import available_cpus
 from vit_deploy.driver import driver_cuda
 from vit_deploy.errors import install_command
+from vit_deploy.manifest import SourceCheck
 from vit_deploy.reference.vit import ViT
 from vit_deploy.spec import Preprocessing, Source
 
@@ -21,6 +22,7 @@ class Checkpoint:
     preprocessing: Preprocessing
     labels: tuple[str, ...]  # one per class; empty without a head
     source: Source
+    source_check: SourceCheck | None = None
 
     @cached_property
     def accelerated(self) -> ViT:

@@ -57,15 +57,19 @@ class Description:
     prefix: tuple[tuple[str, int], ...] = (("cls_token", 1),)
     prefix_positions: int = 1
     resampling: Resampling = Resampling()
+    defines_head: bool = True  # whether the config says what a head reads
     required: tuple[str, ...] = ()  # of `head.weight` and `projection.weight`, those that the config promises
     may_project: bool = False
     no_bias: tuple[str, ...] = ()  # ends of the names of layers that have none
     labels: tuple[str, ...] = ()
+    imagenet: bool = False  # timm's tag says that it was trained on ImageNet, whose names its configs leave out
+    pooler: str | None = None  # the activation of a dense pooler, where the family has one
 
 
-def unsupported(what: str) -> BadInput:
+def unsupported(what: str, lack: str | None = None) -> BadInput:
+    why = f" It has {lack}, which our ViT does not implement." if lack else ""
     return BadInput(
-        f"{what} is not supported, and is never approximated.\n"
+        f"{what} is not supported, and is never approximated.{why}\n"
         "Supported: ViT, DeiT, DINOv2, CLIP and SigLIP from transformers, and plain ViTs from timm and torchvision."
     )
 

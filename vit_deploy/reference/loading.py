@@ -1,63 +1,105 @@
 """From what the user names to a `Checkpoint`."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import torch
 
-from vit_deploy import progress
-from vit_deploy.errors import BadInput, MachineLacks
+from vit_deploy import imagenet, progress
+from vit_deploy.errors import BadInput, CheckFailed, MachineLacks
 from vit_deploy.files import StrPath, printable
-from vit_deploy.manifest import Manifest
-from vit_deploy.reference import lora, origins
+from vit_deploy.manifest import Manifest, SourceCheck
+from vit_deploy.reference import heads, origins, runs
 from vit_deploy.reference.assemble import assemble, check_size
 from vit_deploy.reference.checkpoint import Checkpoint, limit_threads
 from vit_deploy.reference.class_names import read_class_names
-from vit_deploy.reference.description import Layout, pair
+from vit_deploy.reference.description import pair
+from vit_deploy.reference.libraries.model import Weights
+from vit_deploy.reference.loaded import from_loaded
 from vit_deploy.reference.origins import Origin, Size
-from vit_deploy.reference.repository import Folder, NotFound, Repository
-from vit_deploy.reference.unwrap import Tensors, choose_model, find_roots, read_tensors, some
+from vit_deploy.reference.reading import OwnWeights, folder_of, read
+from vit_deploy.reference.repository import Config, Folder, NotFound
+from vit_deploy.reference.source_check import check_source
+from vit_deploy.reference.unwrap import some
 from vit_deploy.reference.vit import ViT
-from vit_deploy.reference.weights import Stored, has_usual_name, read_file, read_repository
-from vit_deploy.spec import Source
+from vit_deploy.reference.weights import has_usual_name
+from vit_deploy.spec import HEAD_INPUTS, Source
+
+GivenWeights = StrPath | Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
 class _Request:
     origin: Origin
-    weights: Path | None
+    weights: OwnWeights
     class_names: StrPath | Sequence[str] | None = None
     size: Size | None = None
+    head_input: str | None = None
+    preprocessor_changes: Config = field(default_factory=dict)
+
+    @property
+    def has_bare_weights(self) -> bool:
+        """The user's own, with no config saved beside them."""
+        return self.weights is not None and not self.origin.own_config
 
 
 def load_checkpoint(
     model: StrPath | torch.nn.Module,
     *,
-    weights: StrPath | None = None,
+    weights: GivenWeights = None,
     class_names: StrPath | Sequence[str] | None = None,
     size: Size | None = None,
+    head_input: str | None = None,
 ) -> Checkpoint:
-    """`model` is a preset, a preset file, a folder, a Hub id, a torchvision name, or a loaded model, left unchanged."""
+    """`model` is a preset, a preset file, a folder, a Hub id, a torchvision name, or a loaded model, left unchanged.
+
+    Raises if the model's own library runs it differently.
+    """
     request = _resolve(model, weights)
+    request = replace(request, head_input=request.head_input if head_input is None else head_input)
+    if request.head_input not in (None, *HEAD_INPUTS):
+        raise BadInput(f"--head-input cannot be {request.head_input!r}. Choose from {', '.join(HEAD_INPUTS)}.")
     class_names = request.class_names if class_names is None else class_names
     names = None if class_names is None else read_class_names(class_names)
-    description = request.origin.description
     size = request.size if size is None else pair(size)
     if size is not None:
-        check_size(description.architecture, size)
+        check_size(request.origin.description.architecture, size)
     preprocessing = request.origin.preprocessing(size)
-    vit, source = _load(request, preprocessing.size)
-    return Checkpoint(vit, preprocessing, _labels(vit.arch.classes or 0, names, description.labels), source)
+    vit, source, for_library = _load(request, preprocessing.size)
+    checkpoint = Checkpoint(vit, preprocessing, _labels(vit.arch.classes or 0, names, request), source)
+    checked = _checked(checkpoint, request, for_library, compare_names=names is None)
+    if checked.mismatch:
+        cure = (
+            "A layer, hook or setting that was changed after loading cannot be exported. Undo that change."
+            if isinstance(model, torch.nn.Module)
+            else "A setting of its configs is read differently here. Please report it, with those files."
+        )
+        raise CheckFailed(f"Our reading of this model {checked}. Nothing was exported.\n{cure}")
+    if checked.not_checked:
+        progress.note(f"The model was {checked}.")
+    return replace(checkpoint, source_check=checked)
 
 
 def reload_checkpoint(
-    manifest: Manifest, *, model: StrPath | torch.nn.Module | None = None, weights: StrPath | None = None
+    manifest: Manifest,
+    *,
+    model: StrPath | torch.nn.Module | None = None,
+    weights: GivenWeights = None,
+    check: bool = True,
 ) -> Checkpoint:
-    """The model that an artefact was exported from. `model` and `weights` say where it is, if it has moved."""
+    """The model that an artefact was exported from. `model` and `weights` say where it is, if it has moved.
+
+    With `check`, its `source_check` says whether its own library agrees with the manifest's reading of it.
+    """
     recorded = manifest.source
     cure = "Say where it is with --model, and --weights if it had its own."
+    if weights is None and recorded.weights_in_memory:
+        raise MachineLacks("This artefact was exported from weights in memory.\nGive them with --weights.")
     if weights is None and recorded.weights_file:
         if Path(recorded.weights_file).exists():
             weights = recorded.weights_file
@@ -75,7 +117,10 @@ def reload_checkpoint(
         except NotFound as error:
             raise MachineLacks(f"The original model, {recorded.model}, is not to be had here.\n{cure}") from error
 
-    vit, source = _load(request, manifest.preprocessing.size)
+    request = replace(request, head_input=recorded.head_input)
+    vit, source, for_library = _load(
+        request, manifest.preprocessing.size, find_head=bool(manifest.architecture.classes)
+    )
     if source.weight_hash != recorded.weight_hash:
         raise BadInput(
             f"These are not the weights that the artefact was exported from: their hash is {source.weight_hash[:12]}, "
@@ -85,105 +130,95 @@ def reload_checkpoint(
         now, then = getattr(vit.arch, setting), getattr(manifest.architecture, setting)
         if now != then:
             raise BadInput(f"The model's config has changed since the export: {setting} is {now}, and was {then}.")
-    return Checkpoint(vit, manifest.preprocessing, manifest.labels, source)
+    vit.arch = replace(vit.arch, scoring=manifest.architecture.scoring)
+    checkpoint = Checkpoint(vit, manifest.preprocessing, manifest.labels, source)
+    if not check:
+        return checkpoint
+    names = bool(manifest.source_check and "class names" in manifest.source_check.compared)
+    checked = _checked(checkpoint, request, for_library, compare_names=names)
+    if checked.mismatch and "pixels" not in checked.compared and recorded.preprocessor_changes is None:
+        checked = SourceCheck(
+            not_checked=f"it {checked}. That is a fault unless a preset file changed its preprocessing, which the "
+            "release that exported it did not record. Export it again to know"
+        )
+    return replace(checkpoint, source_check=checked)
 
 
-def _resolve(model: StrPath | torch.nn.Module, weights: StrPath | None, recorded: Source | None = None) -> _Request:
+def _resolve(model: StrPath | torch.nn.Module, weights: GivenWeights, recorded: Source | None = None) -> _Request:
     if isinstance(model, torch.nn.Module):
-        return _Request(origins.from_loaded(model), _existing(weights))
+        return _Request(from_loaded(model), _existing(weights))
     if not isinstance(model, str | os.PathLike):
-        raise BadInput(f"The model must be a name, a path or a loaded model, not a {type(model).__name__}.")
+        hint = " Pass a state dict as weights, with the model that it fits." * isinstance(model, Mapping)
+        raise BadInput(f"The model must be a name, a path or a loaded model, not a {type(model).__name__}.{hint}")
     preset, preset_file = origins.as_preset(model)
-    path = _existing(preset.weights if weights is None else weights)
-    own = _folder_of(path) if path and (path.is_dir() or has_usual_name(path)) else None
+    if recorded and recorded.preprocessor_changes and not preset.preprocessor:
+        preset = msgspec.structs.replace(preset, preprocessor=recorded.preprocessor_changes)
+    own = _existing(preset.weights if weights is None else weights)
+    with_configs = folder_of(own) if isinstance(own, Path) and (own.is_dir() or has_usual_name(own)) else None
     is_recorded = recorded is not None and recorded.model in (preset.source, str(preset_file))
-    origin = origins.from_preset(preset, recorded.revision if recorded and is_recorded else None, own)
+    origin = origins.from_preset(preset, recorded.revision if recorded and is_recorded else None, with_configs)
+    if isinstance(own, Path):
+        named = origin.repository.path if isinstance(origin.repository, Folder) else None
+        runs.note_configs_beside(own, taken=with_configs is not None, model_folder=named)
     if preset.config:  # only the file can make this model again
         origin = replace(origin, name=str(preset_file))
-    return _Request(origin, path, preset.class_names, preset.image_size)
+    return _Request(origin, own, preset.class_names, preset.image_size, preset.head_input, preset.preprocessor)
 
 
-def _existing(weights: StrPath | None) -> Path | None:
-    if weights is None:
-        return None
+def _existing(weights: GivenWeights) -> OwnWeights:
+    if weights is None or isinstance(weights, Mapping):
+        return weights
+    if not isinstance(weights, str | os.PathLike):
+        raise BadInput(f"The weights must be a path or a state dict, not a {type(weights).__name__}.")
     path = Path(weights).expanduser()
     if not path.exists():
         raise BadInput(f"There is no weights file or folder {path}.")
-    return Path(os.path.normpath(path.absolute()))  # links stay: a file in the Hub's cache is one, beside its configs
+    # Links stay: a file in the Hub's cache is one, beside its configs.
+    return runs.checkpoint_in(Path(os.path.normpath(path.absolute())))
 
 
-def _folder_of(weights: Path) -> Folder:
-    return Folder(weights if weights.is_dir() else weights.parent)
-
-
-def _load(request: _Request, size: Size) -> tuple[ViT, Source]:
+def _load(request: _Request, size: Size, *, find_head: bool = True) -> tuple[ViT, Source, Weights | str]:
+    """The last is what the model's library is to open, or why none can."""
     limit_threads()
-    origin = request.origin
-    check_size(origin.description.architecture, size)
+    origin, head_input = request.origin, request.head_input
+    usual = heads.with_pooler(origin.description, head_input)
+    check_size(usual.architecture, size)
     with progress.task("Loading the weights"):
-        vit, weight_hash = assemble(origin.description, _read(origin, request.weights), size)
-    return vit, Source(
+        reading = read(origin, usual, request.weights, head_input, find_head=find_head)
+        is_loaded = origin.name is None and request.weights is None  # then its head runs, whatever it is called
+        defined = usual.defines_head and (is_loaded or not (request.has_bare_weights or reading.own_head))
+        projected = "projection.weight" in reading.tensors.values
+        description = heads.settle_head(usual, reading.tensors, head_input, defined=defined, own=reading.own_head)
+        vit, weight_hash, stored_size = assemble(description, reading.tensors, size)
+    source = Source(
         model=origin.name and printable(origin.name),
-        family=origin.description.family,
+        family=description.family,
         revision=origin.revision,
-        weights_file=printable(str(request.weights)) if request.weights else None,
+        weights_file=printable(str(request.weights)) if isinstance(request.weights, Path) else None,
+        weights_in_memory=isinstance(request.weights, Mapping),
+        head_input=head_input,
+        preprocessor_changes=request.preprocessor_changes,
         weight_hash=weight_hash,
     )
+    as_the_library_has_it = description.architecture == usual.architecture and not (reading.own_head or projected)
+    for_library = Weights(
+        arch=vit.arch,
+        stored_size=stored_size,
+        tensors=None if is_loaded else reading.unwrapped,
+        adapter=reading.adapter,
+        library_head=defined or as_the_library_has_it,
+    )
+    return vit, source, reading.no_library or for_library
 
 
-def _read(origin: Origin, weights: Path | None) -> Tensors:
-    layout = origin.description.layout
-    beside = _folder_of(weights) if weights else origin.adapter
-    if weights and weights.is_file():
-        stored = read_file(weights)
-    else:
-        _refuse_model_with_adapter(beside or origin.repository)
-        stored = read_repository(beside) if beside else origin.stored()
-    adapter_config = beside.find(lora.CONFIG_NAME) if beside else None
-    whole = bool(find_roots(stored, layout))
-    if not any(map(lora.is_adapter_key, stored)) and (whole or adapter_config is None):
-        chosen = choose_model(stored, layout)
-        if weights and weights.is_file() and not has_usual_name(weights):
-            _refuse_pooler_with_head(chosen, layout)
-        return read_tensors(chosen, layout)
-
-    if adapter_config is None:
-        raise BadInput(
-            f"The weights hold a LoRA adapter, but no {lora.CONFIG_NAME} beside them gives its scale.\n"
-            "Put that file there, or merge the adapter with PEFT's merge_and_unload() and save the result."
-        )
-    adapter = lora.read_adapter(adapter_config)
-    if whole:
-        base, changes = lora.separate(choose_model(stored, layout))
-    else:
-        bases = (adapter.base_model_name_or_path or "", origin.name or "")
-        if origin.adapter is None and all(map(origins.is_hub_id, bases)) and bases[0].lower() != bases[1].lower():
-            raise BadInput(f"The adapter was trained on {bases[0]}, not {bases[1]}.\nUse --model {bases[0]}.")
-        base, changes = choose_model(origin.stored(), layout), stored
-    tensors = read_tensors(base, layout)
-    lora.merge(tensors, changes, adapter, layout)
-    return tensors
+def _checked(checkpoint: Checkpoint, request: _Request, weights: Weights | str, *, compare_names: bool) -> SourceCheck:
+    if isinstance(weights, str):
+        return SourceCheck(not_checked=weights)
+    origin = request.origin
+    return check_source(checkpoint, origin.library, weights, origin.preprocessing, compare_names=compare_names)
 
 
-def _refuse_model_with_adapter(place: Repository | None) -> None:
-    if place and origins.holds_model_and_adapter(place):
-        raise BadInput(
-            f"{place.name} holds a whole model and a LoRA adapter, which may or may not be merged into it already.\n"
-            "Give --weights the model's file to take it as it is, or the adapter's file to merge that into --model."
-        )
-
-
-def _refuse_pooler_with_head(stored: Stored, layout: Layout) -> None:
-    """transformers' classifiers have no pooler, so these weights are of a user's own class."""
-    poolers = [key for key in stored if key.removeprefix(layout.trunk).startswith("pooler.")]
-    if poolers and any(layout.rename(key) == "head.weight" for key in stored):
-        raise BadInput(
-            f"The weights hold a head and a pooler ({some(poolers)}), and do not say whether the head reads it.\n"
-            "If it reads the class token, save them without the pooler. A head on the pooler is not supported."
-        )
-
-
-def _labels(classes: int, given: tuple[str, ...] | None, configured: tuple[str, ...]) -> tuple[str, ...]:
+def _labels(classes: int, given: tuple[str, ...] | None, request: _Request) -> tuple[str, ...]:
     if given is not None:
         if not classes:
             raise BadInput("Class names were given, but the model has no classification head.")
@@ -192,10 +227,24 @@ def _labels(classes: int, given: tuple[str, ...] | None, configured: tuple[str, 
                 f"The head has {classes} classes, but {len(given)} names were given: {some(map(repr, given))}."
             )
         return given
-    if len(configured) == classes:
-        return configured
-    if classes:
+    description = request.origin.description
+    if classes and len(description.labels) == classes:
+        if request.has_bare_weights:
+            progress.note(
+                f"Assuming that the head's classes are those of --model: {some(description.labels, 3)}. "
+                "If not, pass --class-names."
+            )
+        return description.labels
+    if description.imagenet and (known := imagenet.classes(classes)):
         progress.note(
-            f"The head's {classes} classes have no names, so they are numbered. Name them with --class-names."
+            f"Assuming that the head's {classes:,} classes are ImageNet's, as timm's tag says. "
+            "If not, pass --class-names."
+        )
+        return tuple(known.values())
+    if classes:
+        with_timm = " For ImageNet's names, install timm." * (description.imagenet and not find_spec("timm"))
+        progress.note(
+            f"The head's {classes} classes have no names, so they are numbered. "
+            f"Name them with --class-names.{with_timm}"
         )
     return tuple(map(str, range(classes)))

@@ -21,7 +21,7 @@ CONFIG_NAME = "adapter_config.json"
 _FACTOR = re.compile(
     r"(?P<layer>.+)\.lora_(?P<role>A|B|magnitude_vector)(\.(?!weight$|bias$)\w+)?(?P<end>\.weight|\.bias)?"
 )
-_RETRAINED = re.compile(r"\.modules_to_save\.\w+(?=\.)")
+_RETRAINED = re.compile(r"\.modules_to_save(\.(?!\d+\.)\w+(?=\.))?")
 _STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 _VARIANT = re.compile(
     r"(?!eva_).*_config|use_(?!rslora|dora).*|layer_replication|target_parameters|fan_in_fan_out|alora.*"
@@ -71,7 +71,7 @@ def merge(tensors: Tensors, stored: Stored, adapter: Adapter, layout: Layout) ->
     factors: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for stored_key, read in stored.items():
         key = _RETRAINED.sub("", without_wrappers(stored_key)).removeprefix("base_model.model.")
-        if layout.rename(key) is None:
+        if layout.rename(key) is None or ".original_module." in key:  # bias="all" saves the replaced layer's too
             continue
         if match := _FACTOR.fullmatch(key):
             role = "bias" if match["end"] == ".bias" else match["role"]

@@ -1,24 +1,24 @@
-"""Where a model comes from: a preset, a folder, the Hub, torchvision or a Python object. Only configs are read here."""
+"""Where a model comes from: a preset, a folder, the Hub or torchvision. Only configs are read here."""
 
-import copy
 import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from difflib import get_close_matches
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from vit_deploy import progress
 from vit_deploy.errors import BadInput, MachineLacks
 from vit_deploy.files import StrPath
-from vit_deploy.reference import families, lora, preprocessing, weights
-from vit_deploy.reference.description import Description, unsupported
+from vit_deploy.reference import families, lora, preprocessing, runs, weights
+from vit_deploy.reference.description import Description
 from vit_deploy.reference.families import timm, timm_names, torchvision
+from vit_deploy.reference.libraries import timm as in_timm
+from vit_deploy.reference.libraries import torchvision as in_torchvision
+from vit_deploy.reference.libraries import transformers as in_transformers
+from vit_deploy.reference.libraries.model import Opener
 from vit_deploy.reference.presets import Preset, built_in_presets, read_preset
 from vit_deploy.reference.repository import Config, Folder, Hub, NotFound, Repository, read_config
 from vit_deploy.spec import Preprocessing
@@ -26,7 +26,7 @@ from vit_deploy.spec import Preprocessing
 Size = tuple[int, int]
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_PROCESSOR_NAMES = ("preprocessor_config.json", "processor_config.json")
+_PROCESSOR_NAME = "preprocessor_config.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +36,9 @@ class Origin:
     description: Description
     preprocessing: Callable[[Size | None], Preprocessing]  # at the source's own size, or at another
     stored: Callable[[], weights.Stored]
+    library: Opener
+    has_odd_file: Callable[[], bool] = bool  # the weights are under a name that their library would not look for
+    own_config: bool = False  # the config was saved with the user's weights
     repository: Repository | None = None  # what was named
     adapter: Repository | None = None  # when what was named is an adapter, and `stored` reads its base model
 
@@ -68,21 +71,34 @@ def from_preset(preset: Preset, revision: str | None, own: Repository | None) ->
     base, config = _find_model(named)
     family = families.describe(_changed(config, preset.config)).family
     places = [place for place in (own, named if named is not base else None) if place is not None]
-    config = _changed(next(filter(None, map(_saved_config, places)), config), preset.config)
+    saved = next(filter(None, map(_saved_config, places)), None)
+    config = _changed(saved or config, preset.config)
     description = families.describe(config)
     if description.family != family:
         raise BadInput(f"The weights are of a {description.family} model, but {base.name} is a {family} model.")
 
+    def folder() -> Path:
+        found = base.find("config.json")
+        assert found is not None
+        return found.parent
+
+    library: Opener
     if family == "timm":
         recipe = partial(preprocessing.from_timm, timm.pretrained_cfg(config) | preset.preprocessor)
+        library = partial(in_timm.open_saved, config, folder, preset.preprocessor)
     else:
-        recipe = partial(_from_processor, [*places, base], description, preset.preprocessor)
+        processor = cache(partial(find_processor, [*places, base]))
+        recipe = partial(from_processor, processor, base.name, description, preset.preprocessor)
+        library = partial(in_transformers.open_saved, config, folder, lambda: processor()[0], preset.preprocessor)
     return Origin(
         name=named.name,
         revision=named.revision,
         description=description,
         preprocessing=recipe,
         stored=partial(weights.read_repository, base),
+        library=library,
+        has_odd_file=lambda: not base.find(*weights.MODEL_NAMES),
+        own_config=saved is not None,
         repository=named,
         adapter=named if named is not base else None,
     )
@@ -91,7 +107,7 @@ def from_preset(preset: Preset, revision: str | None, own: Repository | None) ->
 def _find_model(named: Repository) -> tuple[Repository, Config]:
     """The repository with the model's weights, which for an adapter is another one, and its config."""
     base, found = named, named.find("config.json", lora.CONFIG_NAME)
-    if (adapter := _adapter_config(named)) and not named.find(*weights.MODEL_NAMES):
+    if (adapter := _if_known(named, lora.CONFIG_NAME)) and not named.find(*weights.MODEL_NAMES):
         found = adapter  # some trainers save the model's config beside the adapter
     if found and found.name == lora.CONFIG_NAME:
         base = _base_of(found)
@@ -104,27 +120,28 @@ def _find_model(named: Repository) -> tuple[Repository, Config]:
     return base, read_config(found)
 
 
-def _adapter_config(place: Repository) -> Path | None:
+def _if_known(place: Repository, name: str) -> Path | None:
     with suppress(MachineLacks, NotFound):  # offline, the Hub cannot say that a model has none
-        return place.find(lora.CONFIG_NAME)
+        return place.find(name)
     return None
 
 
 def holds_model_and_adapter(place: Repository) -> bool:
-    return bool(_adapter_config(place) and place.find(*weights.ADAPTER_NAMES) and place.find(*weights.MODEL_NAMES))
+    return bool(
+        _if_known(place, lora.CONFIG_NAME) and place.find(*weights.ADAPTER_NAMES) and place.find(*weights.MODEL_NAMES)
+    )
 
 
 def _saved_config(place: Repository) -> Config | None:
     """The config beside a user's weights, unless it is their training script's own."""
     path = place.find("config.json") if isinstance(place, Folder) else None
-    config = read_config(path) if path else {}
-    return config if config.keys() & {"model_type", "pretrained_cfg"} else None
+    return read_config(path) if path and runs.is_model_config(path) else None
 
 
 def open_repository(name: str, revision: str | None = None) -> Repository:
     path = Path(name).expanduser()
     if name and path.is_dir():
-        return Folder(path)
+        return Folder(runs.checkpoint_in(path))
     if path.is_file():
         cure = "Give --model the model that it was trained from, and this file as --weights."
         raise BadInput(f"{name} is a file, not a model.\n{cure if weights.is_weights_file(path) else _choices()}")
@@ -169,16 +186,29 @@ def _changed(config: Config, changes: Config) -> Config:
     return config | changes | nested
 
 
-def _from_processor(
-    places: list[Repository], description: Description, changes: Config, size: Size | None
+def find_processor(places: list[Repository]) -> tuple[Path | None, Config]:
+    """The first place's folder and config. As in transformers, one nested in processor_config.json wins."""
+    for place in places:
+        plain = place.find(_PROCESSOR_NAME)
+        nested = _if_known(place, "processor_config.json") if plain else place.find("processor_config.json")
+        if nested and isinstance(config := read_config(nested).get("image_processor"), dict):
+            return nested.parent, config
+        if plain:
+            return plain.parent, read_config(plain)
+    return None, {}
+
+
+def from_processor(
+    find: Callable[[], tuple[Path | None, Config]],
+    name: str,
+    description: Description,
+    changes: Config,
+    size: Size | None,
 ) -> Preprocessing:
-    path = next(filter(None, (place.find(*_PROCESSOR_NAMES) for place in places)), None)
-    config = read_config(path) if path else {}
-    if path and path.name == "processor_config.json":
-        config = config["image_processor"] if isinstance(config.get("image_processor"), dict) else {}
+    config = find()[1]
     if not config and not changes:
         raise BadInput(
-            f"{places[-1].name} has no {_PROCESSOR_NAMES[0]}, and preprocessing is never guessed.\n"
+            f"{name} has no {_PROCESSOR_NAME}, and preprocessing is never guessed.\n"
             "Save the image processor there, or give --model the model that was fine-tuned and --weights this folder."
         )
     recipe = preprocessing.from_transformers(config | changes, description.family, description.architecture.image_size)
@@ -198,54 +228,5 @@ def _from_torchvision(name: str, preset: Preset) -> Origin:
         raise BadInput(f"{name} names a torchvision architecture.\nGive its state dict with --weights.")
 
     description = torchvision.describe(full_name, preset.config)
-    return Origin(name=full_name, description=description, preprocessing=recipe, stored=no_weights)
-
-
-def from_loaded(module: torch.nn.Module) -> Origin:
-    model: Any = module
-    while type(model).__name__ in ("DataParallel", "DistributedDataParallel", "OptimizedModule", "AveragedModel"):
-        model = getattr(model, "_orig_mod", None) or model.module
-    if type(model).__module__.startswith("peft.") and hasattr(model, "merge_and_unload"):
-        model = copy.deepcopy(model).float().merge_and_unload()
-    model = getattr(model, "timm_model", model)  # transformers' wrapper
-    library = type(model).__module__.partition(".")[0]
-
-    recipe: Callable[[Size | None], Preprocessing]
-    if library == "timm":
-        description = timm.describe_loaded(model)
-        recipe = partial(_from_loaded_timm, getattr(model, "pretrained_cfg", None), description)
-    elif library == "transformers":
-        description = _describe_loaded_transformers(model)
-        recipe = partial(_from_loaded_transformers, model, description)
-    elif library == "torchvision":
-        raise BadInput(
-            "A torchvision model records no preprocessing.\nSave its state dict and export('vit_b_16', weights=...)."
-        )
-    else:
-        raise unsupported(f"{type(model).__name__}, which is not a class of transformers or timm itself,")
-    stored = partial(weights.in_memory, model.state_dict())
-    return Origin(name=None, description=description, preprocessing=recipe, stored=stored)
-
-
-def _from_loaded_timm(data: Config | None, description: Description, size: Size | None) -> Preprocessing:
-    if not data:
-        raise BadInput("This timm model has no pretrained_cfg to give its preprocessing.\nMake it with create_model.")
-    return preprocessing.from_timm(data, size or description.architecture.image_size)
-
-
-def _describe_loaded_transformers(model: Any) -> Description:
-    description = families.describe(model.config.to_dict() | {"architectures": [type(model).__name__]})
-    for name, module in model.named_modules():
-        if not type(module).__module__.startswith(("transformers.", "torch.nn.")):
-            raise unsupported(f"The layer {name}, a {type(module).__module__}.{type(module).__name__},")
-    return replace(description, required=())  # its head may have been taken off
-
-
-def _from_loaded_transformers(model: Any, description: Description, size: Size | None) -> Preprocessing:
-    name = str(model.config.name_or_path or model.name_or_path)
-    if not name or not (is_hub_id(name) or Path(name).is_dir()):
-        raise BadInput(
-            "This model does not say where its image processor is, and preprocessing is never guessed.\n"
-            "Set model.config.name_or_path to a Hugging Face id or a folder that has preprocessor_config.json."
-        )
-    return _from_processor([open_repository(name, getattr(model.config, "_commit_hash", None))], description, {}, size)
+    library = partial(in_torchvision.open_saved, full_name, preset.config, preset.preprocessor)
+    return Origin(name=full_name, description=description, preprocessing=recipe, stored=no_weights, library=library)

@@ -57,6 +57,8 @@ def from_transformers(config: Config, family: str, model_size: tuple[int, int]) 
         if config.get(key):
             raise unsupported(f"{key} = {config[key]} in the image processor's config")
     given = {key: value for key, value in config.items() if value is not None or key.startswith("do_")}
+    if stem == "Siglip" and config.get("do_center_crop"):  # without a crop only square images would fit the model
+        given.setdefault("default_to_square", False)
     processor = settings(_PROCESSORS[stem] | given, _Processor, "preprocessing config")
 
     resize_to, keep_aspect = _read_size(processor.size, processor.default_to_square)

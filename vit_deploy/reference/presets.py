@@ -20,6 +20,7 @@ class Preset(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     revision: str | None = None
     weights: str | None = None
     class_names: str | list[str] | None = None
+    head_input: str | None = None
     size: int | tuple[int, int] | None = None
     config: dict[str, Any] = {}  # replaces settings of the source's model config
     preprocessor: dict[str, Any] = {}  # replaces settings of the source's preprocessing config

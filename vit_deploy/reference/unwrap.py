@@ -1,5 +1,6 @@
 """From a checkpoint's own keys to one model's FP32 tensors under timm's names."""
 
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -17,7 +18,9 @@ FUSED = {"attn.qkv": ("attn.q", "attn.k", "attn.v"), "mlp.fc1": ("mlp.gate", "ml
 
 # What DataParallel, torch.compile, FSDP, activation checkpointing and PEFT put in the middle of a key.
 _WRAPPER = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\.")
-_AVERAGED = re.compile(r"(?<![a-z])(ema|teacher)", re.IGNORECASE)
+_AVERAGED = re.compile(r"(?<![a-z])(ema|swa|averag|teacher)", re.IGNORECASE)
+# MMEngine and Lightning put the weights to evaluate under state_dict, and keep the others for resuming.
+_FOR_RESUMING = re.compile(r"ema_state_dict\.steps$|current_model_state\.|callbacks\.")
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _ANCHORS = {
     "embeddings.patch_embeddings.projection.weight": "transformers' ViT, DeiT or DINOv2",
@@ -33,6 +36,17 @@ class Tensors:
     keys: dict[str, str] = field(default_factory=dict)  # what the checkpoint calls each, for messages
 
 
+@dataclass(frozen=True)
+class Chosen:
+    inside: Stored  # one model's tensors, with no prefix
+    beside: Stored  # those of no model that lie nearest to it
+    averaged: bool  # it is the average of another
+
+
+def is_averaged(name: str) -> bool:
+    return bool(_AVERAGED.search(name)) and "online" not in name
+
+
 def without_wrappers(key: str) -> str:
     return _WRAPPER.sub("", key)
 
@@ -43,26 +57,37 @@ def find_roots(stored: Stored, layout: Layout) -> list[str]:
     return [key.removesuffix(layout.anchor).removesuffix(layout.trunk) for key in anchors]
 
 
-def choose_model(stored: Stored, layout: Layout) -> Stored:
-    """The tensors of one model, with no prefix. Of a model and its moving average, the average is taken."""
+def choose_model(stored: Stored, layout: Layout) -> Chosen:
+    """Of a model and its moving average, the average is taken."""
     stored = {without_wrappers(key): read for key, read in stored.items()}
     roots = find_roots(stored, layout)
     if not roots:
         raise BadInput(f"The weights have no {layout.anchor}, as a model from {layout.library} has.\n{_guess(stored)}")
-    chosen = roots if len(roots) == 1 else [root for root in roots if _AVERAGED.search(root)]
+    cure = "save those alone, or in Python pass their state dict as weights."
+    chosen, kind = [root for root in roots if len(roots) == 1 or is_averaged(root)], "averaged (EMA) weights"
+    if any(map(_FOR_RESUMING.match, stored)) and (evaluated := [r for r in roots if r.startswith("state_dict.")]):
+        chosen = [root for root in evaluated if len(evaluated) == 1 or is_averaged(root)]
+        kind = "weights that the trainer itself evaluates,"
     if len(chosen) != 1:
-        raise BadInput(f"The weights hold several models: {_quoted(roots)}.\nSave the one to export by itself.")
+        raise BadInput(f"The weights hold several models: {_quoted(roots)}.\nChoose one, and {cure}")
     root = chosen[0]
     if len(roots) > 1:
         others = _quoted(other for other in roots if other != root)
-        progress.note(f"Took the averaged (EMA) weights under {_quoted([root])}, not those under {others}.")
+        progress.note(f"Took the {kind} under {_quoted([root])}, not those under {others}. For the others, {cure}")
     elif root:
         progress.note(f"Took the weights under {_quoted([root])}.")
 
     owners = {key: max((r for r in roots if key.startswith(r)), key=len, default=None) for key in stored}
-    if outside := [key for key, owner in owners.items() if owner is None]:
-        progress.note(f"Left out tensors that lie outside the model under {_quoted([root])}: {some(outside)}.")
-    return {key.removeprefix(root): stored[key] for key, owner in owners.items() if owner == root}
+    beside = [key for key, owner in owners.items() if owner is None]
+    return Chosen(
+        inside={key.removeprefix(root): stored[key] for key, owner in owners.items() if owner == root},
+        beside={key: stored[key] for key in beside if _shared(key, root) == max(_shared(key, r) for r in roots)},
+        averaged=len(roots) > 1 and is_averaged(root),
+    )
+
+
+def _shared(key: str, root: str) -> int:
+    return len(os.path.commonprefix([key.split("."), root.split(".")]))  # noqa: RUF071 (parts, not characters)
 
 
 def read_tensors(stored: Stored, layout: Layout) -> Tensors:
@@ -119,5 +144,6 @@ def _quoted(roots: Iterable[str]) -> str:
 def _guess(stored: Stored) -> str:
     for anchor, library in _ANCHORS.items():
         if any(key.endswith(anchor) for key in stored):
-            return f"Their names are those of {library}. Give --model the model that they were trained from."
-    return f"They hold: {some(stored) or 'no tensors'}."
+            return f"Their names are those of {library}. Give --model a model of that library."
+    readable = "Only the tensor names of transformers, timm and torchvision are read: load them into one of those."
+    return f"They hold: {some(stored) or 'no tensors'}. {readable}"

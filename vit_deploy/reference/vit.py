@@ -23,6 +23,7 @@ class ViT(nn.Module):
         self.blocks = nn.ModuleList(Block(arch) for _ in range(arch.depth))
         self.norm = _norm(arch)
         self.attn_pool = AttentionPool(arch) if "attention" in pools else None
+        self.pooler = nn.Linear(arch.width, arch.width) if "pooler" in pools else None
         self.projection = nn.Linear(arch.width, arch.projection, bias=False) if arch.projection else nn.Identity()
         self.head = nn.Linear(arch.width * len(arch.head_pools), arch.classes) if arch.classes else None
 
@@ -50,6 +51,11 @@ class ViT(nn.Module):
         match kind:
             case "cls":
                 return self.norm(x[:, 0])
+            case "raw_cls":
+                return x[:, 0]
+            case "pooler":
+                assert self.pooler is not None
+                return self.pooler(self.norm(x[:, 0])).tanh()
             case "dist":
                 return self.norm(x[:, 1])
             case "cls_dist_mean":

@@ -1,18 +1,14 @@
 """Reading weight files safely, one tensor at a time, so that only the tensors in use take memory."""
 
-import argparse
-import pickle
 import re
-import warnings
-import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-import torch
 from torch import Tensor
 
 from vit_deploy.errors import BadInput, require
+from vit_deploy.reference.pickles import unpickle
 from vit_deploy.reference.repository import Folder, Repository, read_config
 
 # Each function returns a tensor in its stored type, which may still share memory with a file or a caller's model.
@@ -95,7 +91,7 @@ def _read_tensors(path: Path) -> Stored:
         raise BadInput(f"{path} is a Git LFS pointer, not the weights.\nRun `git lfs pull` in its repository.")
     if start[8:9] == b"{" or path.suffix.lower() == ".safetensors":
         return _read_safetensors(path)
-    return in_memory(_unpickle(path))
+    return in_memory(unpickle(path))
 
 
 def _read_safetensors(path: Path) -> Stored:
@@ -111,22 +107,3 @@ def _read_safetensors(path: Path) -> Stored:
             return {name: partial(read, name) for name in file.keys()}  # noqa: SIM118 (it is not iterable)
     except safetensors.SafetensorError as error:
         raise BadInput(f"{path} is damaged or truncated ({error}).\nCopy or download it again.") from error
-
-
-def _unpickle(path: Path) -> object:
-    cure = "Save the tensors alone, with torch.save(model.state_dict(), path) or as safetensors."
-    try:
-        # Training scripts often store their parsed arguments, which are plain data.
-        with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except MemoryError:
-        raise
-    except Exception as error:  # a damaged pickle can raise nearly anything
-        if isinstance(error, pickle.UnpicklingError) and (needed := re.search(r"GLOBAL (\S+)", str(error))):
-            raise BadInput(
-                f"{path} holds a Python object ({needed[1]}), and loading it could run code.\n{cure}"
-            ) from error
-        if "TorchScript" in str(error):
-            raise BadInput(f"{path} is a TorchScript program, not a state dict.\n{cure}") from error
-        raise BadInput(f"{path} is damaged, truncated or not a PyTorch checkpoint.\nCopy or save it again.") from error

@@ -28,8 +28,9 @@ class Guard:
 
     def __enter__(self) -> Backend:
         with self._lock:
-            self._callers.append(threading.get_ident())  # first, so that no signal handler closes in between
-            if self._refusal or self._backend is None:
+            in_a_call = threading.get_ident() in self._callers  # which `close` lets finish
+            self._callers.append(threading.get_ident())  # before the test, so that no signal handler closes in between
+            if (self._refusal and not in_a_call) or self._backend is None:
                 self.__exit__()
                 raise BadInput(self._refusal)
             return self._backend

@@ -1,9 +1,8 @@
 """A loaded artefact: images or tensors in, answers out."""
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +13,11 @@ from vit_deploy.engine.plans import known_fault
 from vit_deploy.errors import BadInput, CheckFailed, MachineLacks
 from vit_deploy.images import ImageLike, as_image_list, read_batch, stream_batches, to_model_input
 from vit_deploy.manifest import Manifest, manifest_path
+from vit_deploy.metrics import scores_of
 from vit_deploy.runtime.backend import Arrays, Backend, mismatch
 from vit_deploy.runtime.guard import Guard
 from vit_deploy.runtime.interchange import is_on_gpu
-from vit_deploy.spec import TensorSpec
+from vit_deploy.spec import TensorSpec, is_whole_number
 
 Images = ImageLike | Iterable[ImageLike]
 
@@ -73,13 +73,15 @@ class Model:
         """The likeliest classes of each image, best first."""
         manifest = self._require_output("logits")
         require_count("top_k", top_k)
-        return [row for outputs in self._batches(images) for row in top_predictions(outputs["logits"], manifest, top_k)]
+        with self._guard:
+            return [row for found in self._batches(images) for row in top_predictions(found["logits"], manifest, top_k)]
 
     def embed(self, images: Images, normalize: bool = False) -> NDArray[np.float32]:
         """One vector per image; of unit length with `normalize`."""
         self._require_output("embedding")
-        parts = [outputs["embedding"] for outputs in self._batches(images)]
-        vectors = np.concatenate(parts) if parts else self.run(self.preprocess([]))["embedding"]
+        with self._guard:
+            parts = [outputs["embedding"] for outputs in self._batches(images)]
+            vectors = np.concatenate(parts) if parts else self.run(self.preprocess([]))["embedding"]
         if normalize:
             vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         return vectors
@@ -112,7 +114,7 @@ class Model:
         with self._guard:  # refuses a closed model before any decoding
             pass
         size = min(manifest.bulk_batch(self.backend), self.max_batch)
-        if isinstance(images, list | tuple | str | bytes | np.ndarray) or not isinstance(images, Iterable):
+        if isinstance(images, list | tuple | str | bytes | Mapping | np.ndarray) or not isinstance(images, Iterable):
             images = as_image_list(images)
             if len(images) <= size:  # nothing to overlap
                 yield self.run(self.preprocess(images))
@@ -173,14 +175,7 @@ class Model:
 
 
 def top_predictions(logits: NDArray[Any], manifest: Manifest, top_k: int) -> list[list[Prediction]]:
-    values, labels, scoring = logits.astype(np.float64), manifest.labels, manifest.architecture.scoring
-    if scoring == "raw":
-        scores = values
-    elif scoring == "sigmoid" or values.shape[1] == 1:
-        scores = np.exp(-np.logaddexp(0, -values))
-    else:
-        scores = np.exp(values - values.max(axis=1, keepdims=True))
-        scores /= scores.sum(axis=1, keepdims=True)
+    scores, labels = scores_of(logits, manifest.architecture.scoring), manifest.labels
     best = np.argsort(-logits, axis=1, kind="stable")[:, :top_k]
     return [
         [Prediction(index, labels[index] if labels else str(index), float(row[index])) for index in indices]
@@ -189,5 +184,5 @@ def top_predictions(logits: NDArray[Any], manifest: Manifest, top_k: int) -> lis
 
 
 def require_count(name: str, value: object, minimum: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+    if not is_whole_number(value) or value < minimum:
         raise BadInput(f"{name} must be a whole number of at least {minimum}, not {value!r}.")

@@ -1,6 +1,7 @@
 """ONNX Runtime: sessions as the runtime sets them up, and the CPU backend."""
 
 import os
+from dataclasses import replace
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -9,8 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vit_deploy import progress
 from vit_deploy.cpus import available_cores, cpu_name
-from vit_deploy.engine.shapes import image_shape, require_one_input
+from vit_deploy.engine.shapes import SIDES, filled, image_shape, require_one_input
 from vit_deploy.errors import BadInput, MachineLacks, VitDeployError, install_command, require
 from vit_deploy.manifest import Manifest
 from vit_deploy.runtime.backend import Arrays, Backend
@@ -111,15 +113,29 @@ class Signature:
         tensors = opened.get_outputs()
         dtypes = [_dtype(path, tensor) for tensor in tensors]
         rows = self.min_batch
-        try:
-            values = opened.run(None, {self.input.name: np.zeros((rows, *self.input.shape), self.input.dtype)})
-        except Exception as error:
-            raise translated(error, f"run {path} on {[rows, *self.input.shape]}") from error
+        values = self._run_on_zeros(path, opened)
         for tensor, value in zip(tensors, values, strict=True):
             if value.shape[:1] != (rows,):
                 raise BadInput(f"The output {tensor.name!r} of {path} does not have one row per image.")
         described = zip(tensors, dtypes, values, strict=True)
         return tuple(TensorSpec(tensor.name, dtype, value.shape[1:]) for tensor, dtype, value in described)
+
+    def _run_on_zeros(self, path: Path, opened: Any) -> list[NDArray[Any]]:
+        """A graph that declares its size open may have positions for just one, which then becomes the input's."""
+        dims, failure = _dims(opened.get_inputs()[0]), None
+        for side in SIDES if self.any_image_size else SIDES[:1]:
+            shape = filled(dims[1:], side)
+            try:
+                values = opened.run(None, {self.input.name: np.zeros((self.min_batch, *shape), self.input.dtype)})
+            except Exception as error:
+                failure = failure or translated(error, f"run {path} on {[self.min_batch, *shape]}")
+            else:
+                if shape != self.input.shape:
+                    progress.note(f"{path} runs only at another size; taking {list(shape)}.")
+                self.input = replace(self.input, shape=shape)
+                return values
+        assert failure is not None
+        raise failure
 
 
 class CpuBackend(Backend):

@@ -21,6 +21,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "quick_gelu": "quick_gelu",
 }
 
+_CLASSIFIER = re.compile(r"(ViT|DeiT|Dinov2(WithRegisters)?|CLIP|Siglip)ForImageClassification(WithTeacher)?")
 _SCORINGS: dict[str | None, Scoring] = {"multi_label_classification": "sigmoid", "regression": "raw"}
 
 # Settings of derived models that change the arithmetic and leave no trace in the weights.
@@ -92,6 +93,11 @@ def refuse_foreign_settings(config: Config) -> None:
 
 def is_class(config: Config, *endings: str) -> bool:
     return any(name.endswith(endings) for name in settings(config, _Task).architectures or ())
+
+
+def is_classifier(config: Config) -> bool:
+    """Of the library's own class: a user's, however it is named, may read anything."""
+    return any(map(_CLASSIFIER.fullmatch, settings(config, _Task).architectures or ()))
 
 
 def required_head(config: Config) -> tuple[str, ...]:

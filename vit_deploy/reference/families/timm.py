@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 from vit_deploy.errors import BadInput
+from vit_deploy.reference import lacks
 from vit_deploy.reference.description import (
     Description,
     Layout,
@@ -34,6 +35,7 @@ _FC_NORM = ((r"^norm\.", "norm_before_pooling."), (r"^fc_norm\.", "norm."))
 
 _ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu", "gelu_tanh": "gelu_tanh", "quick_gelu": "quick_gelu"}
 _WITHOUT_EFFECT = re.compile(r".*drop.*_rate|weight_init|fix_init|dynamic_img_size|strict_img_size|device|dtype")
+_ON_IMAGENET = re.compile(r"in(1|12|21|22)k")
 _ONLY_VALUE = {
     "in_chans": 3,
     "pos_embed": "learn",
@@ -84,6 +86,8 @@ class _Config(msgspec.Struct):
 class _Labels(msgspec.Struct):
     label_names: list[str] | dict[int, str] | None = None
     label_descriptions: dict[str, str] | None = None
+    id2label: dict[int, str] | None = None  # of transformers' wrapper
+    labels: list[str] | None = None  # in old configs
 
 
 def pretrained_cfg(config: Config) -> Config:
@@ -100,7 +104,7 @@ def describe(config: Config) -> Description:
     parsed = settings(config, _Config)
     arguments = arguments_of(parsed.architecture.partition(".")[0])
     if arguments is None:
-        raise unsupported(f"The timm architecture '{parsed.architecture}'")
+        raise unsupported(f"The timm architecture '{parsed.architecture}'", lacks.by_name(parsed.architecture))
     data = pretrained_cfg(config)
     input_size = data.get("input_size")
     if not isinstance(input_size, list | tuple) or len(input_size) != 3:
@@ -112,10 +116,10 @@ def describe(config: Config) -> Description:
         if value is not None and not known and _ONLY_VALUE.get(key) != value:
             raise unsupported(f"timm's {key} = {value}")
     arguments |= {key: value for key, value in given.items() if value is not None}
-    return _describe(settings(arguments, _Arguments), parsed.architecture, _labels(data | config))
+    return _describe(settings(arguments, _Arguments), parsed.architecture, data | config)
 
 
-def _describe(args: _Arguments, name: str, labels: tuple[str, ...]) -> Description:
+def _describe(args: _Arguments, name: str, config: Config) -> Description:
     if args.act_layer not in _ACTIVATIONS:
         raise unsupported(f"timm's act_layer = {args.act_layer}")
     counts = {"cls_token": int(args.class_token), "dist_token": int(args.distilled), "reg_token": args.reg_tokens}
@@ -152,8 +156,9 @@ def _describe(args: _Arguments, name: str, labels: tuple[str, ...]) -> Descripti
         prefix_positions=0 if args.no_embed_class else prefix_tokens,
         resampling=Resampling(mode="bilinear") if name.startswith("flexivit") else Resampling(antialias=True),
         required=("head.weight",) if args.num_classes > 0 else (),
-        no_bias=tuple(layer for layer, lacks in no_bias.items() if lacks),
-        labels=labels,
+        no_bias=tuple(layer for layer, absent in no_bias.items() if absent),
+        labels=_labels(config),
+        imagenet=args.num_classes > 0 and bool(_ON_IMAGENET.search(str(config.get("tag")))),
     )
 
 
@@ -172,7 +177,7 @@ def _pool(args: _Arguments, fc_norm: bool, prefix_tokens: int) -> Pool:
 
 def _labels(config: Config) -> tuple[str, ...]:
     parsed = settings(config, _Labels)
-    names = parsed.label_names or []
+    names = parsed.label_names or parsed.id2label or parsed.labels or []
     if isinstance(names, dict):  # it may have gaps
         names = [names.get(index, str(index)) for index in range(max(len(names), config.get("num_classes") or 0))]
     return tuple((parsed.label_descriptions or {}).get(name, name) for name in names)
@@ -186,12 +191,15 @@ _PLAIN_MODULES = re.compile(
 )
 
 
-def describe_loaded(model: Any) -> Description:
+def describe_loaded(model: Any, data: Config | None = None) -> Description:
     """Read from the layers themselves, since a loaded model may have been changed after it was made."""
     for name, module in model.named_modules():
         kind = type(module)
         if not (kind.__module__.startswith(("timm.", "torch.nn.")) and _PLAIN_MODULES.fullmatch(kind.__name__)):
-            raise unsupported(f"{kind.__name__} (at {name})" if name else f"timm's {kind.__name__}")
+            raise unsupported(
+                f"{kind.__name__} (at {name})" if name else f"timm's {kind.__name__}",
+                None if name else lacks.by_name(kind.__module__),
+            )
     embed, mlp = model.patch_embed, model.blocks[0].mlp
     norms = {name: module.eps for name, module in model.named_modules() if type(module).__name__ == "LayerNorm"}
     heads = {module.num_heads for module in model.modules() if hasattr(module, "num_heads")}
@@ -209,11 +217,11 @@ def describe_loaded(model: Any) -> Description:
     }
     if found := [oddity for oddity, present in oddities.items() if present]:
         raise unsupported(f"A timm model with {found[0]}")
-    data = getattr(model, "pretrained_cfg", None) or {}
+    data = data or getattr(model, "pretrained_cfg", None) or {}
     args = _Arguments(
         img_size=list(embed.img_size),
         patch_size=list(embed.patch_size),
-        num_classes=getattr(model.head, "out_features", 0),
+        num_classes=max((getattr(layer, "out_features", 0) for layer in model.head.modules()), default=0),
         global_pool=model.global_pool,
         embed_dim=model.embed_dim,
         depth=len(model.blocks),
@@ -232,7 +240,7 @@ def describe_loaded(model: Any) -> Description:
         swiglu=swiglu,
         distilled=hasattr(model, "dist_token"),
     )
-    return _describe(args, data.get("architecture", ""), _labels(data))
+    return _describe(args, data.get("architecture", ""), data)
 
 
 def _activation(module: Any) -> str:

@@ -44,4 +44,5 @@ def describe(config: Config) -> Description:
         required=hf.required_head(config),
         no_bias=encoder.no_bias,
         labels=hf.labels(config),
+        pooler=str(config.get("pooler_act", "tanh")),
     )

@@ -1,0 +1,121 @@
+"""Heads that users put on a backbone themselves, against what they computed in training."""
+
+import pytest
+import torch
+from torch import nn
+
+import vit_deploy
+from tests.export.helpers import COMPILED
+from tests.reference.conftest import random_pixels, run
+from tests.reference.tiny import WIDTH, randomise
+from vit_deploy.errors import BadInput
+from vit_deploy.photos import PHOTOS
+from vit_deploy.reference.checkpoint import normalise
+from vit_deploy.reference.loading import load_checkpoint
+
+READS = {
+    "cls": lambda out, first: out.last_hidden_state[:, 0],
+    "mean": lambda out, first: out.last_hidden_state[:, first:].mean(1),
+    "cls+mean": lambda out, first: torch.cat([READS[part](out, first) for part in ("cls", "mean")], dim=1),
+    "pooler": lambda out, first: out.pooler_output,
+}
+
+
+def own(backbone, head, names=("backbone", "head")):
+    return nn.ModuleDict(dict(zip(names, (backbone, randomise(head)), strict=True))).state_dict()
+
+
+@torch.no_grad()
+def assert_logits(checkpoint, expected):
+    pixels = random_pixels(checkpoint)
+    torch.testing.assert_close(run(checkpoint, pixels)["logits"], expected(pixels), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("reads", READS)
+@pytest.mark.parametrize("family", ["vit-headless", "dinov2", "clip-tower", "siglip"])
+def test_what_a_head_reads_can_be_given(tiny, family, reads, notes):
+    source, head = tiny(family), nn.Linear(WIDTH * (1 + ("+" in reads)), 3)
+    backbone = getattr(source.model, "vision_model", source.model)
+    options = source.load_args | {"weights": own(backbone, head), "head_input": reads}
+    if family == "siglip" and "cls" in reads:
+        with pytest.raises(BadInput, match="no class token"):
+            load_checkpoint(**options)
+        return
+    checkpoint = load_checkpoint(**options)
+    assert_logits(checkpoint, lambda pixels: head(READS[reads](backbone(pixels), family != "siglip")))
+    assert not any("--head-input" in note for note in notes)
+    assert "head" not in checkpoint.source_check.compared
+
+
+@pytest.mark.parametrize("names", [("vit", "classifier"), ("vit", "fc"), ("encoder", "probe"), ("0", "1")])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Linear(WIDTH, 3),
+        lambda: nn.Linear(WIDTH, 3, bias=False),
+        lambda: nn.Sequential(nn.Dropout(), nn.Linear(WIDTH, 3)),
+    ],
+)
+def test_a_linear_head_is_found_whatever_it_is_called_and_the_assumption_is_said(tiny, names, make, notes):
+    source, head = tiny("vit-headless"), make()
+    weights = {key: value for key, value in own(source.model, head, names).items() if "pooler" not in key}
+    checkpoint = load_checkpoint(**source.load_args, weights=weights | {"criterion.weight": torch.ones(3)})
+    assert_logits(checkpoint, lambda pixels: head(source.model(pixels).last_hidden_state[:, 0]))
+    assert any("reads the class token" in note and "--head-input" in note for note in notes)
+
+
+def test_the_heads_width_decides_what_is_assumed(tiny):
+    dinov2, clip = tiny("dinov2"), tiny("clip")
+    for width, reads in ((WIDTH, "cls"), (2 * WIDTH, "cls+mean")):
+        head = nn.Linear(width, 3)
+        checkpoint = load_checkpoint(**dinov2.load_args, weights=own(dinov2.model, head))
+        assert_logits(checkpoint, lambda pixels, head=head, reads=reads: head(READS[reads](dinov2.model(pixels), 1)))
+    probe = nn.Linear(clip.model.config.projection_dim, 3)
+    checkpoint = load_checkpoint(**clip.load_args, weights=own(clip.model, probe))
+    assert_logits(checkpoint, lambda pixels: probe(clip.run(pixels)["embedding"]))
+
+
+def test_an_averaged_backbone_gets_the_averaged_head(tiny):
+    source, raw, average = tiny("dinov2"), nn.Linear(WIDTH, 3), nn.Linear(WIDTH, 3)
+    side_by_side = own(source.model, raw) | own(source.model, average, ("ema_backbone", "ema_head"))
+    raw.weight.data += 1
+    for weights in (side_by_side, {"model": own(source.model, raw), "ema": own(source.model, average)}):
+        raw.weight.data += 1
+        checkpoint = load_checkpoint(**source.load_args, weights=weights)
+        assert_logits(checkpoint, lambda pixels: average(source.model(pixels).pooler_output))
+
+
+def test_a_head_of_several_layers_is_left_out_aloud(tiny, notes):
+    source, head = tiny("dinov2"), nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3))
+    assert load_checkpoint(**source.load_args, weights=own(source.model, head)).model.head is None
+    assert any("head.1.weight" in note and "not one linear layer" in note for note in notes)
+
+
+@pytest.mark.parametrize(
+    ("family", "head", "reads", "message"),
+    [
+        ("vit", None, "mean", "own class has its head read the class token"),
+        ("dinov2", None, "cls", "no linear head"),
+        ("dinov2", nn.Linear(WIDTH, 3), "cls+mean", "takes 32 values"),
+        ("dinov2", nn.Linear(WIDTH, 3), "max", "Choose from cls"),
+        ("vit", "own", "pooler", "have no pooler"),
+    ],
+)
+def test_a_head_input_that_cannot_be_is_refused(tiny, family, head, reads, message):
+    source = tiny(family)
+    weights = head and (source.model.state_dict() if head == "own" else own(source.model, head))
+    with pytest.raises(BadInput, match=message):
+        load_checkpoint(**source.load_args, weights=weights, head_input=reads)
+
+
+@pytest.mark.parametrize(("family", "reads"), [("vit-headless", "pooler"), ("clip-tower", "cls+mean")])
+def test_such_a_head_exports_verifies_and_asks_old_runtimes_to_upgrade(tiny, family, reads, tmp_path, cli):
+    source, head = tiny(family), nn.Linear(WIDTH * (1 + ("+" in reads)), 3)
+    torch.save(own(source.model, head), tmp_path / "own.pt")
+    options = "--head-input", reads, "--target", COMPILED, "--max-batch", 2, "--out", tmp_path / "vit"
+    assert not cli("export", "--model", source.load_args["model"], "--weights", tmp_path / "own.pt", *options).exit_code
+    with vit_deploy.load(tmp_path / "vit.onnx", backend="cpu") as model, torch.no_grad():
+        pixels = model.preprocess(PHOTOS)
+        expected = head(READS[reads](source.model(normalise(torch.tensor(pixels), model.manifest.preprocessing)), 1))
+        torch.testing.assert_close(torch.tensor(model.run(pixels)["logits"]), expected, atol=0.02, rtol=0)
+    assert model.manifest.format_version == 2 and vit_deploy.verify(tmp_path / "vit.onnx", backend="cpu")

@@ -1,0 +1,303 @@
+"""The comparison with the checkpoint's own library: that it covers every family, and that it can fail."""
+
+import copy
+import json
+import random
+import shutil
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+import vit_deploy
+from tests.reference.conftest import run
+from tests.reference.test_hub import manifest_of
+from tests.reference.tiny import FAMILIES, MEAN, STD, run_timm
+from vit_deploy.errors import BadInput, CheckFailed
+from vit_deploy.images import read_batch
+from vit_deploy.photos import PHOTOS
+from vit_deploy.reference import origins
+from vit_deploy.reference.checkpoint import normalise
+from vit_deploy.reference.loading import load_checkpoint, reload_checkpoint
+
+
+@pytest.mark.parametrize("size", [None, (48, 48)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_is_compared_saved_and_loaded(tiny, family, size):
+    source = tiny(family)
+    checkpoints = [load_checkpoint(**source.load_args, size=size)]
+    checkpoints += [] if family == "torchvision" else [load_checkpoint(source.model, size=size)]
+    for checkpoint in checkpoints:
+        expected = {"pixels", "blocks", "pooling", *(["head"] if checkpoint.labels else [])}
+        assert expected <= set(checkpoint.source_check.compared), checkpoint.source_check
+
+
+def in_architecture(**changes):
+    def plant(description):
+        return replace(description, architecture=replace(description.architecture, **changes))
+
+    return plant
+
+
+def other_pooling(description):
+    return in_architecture(pool="mean" if description.architecture.pool != "mean" else "raw_mean")(description)
+
+
+def other_head(description):
+    pools = description.architecture.head_pools
+    return in_architecture(head_pools=(*pools[:-1], "mean" if pools[-1] != "mean" else "raw_mean"))(description)
+
+
+def other_activation(description):
+    now = description.architecture.activation
+    return in_architecture(activation="gelu" if now == "gelu_tanh" else "gelu_tanh")(description)
+
+
+MISREAD_MODELS = {
+    "activation": (other_activation, "block 0"),
+    "epsilon": (in_architecture(norm_eps=1e-3), "block 0|patch embedding"),
+    "heads": (in_architecture(heads=4), "block 0"),
+    "pooling": (other_pooling, "pooling"),
+    "head": (other_head, "the head"),
+}
+MISREAD_IMAGES = {
+    "mean": lambda images: replace(images, mean=tuple(value + 0.01 for value in images.mean)),
+    "crop": lambda images: replace(images, resize_to=tuple(side + 2 for side in images.resize_to)),
+    "filter": lambda images: replace(images, interpolation="box"),
+}
+LOADERS = ["vit", "deit", "dinov2-classifier", "clip-classifier", "siglip-classifier", "timm", "torchvision"]
+
+
+def plant(monkeypatch, in_model=lambda x: x, in_images=lambda x: x):
+    read = origins.from_preset
+
+    def misread(*arguments):
+        origin = read(*arguments)
+        recipe = origin.preprocessing
+        return replace(origin, description=in_model(origin.description), preprocessing=lambda s: in_images(recipe(s)))
+
+    monkeypatch.setattr(origins, "from_preset", misread)
+
+
+@pytest.mark.parametrize("fault", [*MISREAD_MODELS, *MISREAD_IMAGES])
+@pytest.mark.parametrize("family", LOADERS)
+def test_a_fault_in_a_loader_fails_the_export_and_is_located(tiny, family, fault, tmp_path, monkeypatch):
+    if (family, fault) == ("siglip-classifier", "pooling"):
+        family = "siglip-unpooled"  # attention pooling has tensors, whose loss is refused sooner
+    if fault in MISREAD_MODELS:
+        plant(monkeypatch, in_model=MISREAD_MODELS[fault][0])
+    else:
+        plant(monkeypatch, in_images=MISREAD_IMAGES[fault])
+    place = MISREAD_MODELS[fault][1] if fault in MISREAD_MODELS else "the pixels"
+    with pytest.raises(CheckFailed, match=f"first at (the )?({place})"):
+        vit_deploy.export(**tiny(family).load_args, out=tmp_path / "vit", target="cpu")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("fault", "place"),
+    [(in_architecture(scoring="sigmoid"), "the scores"), (lambda d: replace(d, labels=d.labels[::-1]), "class names")],
+)
+def test_scores_and_class_names_are_compared(tiny, fault, place, monkeypatch):
+    plant(monkeypatch, in_model=fault)
+    with pytest.raises(CheckFailed, match=place):
+        load_checkpoint(**tiny("vit").load_args)
+
+
+@pytest.mark.parametrize(
+    ("change", "place"),
+    [
+        (lambda model: setattr(model.vit.layers[1].mlp, "activation_fn", torch.nn.ReLU()), "block 1"),
+        (lambda model: setattr(model.vit.layernorm, "eps", 0.1), "the final norm"),
+        (lambda model: model.vit.embeddings.register_forward_hook(lambda _, __, x: 2 * x), "the patch embedding"),
+        (
+            lambda model: setattr(model, "classifier", torch.nn.Sequential(torch.nn.Tanh(), model.classifier)),
+            "the head",
+        ),
+    ],
+)
+def test_a_loaded_model_is_held_to_its_layers(tiny, change, place):
+    model = copy.deepcopy(tiny("vit").model)
+    change(model)
+    with pytest.raises(CheckFailed, match=f"first at {place}"):
+        load_checkpoint(model)
+
+
+def test_a_loaded_model_and_the_random_numbers_are_left_as_they_were(tiny):
+    model = copy.deepcopy(tiny("vit").model).half().train()
+    model.classifier = torch.nn.Sequential(torch.nn.Dropout(), model.classifier).eval()
+    before = torch.get_rng_state()
+    assert "head" in load_checkpoint(model).source_check.compared
+    assert (model.training, model.classifier.training, model.dtype) == (True, False, torch.float16)
+    assert not model.vit.layers[0]._forward_hooks and torch.get_rng_state().equal(before)
+
+
+def test_transformers_wrapper_around_timm(tiny, tmp_path):
+    source, names = tiny("timm"), tuple("abcde")
+    folder = shutil.copytree(source.load_args["model"], tmp_path / "timm")
+    arguments = json.loads((folder / "config.json").read_text())["model_args"]
+    del arguments["num_classes"]
+    edit(folder / "config.json", {"model_args": arguments, "label_names": ABSENT})
+    wrapper = transformers.AutoModelForImageClassification.from_pretrained(
+        folder, id2label=dict(enumerate(names)), problem_type="multi_label_classification"
+    )
+    wrapper.save_pretrained(tmp_path)
+    expected = load_checkpoint(**source.load_args).preprocessing
+    for checkpoint in (load_checkpoint(wrapper), load_checkpoint(tmp_path)):
+        assert (checkpoint.preprocessing, checkpoint.labels) == (expected, names)
+        assert checkpoint.model.arch.scoring == "sigmoid" and "class names" in checkpoint.source_check.compared
+
+
+def test_without_the_library_the_result_and_the_manifest_say_so_and_verify_compares(tiny, tmp_path, monkeypatch, cli):
+    source = tiny("vit")
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "transformers", None)
+        plant(patch, in_images=MISREAD_IMAGES["mean"])
+        result = vit_deploy.export(**source.load_args, out=tmp_path / "vit", target="cpu", max_batch=2)
+    assert "transformers is not installed" in result.source_check.not_checked
+    assert any("not compared" in note for note in result.notes)
+    assert "not compared with its own library" in cli("inspect", "--engine", result.onnx).stdout
+    verified = cli("verify", "--engine", result.onnx)
+    assert verified.exit_code == 1 and "first at the pixels" in verified.stderr
+
+
+def test_no_kernel_that_a_config_names_is_fetched(tiny, tmp_path):
+    folder = shutil.copytree(tiny("vit").load_args["model"], tmp_path / "model")
+    edit(folder / "config.json", dict.fromkeys(("_attn_implementation", "attn_implementation"), "someone/kernel"))
+    assert "blocks" in load_checkpoint(folder).source_check.compared
+
+
+def test_the_processor_nested_in_processor_config_wins_as_in_transformers(tiny, tmp_path):
+    folder = shutil.copytree(tiny("vit").load_args["model"], tmp_path / "model")
+    nested = json.loads((folder / "preprocessor_config.json").read_text()) | {"image_mean": [0.1] * 3}
+    for contents, mean in (({"image_processor": nested}, (0.1,) * 3), ({"processor_class": "CLIPProcessor"}, MEAN)):
+        (folder / "processor_config.json").write_text(json.dumps(contents))
+        assert load_checkpoint(folder).preprocessing.mean == mean
+
+
+def edit(path, changes):
+    fields = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in fields.items() if value is not ABSENT}))
+
+
+ABSENT = object()
+SIZES = [32, 40, [32, 32], {"height": 32, "width": 32}, {"height": 40, "width": 36}, {"shortest_edge": 36}, ABSENT]
+FLAGS = [True, False, None, ABSENT]
+PROCESSOR_FIELDS = {
+    "image_processor_type": [
+        f"{kind}ImageProcessor{end}" for kind in ("ViT", "DeiT", "Bit", "CLIP", "Siglip") for end in ("", "Fast")
+    ],
+    "size": [*SIZES, {"shortest_edge": 36, "longest_edge": 40}, {"max_height": 40, "max_width": 40}],
+    "crop_size": [32, [32, 32], {"height": 32, "width": 32}],
+    "resample": [0, 1, 2, 3, 4, 5, ABSENT],
+    "rescale_factor": [1 / 255, 1 / 127.5, 1 / 256, ABSENT],
+    "image_mean": [0.4, list(MEAN), ABSENT],
+    "image_std": [0.3, list(STD), ABSENT],
+    "pad_size": [{"height": 40, "width": 40}],
+    "data_format": ["channels_first", "channels_last"],
+    **dict.fromkeys(("do_resize", "do_center_crop", "do_rescale", "do_normalize", "do_convert_rgb"), FLAGS),
+    **dict.fromkeys(("default_to_square", "do_pad", "use_square_size"), FLAGS),
+}
+CONFIG_FIELDS = {
+    "hidden_act": [
+        "gelu",
+        "gelu_new",
+        "gelu_fast",
+        "gelu_accurate",
+        "gelu_python",
+        "quick_gelu",
+        "relu",
+        "gelu_10",
+        ABSENT,
+    ],
+    "layer_norm_eps": [1e-12, 1e-5, 1e-2, ABSENT],
+    "num_attention_heads": [1, 4],
+    "hidden_dropout_prob": [0.3],
+    "drop_path_rate": [0.3],
+    "layerscale_value": [0.1],
+    "pooler_act": ["relu"],
+    "problem_type": ["regression", "single_label_classification", "multi_label_classification", None],
+    **dict.fromkeys(("return_dict", "output_hidden_states", "apply_layernorm", "is_causal", "qkv_bias"), FLAGS[:2]),
+    "dtype": ["float16", "bfloat16"],
+}
+TIMM_FIELDS = {
+    "crop_pct": [0.7, 0.875, 1.0, None, ABSENT],
+    "crop_mode": ["center", "squash", "border", None, ABSENT],
+    "interpolation": ["nearest", "bilinear", "bicubic", "lanczos", ABSENT],
+    "mean": [[0.1, 0.2, 0.3], [0.4], ABSENT],
+    "std": [[0.3, 0.2, 0.1], ABSENT],
+    "test_crop_pct": [0.5],
+    "fixed_input_size": FLAGS[:2],
+}
+TIMM_ARGUMENTS = {
+    "global_pool": ["token", "avg", "max", "avgmax"],
+    "act_layer": ["gelu", "gelu_tanh", "quick_gelu", "relu"],
+    "num_heads": [1, 4],
+    "fc_norm": [False],
+    "pool_include_prefix": FLAGS[:2],
+    "drop_path_rate": [0.3],
+    "dynamic_img_size": FLAGS[:2],
+}
+
+
+def some_of(fields, chance):
+    return {name: chance.choice(fields[name]) for name in chance.sample(sorted(fields), chance.randint(1, 3))}
+
+
+def their_logits(folder, family, images):
+    """Opened as a user would, apart from how the check opens it."""
+    if family == "timm":
+        import timm
+
+        model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+        transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+        return run_timm(model, torch.stack([transform(image) for image in images]))["logits"]
+    model = transformers.AutoModelForImageClassification.from_pretrained(folder, dtype=torch.float32)
+    pixels = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")(images, return_tensors="pt")
+    return model(pixels.pixel_values.float())[0]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("family", LOADERS[:-1])
+def test_no_setting_gives_a_model_that_loads_and_differs_from_its_library(tiny, family, tmp_path):
+    images, compared = [Image.open(PHOTOS[index]).convert("RGB").crop((9, 3, 250, 180)) for index in (3, 5)], 0
+    for seed in range(40):
+        chance, folder = random.Random(f"{family}{seed}"), tmp_path / str(seed)
+        shutil.copytree(tiny(family).load_args["model"], folder)
+        config, processor = json.loads((folder / "config.json").read_text()), None
+        if family == "timm":
+            parts = {"pretrained_cfg": some_of(TIMM_FIELDS, chance), "model_args": some_of(TIMM_ARGUMENTS, chance)}
+        else:
+            parts = {"vision_config" if "vision_config" in config else "": some_of(CONFIG_FIELDS, chance)}
+            edit(folder / "preprocessor_config.json", processor := some_of(PROCESSOR_FIELDS, chance))
+        for part, changes in parts.items():
+            changed = {key: value for key, value in (config.get(part, {}) | changes).items() if value is not ABSENT}
+            edit(folder / "config.json", {part: changed} if part else changes)
+        try:
+            checkpoint = load_checkpoint(folder)  # a mismatch would be safe for users, but is a fault in a loader
+        except CheckFailed as error:
+            raise AssertionError(f"{parts}, {processor}") from error
+        except BadInput:
+            continue
+        try:
+            expected = their_logits(folder, family, images)
+        except Exception:  # the library cannot run it, so there is nothing to differ from
+            continue
+        assert checkpoint.source_check.compared, (seed, checkpoint.source_check)
+        pixels = normalise(torch.from_numpy(read_batch(images, checkpoint.preprocessing)), checkpoint.preprocessing)
+        torch.testing.assert_close(run(checkpoint, pixels)["logits"], expected, atol=2e-4, rtol=1e-4, msg=str(seed))
+        compared += 1
+    assert compared >= 10
+
+
+def test_a_preset_files_changes_to_the_preprocessing_are_remembered(tiny, tmp_path):
+    preset = tmp_path / "mine.toml"
+    preset.write_text(f"source = '{tiny('vit').load_args['model']}'\n[preprocessor]\nimage_mean = 0.1")
+    manifest = manifest_of(load_checkpoint(preset))
+    preset.unlink()
+    assert "pixels" in reload_checkpoint(manifest).source_check.compared
+    manifest.source = replace(manifest.source, preprocessor_changes=None)  # as the first release wrote it
+    assert "Export it again" in reload_checkpoint(manifest).source_check.not_checked
