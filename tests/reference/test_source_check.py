@@ -262,9 +262,10 @@ def their_logits(folder, family, images):
 
 @torch.no_grad()
 @pytest.mark.parametrize("family", LOADERS[:-1])
-def test_no_setting_gives_a_model_that_loads_and_differs_from_its_library(tiny, family, tmp_path):
-    images, compared = [Image.open(PHOTOS[index]).convert("RGB").crop((9, 3, 250, 180)) for index in (3, 5)], 0
+def test_no_setting_gives_a_model_that_loads_and_differs_from_its_library(tiny, family, tmp_path, notes):
+    photos, compared = [Image.open(PHOTOS[index]).convert("RGB").crop((9, 3, 250, 180)) for index in (3, 5)], 0
     for seed in range(40):
+        notes.clear()
         chance, folder = random.Random(f"{family}{seed}"), tmp_path / str(seed)
         shutil.copytree(tiny(family).load_args["model"], folder)
         config, processor = json.loads((folder / "config.json").read_text()), None
@@ -282,6 +283,8 @@ def test_no_setting_gives_a_model_that_loads_and_differs_from_its_library(tiny, 
             raise AssertionError(f"{parts}, {processor}") from error
         except BadInput:
             continue
+        has_one_size = any("does not resize" in note for note in notes)  # which the user has been told
+        images = [photo.resize(checkpoint.preprocessing.size[::-1]) if has_one_size else photo for photo in photos]
         try:
             expected = their_logits(folder, family, images)
         except Exception:  # the library cannot run it, so there is nothing to differ from

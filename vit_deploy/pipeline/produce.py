@@ -1,6 +1,8 @@
 """The steps from a loaded checkpoint to published artefacts, which `export` and `tune` share."""
 
+import ctypes
 import gc
+import platform
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -193,6 +195,8 @@ def _release_memory() -> None:
     """Traces and graphs hold their weights in reference cycles, and the next step needs that room."""
     gc.collect()
     torch.cuda.empty_cache()
+    if platform.libc_ver()[0] == "glibc":  # which keeps freed memory for itself
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _module_names(network: Network) -> list[str]:

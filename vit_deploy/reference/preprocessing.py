@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from vit_deploy import progress
 from vit_deploy.errors import BadInput
 from vit_deploy.reference.description import Positive, Sides, pair, settings, unsupported
 from vit_deploy.reference.repository import Config
@@ -66,7 +67,11 @@ def from_transformers(config: Config, family: str, model_size: tuple[int, int]) 
     if not processor.do_resize:
         if processor.do_center_crop:
             raise unsupported("An image processor that crops without resizing (do_resize = false)")
-        size, resize_to, keep_aspect = model_size, model_size, False  # it expects images of the model's size
+        size, resize_to, keep_aspect = model_size, model_size, False
+        progress.note(
+            f"The image processor does not resize, and an export has one size: images that are not "
+            f"{size[0]}x{size[1]} will be resized to that. To choose another, pass --size."
+        )
     elif keep_aspect and not processor.do_center_crop:
         raise unsupported("An image processor whose output size varies (shortest_edge with no centre crop)")
 
