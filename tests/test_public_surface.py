@@ -1,14 +1,23 @@
 """What programs are written against. Names may be added here, and never removed."""
 
+import dataclasses
 import inspect
 import json
 import subprocess
 import sys
+import typing
+from pathlib import Path
 
 import pytest
 
 import vit_deploy
+from tests.artefacts import write_artefact
 from vit_deploy.cli import common, main
+from vit_deploy.deploy.predict import predict
+from vit_deploy.deploy.triton import write_repository
+from vit_deploy.photos import PHOTOS
+from vit_deploy.pipeline.doctor import doctor
+from vit_deploy.pipeline.inspect import inspect as inspect_artefact
 
 BUILD, RUN, REFERENCE = "max-batch opt-batch compute-capability", "backend device", "model weights"
 MODEL = "model weights head-input class-names size"
@@ -48,6 +57,56 @@ def test_the_python_names():
         "tune",
         "verify",
     ]
+
+
+RESULTS = {verb: getattr(vit_deploy, verb) for verb in ("export", "build", "verify", "bench", "tune")} | {
+    "predict": predict,
+    "triton": write_repository,
+    "inspect": inspect_artefact,
+    "doctor": doctor,
+}
+PINNED = json.loads(Path(__file__).with_name("public_surface.json").read_text())
+
+
+def fields_of(kind, prefix=""):
+    """Dotted names, through lists, mappings and optional values."""
+    if not dataclasses.is_dataclass(kind):
+        return {name for part in typing.get_args(kind) for name in fields_of(part, prefix)}
+    fields = typing.get_type_hints(kind).items()
+    return {path for name, inner in fields for path in (prefix + name, *fields_of(inner, f"{prefix}{name}."))}
+
+
+def call_of(function):
+    """Names, order, kinds and defaults, without the annotations."""
+    signature = inspect.signature(function)
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
+    return str(inspect.Signature(bare))
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_results_and_their_json_keep_every_field(name):
+    assert set(PINNED["fields"][name].split()) <= fields_of(typing.get_type_hints(RESULTS[name])["return"])
+
+
+@pytest.mark.parametrize("name", PINNED["calls"])
+def test_calls_keep_their_order_and_defaults(name):
+    """New parameters come last."""
+    function = vit_deploy
+    for part in name.split("."):
+        function = getattr(function, part)
+    assert call_of(function).startswith(PINNED["calls"][name].removesuffix(")"))
+
+
+def test_a_model_and_the_json_that_has_no_class(cli, tmp_path):
+    graph = write_artefact(tmp_path)
+    with vit_deploy.load(graph, backend="cpu") as model:
+        assert {"backend", "device_name", "input", "manifest", "max_batch", "outputs"} <= set(vars(model))
+        assert set(vars(model.classify(PHOTOS[0])[0][0])) == {"index", "label", "score"}
+    (row,) = json.loads(cli("predict", "--engine", graph, "--backend", "cpu", PHOTOS[0], "--json").stdout)["rows"]
+    assert set(row) == {"path", "error", "predictions", "embedding"}
+    assert set(row["predictions"][0]) == {"index", "label", "score"}
+    preset = json.loads(cli("models", "--json").stdout)["models"][0]
+    assert {"name", "description", "parameters", "size", "outputs", "source", "licence"} <= set(preset)
 
 
 def modules_after(code):
