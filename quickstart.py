@@ -38,7 +38,11 @@ def requirements(cuda: int | None, *, for_tests: bool) -> tuple[list[str], list[
 
     extras = ["export", "dev" if for_tests else "sources"]
     if cuda and has_system_tensorrt():
-        return [*project(*extras, *([] if find_spec("onnxruntime") else ["cpu"])), f"cuda-bindings=={cuda}.*"], []
+        return [
+            *project(*extras, *([] if find_spec("onnxruntime") else ["cpu"])),
+            f"cuda-bindings=={cuda}.*",
+            "cuda-core<1.3",
+        ], []
     on_a_pc = (platform.system(), platform.machine()) in RTX_PLATFORMS  # onnxruntime-gpu has no other builds either
     extras += ["cuda" if cuda else "cpu", "rtx"] if on_a_pc else ["cpu"]
     return project(*extras), project(*extras, "tensorrt") if cuda else []

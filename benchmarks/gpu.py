@@ -19,26 +19,29 @@ from PIL import Image
 import vit_deploy
 from benchmarks import gpu_pytorch
 from vit_deploy import progress
+from vit_deploy.accuracy.check import ImageSet
+from vit_deploy.accuracy.images import hold_out, usable_images
 from vit_deploy.cpus import cpu_name
 from vit_deploy.engine.builder import check_target
 from vit_deploy.engine.gpus import gpu_for, survey
 from vit_deploy.engine.layers import summarize
 from vit_deploy.errors import VitDeployError
 from vit_deploy.files import staging, write_atomically
-from vit_deploy.graph.judge import ImageSet
-from vit_deploy.graph.work import layer_work, stock_work
 from vit_deploy.measure.confidence import race
 from vit_deploy.metrics import WORST_COSINE, cosines
+from vit_deploy.network.work import layer_work, stock_work
 from vit_deploy.photos import PHOTOS
+from vit_deploy.pipeline.export import run_steps
+from vit_deploy.pipeline.job import ExportJob
 from vit_deploy.pipeline.options import choose_outputs, input_spec
-from vit_deploy.pipeline.produce import Job, produce
-from vit_deploy.quantize.images import hold_out, usable_images
+from vit_deploy.precisions import PRECISIONS
 from vit_deploy.reference.checkpoint import Checkpoint, normalise, torch_device
 from vit_deploy.reference.loading import load_checkpoint
 from vit_deploy.reference.vit import ViT
-from vit_deploy.runtime.targets import choose_target
+from vit_deploy.runtime.choice import choose_target
 from vit_deploy.runtime.timing import timed_run
 from vit_deploy.spec import Architecture, BatchProfile, Preprocessing, Source
+from vit_deploy.targets import TENSORRT
 
 B16 = Architecture(image_size=(224, 224), patch_size=16, width=768, depth=12, heads=12, mlp_width=3072, classes=1000)
 TOY = Architecture(image_size=(32, 32), patch_size=8, width=64, depth=3, heads=2, mlp_width=128, classes=20)
@@ -48,7 +51,7 @@ SCHEDULES = {
     "merged in two blocks": (0, 0, 0, 72, 0, 0, 62),
 }
 TOY_SCHEDULES = {"merged in two blocks": (4, 4)}
-PRECISIONS = ("fp16", "fp8", "int8")
+COMPARED = ("fp16", "fp8", "int8")
 STOCK = "stock"
 
 
@@ -87,18 +90,18 @@ def timings(contenders, batch, seconds, milliseconds=float):
     return rows, result
 
 
-def in_pytorch(job, judge, schedules, options):
+def in_pytorch(job, check, schedules, options):
     device = torch_device()
     networks = {STOCK: gpu_pytorch.Stock(job)}
     networks |= {name: gpu_pytorch.ours(job, schedule) for name, schedule in {"ours": (), **schedules}.items()}
-    pixels = judge.pixels(range(max(*options.batches, len(judge))))
-    expected = judge.expected(range(len(judge)), pixels)[job.outputs.names[0]]
+    pixels = check.pixels(range(max(*options.batches, len(check))))
+    expected = check.expected(range(len(check)), pixels)[job.outputs.names[0]]
     pixels, report = torch.from_numpy(pixels).to(device), {}
     for name, network in networks.items():
         network.to(device, torch.float16)
         with torch.inference_mode():
-            actual = network(pixels[: len(judge)])[0].float().cpu().numpy()
-        work = stock_work(judge.checkpoint.model.arch)
+            actual = network(pixels[: len(check)])[0].float().cpu().numpy()
+        work = stock_work(check.checkpoint.model.arch)
         if name != STOCK:
             work = sum(layer_work(network.arch, job.outputs, network.schedule).values())
         report[name] = {"multiply_adds": work, "mean_cosine": float(cosines(actual, expected).mean()), "batches": {}}
@@ -109,7 +112,7 @@ def in_pytorch(job, judge, schedules, options):
     return report
 
 
-def stock_engine(job, judge, folder):
+def stock_engine(job, check, folder):
     """What users build today: the model in FP16 through torch.onnx.export, on normalised pixels."""
 
     class Plain(gpu_pytorch.Stock):
@@ -119,29 +122,29 @@ def stock_engine(job, judge, folder):
     def prepared(pixels):
         return normalise(torch.from_numpy(pixels), job.checkpoint.preprocessing).half().numpy()
 
-    example, graph = torch.from_numpy(prepared(judge.pixels(range(2)))), folder / "stock.onnx"
+    example, graph = torch.from_numpy(prepared(check.pixels(range(2)))), folder / "stock.onnx"
     settings = {"dynamic_shapes": ({0: torch.export.Dim("batch")},), "opset_version": 21, "verbose": False}
     torch.onnx.export(Plain(job).half().eval(), (example,), graph, output_names=[job.outputs.names[0]], **settings)
-    built = vit_deploy.build(graph, target=job.target, max_batch=job.batch.max, opt_batch=job.batch.opt)
+    built = vit_deploy.build(graph, target=job.target.name, max_batch=job.batch.max, opt_batch=job.batch.opt)
     return built.plan, built.info, prepared
 
 
-def our_engine(job, judge, split, graph):
+def our_engine(job, check, graph):
     check_target(job.target, job.precision)
     with staging(graph) as folder:
-        made = produce(job, folder, graph, None, split)
-    return made.plan, made.manifest.plan, judge.model_input
+        made = run_steps(replace(job, folder=folder, destination=graph))
+    return made.plan, made.plan_info, check.model_input
 
 
-def in_tensorrt(job, judge, split, schedules, options, folder, deadline):
+def in_tensorrt(job, check, schedules, options, folder, deadline):
     """Engines are built while the time lasts, the most telling first."""
-    variants = {precision: replace(job, precision=precision) for precision in options.precisions}
+    variants = {precision: replace(job, precision=PRECISIONS[precision]) for precision in options.precisions}
     variants |= {f"fp16, {name}": replace(job, schedule=schedule) for name, schedule in schedules.items()}
-    makers = {STOCK: partial(stock_engine, job, judge, folder)}
+    makers = {STOCK: partial(stock_engine, job, check, folder)}
     for index, (name, variant) in enumerate(variants.items()):
-        makers[name] = partial(our_engine, variant, judge, split, folder / f"{index}.onnx")
+        makers[name] = partial(our_engine, variant, check, folder / f"{index}.onnx")
     report, opened, longest = {}, {}, 0.0
-    pixels = judge.pixels(range(max(*options.batches, len(judge))))
+    pixels = check.pixels(range(max(*options.batches, len(check))))
     main_output = job.outputs.names[0]
     for name, make in makers.items():
         start = perf_counter()
@@ -153,10 +156,10 @@ def in_tensorrt(job, judge, split, schedules, options, folder, deadline):
             report[name] = {"library": f"{info.library} {info.version}", "layers": summarize(info.kernels)}
             report[name] |= {"kernels": info.kernels, "batches": {}}
             if gpu := gpu_for(job.target, info):
-                model = vit_deploy.load(plan, backend=job.target, device=gpu.index, check=False)
+                model = vit_deploy.load(plan, backend=job.target.name, device=gpu.index, check=False)
                 opened[name] = model, prepared(pixels)
-                actual = model.run(opened[name][1][: len(judge)])[main_output]
-                similarity = cosines(actual, judge.expected(range(len(judge)), pixels)[main_output])
+                actual = model.run(opened[name][1][: len(check)])[main_output]
+                similarity = cosines(actual, check.expected(range(len(check)), pixels)[main_output])
                 report[name] |= {"mean_cosine": float(similarity.mean()), "worst_cosine": float(similarity.min())}
             else:
                 report[name]["not_run"] = "No GPU here can run it."
@@ -180,9 +183,9 @@ def parse(arguments):
     parser.add_argument("--out", type=Path, default=Path("gpu.json"))
     parser.add_argument("--random-weights", action="store_true", help="ViT-B/16's shape, with no download")
     parser.add_argument("--toy", action="store_true", help="a tiny random model, which also runs without a GPU")
-    parser.add_argument("--images", type=Path, help="to calibrate and judge; by default, crops of the built-in ones")
+    parser.add_argument("--images", type=Path, help="to calibrate and check; by default, crops of the built-in ones")
     parser.add_argument("--target", default="auto", choices=("auto", "tensorrt", "rtx"))
-    parser.add_argument("--precisions", type=lambda text: text.split(","), default=PRECISIONS)
+    parser.add_argument("--precisions", type=lambda text: text.split(","), default=COMPARED)
     parser.add_argument("--minutes", type=float, default=8, help="engines that would not fit are left out")
     options = parser.parse_args(arguments)
     if torch_device().type != "cuda" and not options.toy:
@@ -196,15 +199,6 @@ def main(arguments=None):
     random = options.toy or options.random_weights
     checkpoint = random_checkpoint(TOY if options.toy else B16) if random else load_checkpoint("b16")
     arch, schedules = checkpoint.model.arch, TOY_SCHEDULES if options.toy else SCHEDULES
-    job = Job(
-        checkpoint=checkpoint,
-        input=input_spec(arch, "uint8"),
-        outputs=choose_outputs(arch),
-        target="tensorrt",
-        precision="fp16",
-        min_cosine=WORST_COSINE,  # parity is reported here, not enforced
-        batch=BatchProfile(opt=options.batches[-1], max=options.batches[-1]),
-    )
     report = {
         "vit_deploy": vit_deploy.__version__,
         "gpu": ", ".join(map(str, survey().gpus)) or None,
@@ -222,9 +216,23 @@ def main(arguments=None):
         folder = Path(temporary)
         images = ImageSet.of(options.images or crops_of_the_built_in_photos(folder / "crops"))
         split = hold_out(usable_images(images, checkpoint.preprocessing))
-        judge = job.judge(split.held_out)
-        report["images"] = f"{len(judge)} of {'the given ones' if options.images else 'the built-in crops'}"
-        report["pytorch"] = in_pytorch(job, judge, schedules, options)
+        job = ExportJob(
+            checkpoint=checkpoint,
+            input=input_spec(arch, "uint8"),
+            outputs=choose_outputs(arch),
+            target=TENSORRT,
+            precision=PRECISIONS["fp16"],
+            min_cosine=WORST_COSINE,  # parity is reported here, not enforced
+            batch=BatchProfile(opt=options.batches[-1], max=options.batches[-1]),
+            images=split.held_out,
+            split=split,
+            folder=folder,
+            destination=folder / "vit.onnx",
+            started=start,
+        )
+        check = job.check(split.held_out)
+        report["images"] = f"{len(check)} of {'the given ones' if options.images else 'the built-in crops'}"
+        report["pytorch"] = in_pytorch(job, check, schedules, options)
         save()
         try:
             job = replace(job, target=choose_target(options.target, plan_only=True))
@@ -232,7 +240,7 @@ def main(arguments=None):
             report["tensorrt"], report["tensorrt_left_out"] = None, str(error).partition(" with: ")[0]
         else:
             deadline = start + 60 * options.minutes - len(options.batches) * (options.seconds + 10)
-            report["tensorrt"] = in_tensorrt(job, judge, split, schedules, options, folder, deadline)
+            report["tensorrt"] = in_tensorrt(job, check, schedules, options, folder, deadline)
     save()
     print(f"Wrote {options.out} in {report['seconds']:.0f} s.")
 

@@ -13,10 +13,10 @@ from torch import nn
 from torch.nn import functional as F
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from vit_deploy.graph.layers import Linear, Scores
-from vit_deploy.graph.merging import Merge, rows
-from vit_deploy.graph.network import Network, PatchEmbed
 from vit_deploy.measure.timing import wall_ms
+from vit_deploy.network.layers import Linear, Scores
+from vit_deploy.network.merging import Merge, rows
+from vit_deploy.network.vit import Network, PatchEmbed
 from vit_deploy.reference import vit
 
 
@@ -33,11 +33,11 @@ class FusedLinear(Linear):
 class MixedMerge(Merge):
     """Ranks and averages in FP32, and moves the tokens in FP16, as the exported graph does."""
 
-    def forward(self, x, tally, q, k):
-        importance = self.weigh(tally, (q[:, :1] if self.weigh.by_class_token else q).float(), k)
+    def forward(self, x, weights, q, k):
+        importance = self.weigh(weights, (q[:, :1] if self.weigh.by_class_token else q).float(), k)
         members, belongs, sources = self.choose(x[..., : self.choose.channels].float(), importance)
-        groups, tally = self.blend(rows(x, members).float(), tally, importance, members, belongs, sources)
-        return rows(torch.cat([x, groups.to(x.dtype)], dim=1), sources), tally
+        groups, weights = self.blend(rows(x, members).float(), weights, importance, members, belongs, sources)
+        return rows(torch.cat([x, groups.to(x.dtype)], dim=1), sources), weights
 
 
 class HalfPatchEmbed(PatchEmbed):
@@ -60,7 +60,7 @@ class Stock(nn.Module):
 
 
 def ours(job, schedule):
-    network = Network(job.checkpoint, job.input, job.outputs, schedule)
+    network = Network(job.checkpoint, job.input, job.outputs).merged(schedule)
     variants = {Scores: FusedScores, Linear: FusedLinear, Merge: MixedMerge, PatchEmbed: HalfPatchEmbed}
     for module in network.modules():
         module.__class__ = variants.get(type(module), type(module))

@@ -12,28 +12,29 @@ import torch
 from torch.nn import functional as F
 
 from benchmarks.study import table
-from vit_deploy.graph.judge import ImageSet, Judge, in_torch
-from vit_deploy.graph.layers import Scores, split_heads
-from vit_deploy.graph.merging import Merge, Tally, rows
-from vit_deploy.graph.network import Network
-from vit_deploy.graph.schedule import resolve_schedule
-from vit_deploy.graph.work import layer_work, stock_work
+from vit_deploy.accuracy.check import AccuracyCheck, in_torch
+from vit_deploy.accuracy.images import ImageSet
+from vit_deploy.network.layers import Scores, split_heads
+from vit_deploy.network.merging import Merge, TokenWeights, rows
+from vit_deploy.network.schedule import resolve_schedule
+from vit_deploy.network.vit import Network
+from vit_deploy.network.work import layer_work, stock_work
 from vit_deploy.pipeline.options import choose_outputs, input_spec, whole_numbers
 from vit_deploy.reference.loading import load_checkpoint
 
 ATTEND = Scores.forward
 
 
-def drop_least_attended(merge, x, tally, q, k):
+def drop_least_attended(merge, x, weights, q, k):
     attention = merge.weigh(None, q, k)[..., 0]
     attention[:, : merge.choose.first] = torch.inf
     return rows(x, attention.topk(x.shape[1] - merge.choose.count).indices), None
 
 
-def merge_as_the_paper(merge, x, tally, q, k):
+def merge_as_the_paper(merge, x, weights, q, k):
     """Every second patch is matched to the other patch with the most similar key, and the best matches merge."""
     first, count = merge.choose.first, merge.choose.count
-    sizes = tally.sizes if tally else torch.ones_like(x[..., :1])
+    sizes = weights.sizes if weights else torch.ones_like(x[..., :1])
     sums = torch.cat([x * sizes, sizes], dim=2)
     keys = F.normalize(split_heads(k, merge.weigh.heads).mean(2), dim=-1)
     likeness, partners = (keys[:, first + 1 :: 2] @ keys[:, first::2].transpose(1, 2)).max(-1)
@@ -43,7 +44,7 @@ def merge_as_the_paper(merge, x, tally, q, k):
     movable, fixed = sums[:, first + 1 :: 2], sums[:, first::2]
     sums = torch.cat([sums[:, :first], rows(movable, staying), fixed + joins @ rows(movable, leaving)], dim=1)
     sizes = sums[..., -1:]
-    return sums[..., :-1] / sizes, Tally(sizes, importance=sizes)
+    return sums[..., :-1] / sizes, TokenWeights(sizes, importance=sizes)
 
 
 def main():
@@ -58,10 +59,10 @@ def main():
     pixels, outputs = input_spec(arch, "uint8"), choose_outputs(arch)
     schedule = resolve_schedule(arch, outputs, whole_numbers("--schedule", options.schedule, 0))
     paths = ImageSet.of(options.images).paths
-    judge = Judge(
+    check = AccuracyCheck(
         checkpoint, pixels, outputs, ImageSet("", paths[:: max(1, len(paths) // options.limit)][: options.limit])
     )
-    run = in_torch(Network(checkpoint, pixels, outputs, schedule))
+    run = in_torch(Network(checkpoint, pixels, outputs).merged(schedule))
     ways = {
         "Merging, weighted by importance (ours)": nullcontext(),
         "Merging by similarity alone (the paper's)": patch.object(Merge, "forward", merge_as_the_paper),
@@ -73,10 +74,10 @@ def main():
     results = []
     for name, way in ways.items():
         with way:
-            cosines = 1 - judge.errors(judge.compare(run, name))
+            cosines = 1 - check.errors(check.compare(run, name))
         results.append((name, f"{cosines.mean():.4f}", f"{cosines.min():.3f}"))
     share = sum(layer_work(arch, outputs, schedule).values()) / stock_work(arch)
-    print(f"{options.model} at {share:.1%} of the original's multiply-adds, on {len(judge)} images\n")
+    print(f"{options.model} at {share:.1%} of the original's multiply-adds, on {len(check)} images\n")
     print(table(("", "Mean cosine", "Worst"), results))
 
 

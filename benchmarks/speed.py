@@ -23,7 +23,8 @@ from vit_deploy.engine.gpus import gpu_for
 from vit_deploy.files import sha256_of, write_atomically
 from vit_deploy.measure.plot import BLUE, GREY, Point, speed_against_accuracy
 from vit_deploy.measure.timing import interleave, wall_ms
-from vit_deploy.runtime.targets import choose_target
+from vit_deploy.runtime.choice import choose_target
+from vit_deploy.targets import TARGETS
 
 DOCS = Path(__file__).parents[1] / "docs"
 STOCK, DYNAMIC = "ONNX Runtime, stock export", "ONNX Runtime, quantize_dynamic"
@@ -124,9 +125,13 @@ def main():
     options.add_argument("--update-docs", action="store_true")
     options = options.parse_args()
     study, rows = Study(options), options.rows.split(",")
-    gpu = None if options.cpu else gpu_for("tensorrt")
+    gpu = None if options.cpu else gpu_for(TARGETS["tensorrt"])
     if gpu:
-        contenders, stock, machine = gpu_rows(study, choose_target("auto", plan_only=True), rows), STOCK_PLAN, gpu.name
+        contenders, stock, machine = (
+            gpu_rows(study, choose_target("auto", plan_only=True).name, rows),
+            STOCK_PLAN,
+            gpu.name,
+        )
     else:
         contenders, stock, machine = cpu_rows(study, rows), STOCK, f"{cpu_name()}, {available_cores()} cores"
     scores = {name: score_of(study, contender) for name, contender in contenders.items()}

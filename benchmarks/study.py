@@ -6,8 +6,8 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 
@@ -15,10 +15,10 @@ import numpy as np
 from PIL import Image
 
 import vit_deploy
+from vit_deploy.accuracy.labels import read_labels
 from vit_deploy.files import sha256_of, write_atomically
 from vit_deploy.images import find_images
 from vit_deploy.manifest import read_manifest
-from vit_deploy.measure.labels import read_labels
 from vit_deploy.metrics import cosines
 from vit_deploy.reference.presets import built_in_presets, read_preset
 
@@ -117,13 +117,14 @@ class Study:
             if not true_fp16:
                 model = vit_deploy.load(artefact)
                 return lambda files: model.run(model.preprocess(files))[manifest.outputs.judged[0]]
-            from vit_deploy.graph import fp16, storage
+            from vit_deploy.graph import narrow, storage
             from vit_deploy.images import read_batch
 
-            run = storage.Scratch(Path(scratch)).open(fp16.with_fp16_rounding(storage.load(artefact)))
+            graph, scratch = stack.enter_context(storage.reopened(artefact))
+            run = scratch.open(narrow.with_rounding(graph, manifest.float_type))
             return lambda files: run(read_batch(files, manifest.preprocessing))[manifest.outputs.judged[0]]
 
-        with tempfile.TemporaryDirectory() as scratch:
+        with ExitStack() as stack:
             return self.answers(f"{manifest.checksum.sha256[:12]}{'-fp16' if true_fp16 else ''}", opener)
 
     def score(self, answers):

@@ -1,11 +1,12 @@
 import functools
+import logging
 import os
 
 import pytest
 from click.testing import CliRunner
 
-from vit_deploy import progress
 from vit_deploy.cli import main
+from vit_deploy.cli.flags import with_flags
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -28,13 +29,17 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture
 def notes():
-    class Recorder(progress.Listener):
-        def note(self, text):
-            heard.append(text)
+    """What the library logs, as the command line would spell it."""
 
-    heard = []
-    with progress.listening(Recorder()):
-        yield heard
+    class Recorder(logging.Handler):
+        def emit(self, record):
+            heard.append(with_flags(record.getMessage()))
+
+    heard, logger, recorder = [], logging.getLogger("vit_deploy"), Recorder()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(recorder)
+    yield heard
+    logger.removeHandler(recorder)
 
 
 @pytest.fixture(scope="session")

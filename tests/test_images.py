@@ -14,7 +14,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps, ImageSequence
 
-from vit_deploy import progress
 from vit_deploy.errors import BadInput
 from vit_deploy.images import as_image_list, find_images, read_batch, read_pixels, stream_batches
 from vit_deploy.spec import Preprocessing
@@ -252,16 +251,12 @@ class TestFolders:
         self.tree(tmp_path, litter + wanted[::-1])
         assert find_images([tmp_path]) == [tmp_path / name for name in wanted]
 
-    def test_a_broken_image_is_listed_and_other_files_are_counted(self, tmp_path):
+    def test_a_broken_image_is_listed_and_other_files_are_counted(self, tmp_path, notes):
         (tmp_path / "broken.jpg").write_text("<html>404</html>")
         (tmp_path / "dangling.png").symlink_to("nowhere")
         (tmp_path / "cars.csv").write_text("BMW,Audi,Fiat,Seat,Volvo,Skoda\n")
         os.mkfifo(tmp_path / "pipe")
-        notes = []
-        listener = progress.Listener()
-        listener.note = notes.append
-        with progress.listening(listener):
-            assert [path.name for path in find_images([tmp_path])] == ["broken.jpg", "dangling.png"]
+        assert [path.name for path in find_images([tmp_path])] == ["broken.jpg", "dangling.png"]
         assert notes == [f"Files left out because they are not images: 2, such as {tmp_path / 'cars.csv'}."]
 
     @pytest.mark.parametrize("named", list(itertools.permutations([".", "a", "a/x.png"])))

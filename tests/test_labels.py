@@ -6,8 +6,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from vit_deploy.accuracy.labels import read_labels
 from vit_deploy.errors import BadInput
-from vit_deploy.measure.labels import read_labels
 
 IMAGES = [Path("photos/a/1.jpg"), Path("photos/b/é 2.jpg")]
 CLASSES = ["cat", "tench, Tinca tinca", "crane", "crane"]

@@ -1,8 +1,10 @@
 """What programs are written against. Names may be added here, and never removed."""
 
+import ast
 import dataclasses
 import inspect
 import json
+import re
 import subprocess
 import sys
 import typing
@@ -13,11 +15,12 @@ import pytest
 import vit_deploy
 from tests.artefacts import write_artefact
 from vit_deploy.cli import common, main
-from vit_deploy.deploy.predict import predict
+from vit_deploy.cli.flags import prose_with_flags, with_flags
 from vit_deploy.deploy.triton import write_repository
 from vit_deploy.photos import PHOTOS
 from vit_deploy.pipeline.doctor import doctor
 from vit_deploy.pipeline.inspect import inspect as inspect_artefact
+from vit_deploy.runtime.ort import translated
 
 BUILD, RUN, REFERENCE = "max-batch opt-batch compute-capability", "backend device", "model weights"
 MODEL = "model weights head-input class-names size"
@@ -27,7 +30,7 @@ OPTIONS = {
     "build": f"onnx out target {BUILD}",
     "verify": f"engine images labels per-block {REFERENCE} {RUN}",
     "bench": f"engine batch images baseline compare {REFERENCE} {RUN}",
-    "predict": f"engine top-k out skip-bad ray {RUN}",
+    "predict": f"engine images top-k out skip-bad ray {RUN}",
     "tune": f"{MODEL} images labels min-cosine batch out target",
     "triton": "engine out",
     "inspect": "engine",
@@ -40,27 +43,57 @@ OPTIONS = {
 def test_each_command_has_its_options_and_each_function_the_same(name):
     expected = OPTIONS[name].split()
     flags = {flag for option in main.get_command(None, name).params for flag in option.opts}
-    assert {f"--{option}" for option in (*expected, "json", "debug")} <= flags
+    assert {f"--{option}" for option in (*expected, "json", "debug")} <= flags | (
+        {"--images"} if name == "predict" else set()
+    )
     if name in vit_deploy.__all__:
         assert set(inspect.signature(getattr(vit_deploy, name)).parameters) == {o.replace("-", "_") for o in expected}
 
 
 def test_the_python_names():
-    assert vit_deploy.__all__ == [
-        "Model",
-        "Prediction",
-        "VitDeployError",
-        "bench",
-        "build",
-        "export",
-        "load",
-        "tune",
-        "verify",
-    ]
+    errors = [vit_deploy.CheckFailed, vit_deploy.BadInput, vit_deploy.MachineLacks]
+    assert [error.exit_status for error in errors if issubclass(error, vit_deploy.VitDeployError)] == [1, 2, 3]
+    classes = "BadInput CheckFailed MachineLacks Model Prediction VitDeployError"
+    assert " ".join(vit_deploy.__all__) == f"{classes} bench build export load predict tune verify"
 
 
-RESULTS = {verb: getattr(vit_deploy, verb) for verb in ("export", "build", "verify", "bench", "tune")} | {
-    "predict": predict,
+def test_python_is_told_the_option_and_the_command_line_the_flag(cli, tmp_path):
+    with pytest.raises(vit_deploy.BadInput, match="`opt_batch=9` is above `max_batch=2`"):
+        vit_deploy.export("b16", opt_batch=9, max_batch=2)
+    result = cli("export", "--model", "b16", "--opt-batch", 9, "--max-batch", 2, "--json")
+    assert "--opt-batch 9 is above --max-batch 2" in json.loads(result.stdout)["error"] in result.stderr
+    assert with_flags("`target='rtx'`, `skip_bad=True` and `cat`.png") == "--target rtx, --skip-bad and `cat`.png"
+    assert prose_with_flags({"notes": ["`size`"], "label": "`size`"}) == {"notes": ["--size"], "label": "`size`"}
+
+
+def test_every_option_that_a_message_names_exists():
+    """Docstrings name other things too, so they are left out."""
+    for path in Path(vit_deploy.__file__).parent.rglob("*.py"):
+        tree = ast.parse(path.read_text())
+        docstrings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in docstrings:
+                assert not re.search(r"`[a-z0-9_]+(=[^`]+)?`", with_flags(node.value)), path
+
+
+def test_notes_reach_python_callers_through_logging(tmp_path, caplog):
+    graph = write_artefact(tmp_path, precision="int8", target="rtx")
+    write_repository(graph, tmp_path / "models")
+    assert [(record.name, record.levelname) for record in caplog.records] == [("vit_deploy", "WARNING")]
+
+
+def test_predict_takes_one_path_and_tells_a_bad_image_from_the_rest(tmp_path):
+    graph = write_artefact(tmp_path)
+    assert len(vit_deploy.predict(graph, str(PHOTOS[0]), top_k=2, backend="cpu").rows[0]["predictions"]) == 2
+    (tmp_path / "bad.png").write_bytes(b"<html>")
+    with pytest.raises(vit_deploy.BadInput, match=r"(?s)bad\.png.*skip_bad=True"):
+        vit_deploy.predict(graph, [tmp_path / "bad.png"], backend="cpu")
+    assert isinstance(
+        translated(RuntimeError("CUDA failure 700: an illegal memory access"), "run"), vit_deploy.MachineLacks
+    )
+
+
+RESULTS = {verb: getattr(vit_deploy, verb) for verb in ("export", "build", "verify", "bench", "tune", "predict")} | {
     "triton": write_repository,
     "inspect": inspect_artefact,
     "doctor": doctor,

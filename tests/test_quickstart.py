@@ -47,8 +47,12 @@ def set_up(monkeypatch):
             [".[export-cu12,sources,cuda-cu12,rtx-cu12]", ".[export-cu12,sources,cuda-cu12,rtx-cu12,tensorrt-cu12]"],
         ),
         (13, {}, [".[export,sources,cuda,rtx]", ".[export,sources,cuda,rtx,tensorrt]"]),
-        (12, {"machine": "aarch64", "system_tensorrt": True}, [".[export-cu12,sources,cpu] cuda-bindings==12.*"]),
-        (13, {"system_tensorrt": True}, [".[export,sources,cpu] cuda-bindings==13.*"]),
+        (
+            12,
+            {"machine": "aarch64", "system_tensorrt": True},
+            [".[export-cu12,sources,cpu] cuda-bindings==12.* cuda-core<1.3"],
+        ),
+        (13, {"system_tensorrt": True}, [".[export,sources,cpu] cuda-bindings==13.* cuda-core<1.3"]),
     ],
 )
 def test_the_driver_chooses_the_builds(set_up, cuda, machine, expected, capsys):

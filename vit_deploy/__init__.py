@@ -1,14 +1,16 @@
 """From a Vision Transformer checkpoint to a verified TensorRT engine, and the runtime that runs it.
 
-The names in ``__all__`` are the whole public API; every submodule is private.
+The names in ``__all__`` are the whole public API; every submodule is private. The steps of an export are in
+``pipeline/export.py``.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from vit_deploy.errors import VitDeployError
+from vit_deploy.errors import BadInput, CheckFailed, MachineLacks, VitDeployError
 
 if TYPE_CHECKING:
+    from vit_deploy.deploy.predict import predict
     from vit_deploy.pipeline.bench import bench
     from vit_deploy.pipeline.build import build
     from vit_deploy.pipeline.export import export
@@ -18,13 +20,15 @@ if TYPE_CHECKING:
     from vit_deploy.runtime.model import Model, Prediction
 
 __version__ = "0.1.0"
-__all__ = ["Model", "Prediction", "VitDeployError", "bench", "build", "export", "load", "tune", "verify"]
+__all__ = ["BadInput", "CheckFailed", "MachineLacks", "Model", "Prediction", "VitDeployError"]
+__all__ += ["bench", "build", "export", "load", "predict", "tune", "verify"]
 
 # Imported on first use, so that the command line starts fast and the runtime never meets PyTorch.
 _HOMES = {
     "Model": "runtime.model",
     "Prediction": "runtime.model",
     "load": "runtime.loading",
+    "predict": "deploy.predict",
     **{verb: f"pipeline.{verb}" for verb in ("bench", "build", "export", "tune", "verify")},
 }
 

@@ -79,5 +79,5 @@ def naming_lack_of_memory() -> Iterator[None]:
             raise
         raise MachineLacks(
             f"There is too little memory. {str(error).partition('. ')[0]}\n"
-            "Free some, or lower --max-batch or --size. An empty CUDA_VISIBLE_DEVICES keeps PyTorch off the GPU."
+            "Free some, or lower `max_batch` or `size`. An empty CUDA_VISIBLE_DEVICES keeps PyTorch off the GPU."
         ) from error

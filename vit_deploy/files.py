@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from platformdirs import user_cache_dir
 
 from vit_deploy.errors import BadInput, writing
 
@@ -30,6 +31,13 @@ def read_text(path: Path) -> str:
     return text
 
 
+def delimiter_of(lines: Sequence[str], candidates: str = "\t;|,") -> str | None:
+    """The one that most lines have; None for a single column. csv.Sniffer is misled by quotes and commas in names."""
+    counts = {mark: sum(mark in line for line in lines) for mark in candidates}
+    delimiter = max(counts, key=counts.__getitem__)
+    return delimiter if 2 * counts[delimiter] > len(lines) else None
+
+
 def printable(text: str) -> str:
     """A file name need not be UTF-8. The bytes that are not become \\xNN."""
     return text.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
@@ -45,9 +53,7 @@ def sha256_of(path: Path) -> str:
 
 def cache_folder() -> Path:
     """Where engines and TensorRT's own caches are kept between runs."""
-    if chosen := os.environ.get("VIT_DEPLOY_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vit-deploy"
+    return Path(os.environ.get("VIT_DEPLOY_CACHE") or user_cache_dir("vit-deploy", appauthor=False))
 
 
 def write_atomically(path: Path, content: bytes | memoryview) -> None:

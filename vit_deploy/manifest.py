@@ -9,7 +9,9 @@ import msgspec
 from vit_deploy.errors import BadInput, writing
 from vit_deploy.files import sha256_of
 from vit_deploy.metrics import Parity
-from vit_deploy.spec import Architecture, BatchProfile, Outputs, Precision, Preprocessing, Source, Target, TensorSpec
+from vit_deploy.precisions import PRECISIONS, FloatType, PrecisionName
+from vit_deploy.spec import Architecture, BatchProfile, Outputs, Preprocessing, Source, TensorSpec
+from vit_deploy.targets import TARGETS, TargetName
 
 FORMAT_VERSION = 2  # the newest that is read; see `oldest_format`
 
@@ -59,7 +61,7 @@ class Kernel:
 
 @dataclass(frozen=True, kw_only=True)
 class PlanInfo:
-    library: Literal["tensorrt", "rtx"]
+    library: TargetName
     version: str
     compute_capabilities: tuple[str, ...]  # such as "8.9"; empty for TensorRT-RTX's portable default
     gpu: str | None  # the GPU that it was built on, if any
@@ -93,9 +95,9 @@ class Manifest:
     output_tensors: tuple[TensorSpec, ...]
     outputs: Outputs
     batch: BatchProfile
-    target: Target
-    precision: Precision
-    layer_precisions: dict[str, Precision] = field(default_factory=dict)
+    target: TargetName
+    precision: PrecisionName
+    layer_precisions: dict[str, PrecisionName] = field(default_factory=dict)
     quantization: Quantization | None = None
     merge_schedule: tuple[int, ...] = ()  # tokens removed in each block
     multiply_adds: int  # per image
@@ -116,11 +118,16 @@ class Manifest:
 
     def bulk_batch(self, backend: str) -> int:
         """A plan's kernels are tuned for `opt`. On a CPU more gains nothing, and delays the overlap with decoding."""
-        return self.batch.max if backend == "cuda" else self.batch.opt
+        target = TARGETS[backend]
+        return self.batch.max if target.on_gpu and not target.builder else self.batch.opt
 
     @property
     def quantized_for_cpu(self) -> bool:
-        return self.target == "cpu" and self.quantization is not None
+        return TARGETS[self.target].integer_operators and self.quantization is not None
+
+    @property
+    def float_type(self) -> FloatType:
+        return TARGETS[self.target].float_type(PRECISIONS[self.precision])
 
 
 def oldest_format(arch: Architecture) -> int:
@@ -197,6 +204,7 @@ def _check_consistent(manifest: Manifest) -> None:
         "it names a file outside its own folder": any(Path(name).name != name or name in ("", "..") for name in beside),
         f"it has {len(manifest.labels)} labels for {sum(classes)} classes": manifest.labels
         and classes != (len(manifest.labels),),
+        "its plan names no builder": manifest.plan and not TARGETS[manifest.plan.library].builder,
         "its outputs and its output_tensors differ": set(shapes) != set(manifest.outputs.names),
         "its preprocessing does not give its input's size": images.size != input_size,
         "its preprocessing has no size or no deviation": min(images.resize_to) < 1 or 0 in images.std,

@@ -11,7 +11,6 @@ from vit_deploy.spec import Scoring
 Array = NDArray[np.generic]
 Floats = NDArray[np.float64]
 
-DEFAULT_MIN_COSINE = {"fp32": 0.99999, "fp16": 0.999, "int8": 0.995, "fp8": 0.995}
 MERGED_MIN_COSINE = 0.99
 FEW_CLASSES = 16
 WORST_COSINE = 0.5

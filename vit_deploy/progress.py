@@ -1,40 +1,38 @@
-"""Notes and progress from the library. Silent unless the command line has installed a listener."""
+"""Notes, which go to the `vit_deploy` logger, and progress, which only the command line shows."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import TypeVar
 
 T = TypeVar("T")
-Advance = Callable[[int], None]
+Advance = Callable[[int], None]  # thread-safe; counts finished units
 
 
 class Listener:
-    def note(self, text: str) -> None:
-        """Something that the user should know."""
-
     def task(self, description: str, total: int | None) -> AbstractContextManager[Advance]:
-        """A step in progress; yields a thread-safe function that counts finished units."""
         return nullcontext(lambda units: None)
 
 
+logger = logging.getLogger("vit_deploy")
 _listener = Listener()
 _collected: ContextVar[list[str] | None] = ContextVar("collected notes", default=None)
 
 
-@contextmanager
-def listening(listener: Listener) -> Iterator[None]:
-    global _listener
-    previous, _listener = _listener, listener
-    try:
-        yield
-    finally:
-        _listener = previous
+def note(text: str, level: int = logging.WARNING) -> None:
+    if (notes := _collected.get()) is not None and text not in notes:
+        notes.append(text)
+    logger.log(level, text)
+
+
+def inform(text: str) -> None:
+    note(text, logging.INFO)
 
 
 @contextmanager
 def collecting() -> Iterator[None]:
-    """Keep this thread's notes, so that a result can carry them to a caller who has no listener."""
+    """Keep this thread's notes, so that a result can carry them however logging is set up."""
     token = _collected.set([])
     try:
         yield
@@ -46,10 +44,14 @@ def collected() -> tuple[str, ...]:
     return tuple(_collected.get() or ())
 
 
-def note(text: str) -> None:
-    if (notes := _collected.get()) is not None and text not in notes:
-        notes.append(text)
-    _listener.note(text)
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    global _listener
+    previous, _listener = _listener, listener
+    try:
+        yield
+    finally:
+        _listener = previous
 
 
 def task(description: str, total: int | None = None) -> AbstractContextManager[Advance]:

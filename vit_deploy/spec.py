@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal, TypeGuard
 
-Precision = Literal["fp32", "fp16", "int8", "fp8"]
-Target = Literal["tensorrt", "rtx", "cuda", "cpu"]
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "swiglu"]
 Scoring = Literal["softmax", "sigmoid", "raw"]  # of a head for one label, for several, and for regression
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
@@ -23,7 +21,6 @@ Pool = Literal[
     "pooler",  # transformers' dense layer and tanh, on the class token after the final norm
 ]
 
-PLAN_TARGETS = ("tensorrt", "rtx")
 HEAD_INPUTS = ("cls", "mean", "cls+mean", "pooler")
 OUTPUT_NAMES = ("logits", "embedding", "tokens")
 
@@ -83,7 +80,7 @@ class Preprocessing:
 class Source:
     """Enough to find the original model again and to know that it is the same one."""
 
-    model: str | None  # what --model takes to find it; None for a model that was passed in as a Python object
+    model: str | None  # what `model` takes to find it; None for a model that was passed in as a Python object
     family: str
     revision: str | None = None
     weights_file: str | None = None

@@ -21,7 +21,7 @@ from tests.deploy.support import read_jsonl, run, run_json
 from vit_deploy.deploy import ray_job
 from vit_deploy.deploy.ray_cluster import LOOPBACK_ONLY
 from vit_deploy.deploy.ray_job import Pool, plan_pool
-from vit_deploy.deploy.worker import Job
+from vit_deploy.deploy.worker import PredictJob
 from vit_deploy.errors import MachineLacks
 from vit_deploy.manifest import read_manifest
 
@@ -151,6 +151,6 @@ def test_actors_that_were_given_no_gpu_are_told_to_use_none(node, backend, tmp_p
     monkeypatch.setattr(ray_job, "connected", lambda where, gpus: nullcontext(cluster))
     monkeypatch.setattr(ray_job, "_quieten", lambda ray: None)
     monkeypatch.setattr(ray_job, "_run_dataset", lambda ray, chunks, job, *_: jobs.append(job) or ())
-    job = Job.of(graph, read_manifest(graph), top_k=1, keep_embedding=False, backend=None, device=0)
+    job = PredictJob.of(graph, read_manifest(graph), top_k=1, keep_embedding=False, backend=None, device=0)
     list(ray_job.run_on_ray("local", job, ["a file"], 1))
-    assert [job.backend for job in jobs] == [backend]
+    assert [job.backend and job.backend.name for job in jobs] == [backend]

@@ -13,9 +13,10 @@ import vit_deploy
 from tests.export.helpers import HAS_RTX, answers, cosines, export, in_true_fp16
 from tests.reference.tiny import FAMILIES
 from vit_deploy.errors import CheckFailed
-from vit_deploy.graph import precision, storage
-from vit_deploy.graph.fp16 import with_fp16_rounding
+from vit_deploy.graph import lower, storage
+from vit_deploy.graph.narrow import with_rounding
 from vit_deploy.photos import PHOTOS
+from vit_deploy.precisions import FLOAT16
 
 
 def huge_residual(weights):
@@ -50,6 +51,11 @@ def changed(change, folder):
     return source
 
 
+def with_simulated_rounding(path, pixels, float_type=FLOAT16):
+    with storage.reopened(path) as (graph, scratch):
+        return scratch.open(with_rounding(graph, float_type))(pixels)
+
+
 def pixels_of(graph):
     with vit_deploy.load(graph, backend="cpu") as model:
         return model.preprocess(PHOTOS)
@@ -74,7 +80,7 @@ def test_overflowing_layers_are_kept_in_fp32_and_named(change, kept, narrow, tmp
     assert not HAS_RTX or result.layers.unfused_blocks == ((0,) if "blocks.0.attn.scores" in kept else ())
     assert cosines(expected["embedding"][:1], expected["embedding"][1:]).max() < 0.99
 
-    monkeypatch.setattr(precision, "layers_over", lambda ranges, limit: set())
+    monkeypatch.setattr(lower, "layers_over", lambda ranges, limit: frozenset())
     with pytest.raises(CheckFailed, match="NaN or infinity"):
         export(source, tmp_path, precision="fp16")
 
@@ -92,7 +98,7 @@ def test_the_scores_really_pass_fp16s_range(tmp_path):
 def test_simulated_rounding_is_as_coarse_as_numpys_float16(tiny, fp16, tmp_path):
     pixels = pixels_of(fp16.onnx)
     _, expected = answers(fp16.onnx, tiny("vit"), PHOTOS)
-    simulated = storage.Scratch(tmp_path).open(with_fp16_rounding(storage.load(fp16.onnx)))(pixels)
+    simulated = with_simulated_rounding(fp16.onnx, pixels)
     ours, numpys = (
         np.linalg.norm(o["embedding"] - expected["embedding"]) for o in (simulated, in_true_fp16(fp16.onnx, pixels))
     )
@@ -117,7 +123,7 @@ def attention_graph(tokens, head):
 
 def simulated_attention(stacked, folder):
     graph = ShapeInferencePass()(attention_graph(*stacked.shape[1:])).model
-    return storage.Scratch(folder).open(with_fp16_rounding(graph))(stacked)["y"][0]
+    return storage.Scratch(folder).open(with_rounding(graph, FLOAT16))(stacked)["y"][0]
 
 
 def test_simulated_attention_accumulates_in_fp16(tmp_path):

@@ -14,13 +14,15 @@ import torch
 import vit_deploy
 from tests.export.helpers import contents, export, needs_rtx
 from tests.runtime.simulator import simulated_gpu
+from vit_deploy.accuracy.check import AccuracyCheck
+from vit_deploy.accuracy.images import ImageSet
+from vit_deploy.accuracy.parity import measure_parity
 from vit_deploy.engine.gpus import gpu_for
 from vit_deploy.errors import BadInput, CheckFailed, MachineLacks
-from vit_deploy.graph.judge import ImageSet, Judge
 from vit_deploy.manifest import read_manifest
-from vit_deploy.measure.parity import measure_parity
 from vit_deploy.photos import PHOTOS
 from vit_deploy.reference.loading import load_checkpoint
+from vit_deploy.targets import TARGETS
 
 
 def test_the_manifest_records_both_comparisons(fp16):
@@ -59,7 +61,7 @@ def rows_reversed_at(size):
 def test_parity_catches_each_kind_of_fault(tiny, fp16, photos, fault, reason, monkeypatch):
     manifest = read_manifest(fp16.onnx)
     images = ImageSet("many", ImageSet.of(photos).paths * 4)
-    judge = Judge(load_checkpoint(**tiny("vit").load_args), manifest.input, manifest.outputs, images)
+    judge = AccuracyCheck(load_checkpoint(**tiny("vit").load_args), manifest.input, manifest.outputs, images)
     with vit_deploy.load(fp16.onnx, backend="cpu") as model:
         run, model.max_batch = model.run, 50
         monkeypatch.setattr(model, "run", lambda batch: fault(run(batch)))
@@ -70,7 +72,7 @@ def test_parity_catches_each_kind_of_fault(tiny, fp16, photos, fault, reason, mo
 
 def test_rows_that_fill_a_large_batch_are_distinct(tiny, fp16):
     manifest = read_manifest(fp16.onnx)
-    judge = Judge(load_checkpoint(**tiny("vit").load_args), manifest.input, manifest.outputs, ImageSet.of(None))
+    judge = AccuracyCheck(load_checkpoint(**tiny("vit").load_args), manifest.input, manifest.outputs, ImageSet.of(None))
     assert len(np.unique(judge.pixels(range(262)), axis=0)) == 262
 
 
@@ -147,7 +149,7 @@ def test_a_plan_within_the_self_check_but_over_the_budget_is_withheld(tiny, tmp_
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
 @pytest.mark.parametrize("merge_tokens", [0, 2])
 def test_on_a_real_gpu_the_plan_meets_the_budget(tiny, photos, precision, merge_tokens, tmp_path):
-    if not gpu_for("tensorrt"):
+    if not gpu_for(TARGETS["tensorrt"]):
         pytest.skip("no NVIDIA GPU")
     options = {"calibration": photos} if precision == "int8" else {}
     options |= {"merge_tokens": merge_tokens, "min_cosine": 0.95} if merge_tokens else {}

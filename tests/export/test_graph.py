@@ -8,13 +8,13 @@ import pytest
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.export.helpers import answers, cosines, export, layers, nodes
-from vit_deploy.errors import BadInput
+from vit_deploy.accuracy.check import in_torch
+from vit_deploy.errors import BadInput, MachineLacks
 from vit_deploy.graph import simplify
-from vit_deploy.graph.judge import in_torch
-from vit_deploy.graph.network import Network
 from vit_deploy.graph.storage import Scratch
 from vit_deploy.graph.trace import trace
-from vit_deploy.graph.work import layer_work, stock_work
+from vit_deploy.network.vit import Network
+from vit_deploy.network.work import layer_work, stock_work
 from vit_deploy.photos import PHOTOS
 from vit_deploy.pipeline.options import choose_outputs, input_spec
 from vit_deploy.reference.loading import load_checkpoint
@@ -26,7 +26,7 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (2, 32, 32, 3), np.uint8)
 def network_of(source, schedule=()):
     checkpoint = load_checkpoint(**source.load_args)
     arch = checkpoint.model.arch
-    return Network(checkpoint, input_spec(arch, "uint8"), choose_outputs(arch), schedule)
+    return Network(checkpoint, input_spec(arch, "uint8"), choose_outputs(arch)).merged(schedule)
 
 
 def test_only_the_batch_is_dynamic_and_nothing_computes_shapes(fp16):
@@ -62,7 +62,7 @@ def test_each_norm_is_one_node_and_attention_is_matmul_softmax_matmul(fp16):
 def test_the_same_inputs_give_the_same_graph(tiny, fp16, tmp_path):
     again = export(tiny("vit"), tmp_path, precision="fp16", target="cpu").onnx.read_bytes()
     assert again == fp16.onnx.read_bytes()
-    assert b"site-packages" not in again and b"network.py" not in again
+    assert b"site-packages" not in again and b"block.py" not in again
 
 
 @pytest.mark.parametrize(
@@ -124,3 +124,9 @@ def test_an_unsimplified_graph_still_exports_and_compiles(tiny, tmp_path, monkey
 def test_a_register_is_not_taken_for_a_class_token(tiny, tmp_path):
     with pytest.raises(BadInput, match="no class token"):
         export(tiny("timm-registers"), tmp_path, pool="cls")
+
+
+def test_a_tracer_that_names_no_layers_is_refused(tiny, monkeypatch):
+    monkeypatch.setattr("vit_deploy.graph.trace._SCOPES", "renamed in a later release")
+    with pytest.raises(MachineLacks, match=r"which nodes belong to blocks\.0\.norm1"):
+        trace(network_of(tiny("vit")))

@@ -16,6 +16,7 @@ from tests.reference.tiny import FAMILIES
 from vit_deploy.engine import builder
 from vit_deploy.engine.library import load_library
 from vit_deploy.engine.scales import common_scale, mend_scales
+from vit_deploy.targets import TARGETS
 
 pytestmark = needs_rtx
 
@@ -83,7 +84,7 @@ def test_a_released_graph_is_mended_when_it_is_built(precision, tmp_path, monkey
 
 
 def test_mending_keeps_every_scale_exactly():
-    library, graph = load_library("rtx"), RELEASED / "int8.onnx"
+    library, graph = load_library(TARGETS["rtx"]), RELEASED / "int8.onnx"
     trt = library.trt
     maker = trt.Builder(library.logger)
     network, _parser = builder._parse(library, maker, graph)

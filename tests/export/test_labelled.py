@@ -13,6 +13,7 @@ from tests.reference.test_heads import own
 from tests.reference.tiny import WIDTH
 from vit_deploy.errors import BadInput
 from vit_deploy.measure import timing
+from vit_deploy.precisions import PRECISIONS
 
 
 @pytest.fixture(scope="module")
@@ -53,8 +54,8 @@ def test_verify_takes_the_images_from_the_folder(fp16, labelled, photos, cli):
 
 
 def test_tune_reports_accuracy_on_the_images_that_it_held_out(tiny, labelled, tmp_path, monkeypatch):
-    monkeypatch.setattr("vit_deploy.pipeline.tune._precisions", lambda target, timed: ["fp32"])
-    monkeypatch.setattr("vit_deploy.pipeline.contest.merging_obstacle", lambda arch, target: "It takes long.")
+    monkeypatch.setattr("vit_deploy.pipeline.tune._precisions", lambda target, timed: [PRECISIONS["fp32"]])
+    monkeypatch.setattr("vit_deploy.pipeline.tuning.merging_obstacle", lambda arch, target: "It takes long.")
     monkeypatch.setattr(timing, "SECONDS", 0)
     parity = vit_deploy.tune(
         **tiny("vit").load_args, labels=labelled, out=tmp_path / "vit", target="cpu"

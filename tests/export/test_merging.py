@@ -8,24 +8,24 @@ import vit_deploy
 from tests.export.helpers import answers, cosines, export, needs_rtx, nodes
 from tests.export.test_graph import network_of
 from tests.reference.tiny import PATCH
+from vit_deploy.accuracy.check import in_torch
 from vit_deploy.errors import BadInput, CheckFailed
-from vit_deploy.graph.judge import in_torch
-from vit_deploy.graph.merging import Merge, Tally
-from vit_deploy.graph.schedule import resolve_schedule
+from vit_deploy.network.merging import Merge, TokenWeights
+from vit_deploy.network.schedule import resolve_schedule
 from vit_deploy.pipeline.options import choose_outputs
 from vit_deploy.spec import Architecture
 
 B16 = Architecture(image_size=(224, 224), patch_size=16, width=768, depth=12, heads=12, mlp_width=3072, classes=1000)
 
 
-def by_hand(x, tally, q, k, first, count, heads, by_class_token):
+def by_hand(x, weights, q, k, first, count, heads, by_class_token):
     """One image, with loops: a row of values, size and importance for each token that remains."""
-    sizes = torch.ones(len(x)) if tally is None else tally[0]
+    sizes = torch.ones(len(x)) if weights is None else weights[0]
     query = q[0] if by_class_token else sizes @ q / sizes.sum()
     scores = torch.einsum("hd,thd->ht", query.unflatten(0, (heads, -1)), k.unflatten(1, (heads, -1)))
     importance = (scores + sizes.log()).softmax(1).mean(0)
-    if tally is not None:
-        importance = (importance + tally[1]) / 2
+    if weights is not None:
+        importance = (importance + weights[1]) / 2
     distance, patches = 1 - torch.corrcoef(x), range(first, len(x))
 
     def cost(token):
@@ -55,12 +55,12 @@ def test_merging_equals_a_loop_and_spares_the_prefix(first, patches, share, seed
     generator = torch.Generator().manual_seed(seed)
     x, q, k = torch.randn(3, 2, first + patches, 16, generator=generator)
     sizes = torch.randint(1, 5, (2, first + patches, 1), generator=generator).float()
-    tally = Tally(sizes, torch.rand(sizes.shape, generator=generator) / patches) if seed % 3 else None
+    weights = TokenWeights(sizes, torch.rand(sizes.shape, generator=generator) / patches) if seed % 3 else None
     count, by_class_token = max(1, round(share * (patches // 2))), first > 0 and seed % 2 == 0
-    merged, new_tally = merge_of(first, count, by_class_token)(x, tally, q, k)
+    merged, new_tally = merge_of(first, count, by_class_token)(x, weights, q, k)
     assert merged[:, :first].equal(x[:, :first])
     for image, actual in enumerate(torch.cat([merged, *new_tally], dim=2)):
-        own = tally and [part[image, :, 0] for part in tally]
+        own = weights and [part[image, :, 0] for part in weights]
         expected = by_hand(x[image], own, q[image], k[image], first, count, 2, by_class_token)
         torch.testing.assert_close(actual[actual[:, 0].argsort()], expected[expected[:, 0].argsort()])
 
@@ -73,12 +73,12 @@ def test_merging_equals_a_loop_and_spares_the_prefix(first, patches, share, seed
 def test_extremes_lose_no_patch_and_stay_finite(value_scale, score_scale):
     x, q, k = torch.randn(3, 2, 3 + 16, 16, generator=torch.Generator().manual_seed(0))
     x = merged = x * value_scale
-    tally = None
+    weights = None
     for count in (8, 4, 2, 1):
         tokens = merged.shape[1]
-        merged, tally = merge_of(3, count, True)(merged, tally, q[:, :tokens] * score_scale, k[:, :tokens])
+        merged, weights = merge_of(3, count, True)(merged, weights, q[:, :tokens] * score_scale, k[:, :tokens])
     assert merged.isfinite().all() and merged[:, :3].equal(x[:, :3])
-    assert tally.sizes[..., 0].tolist() == [[1, 1, 1, 16]] * 2
+    assert weights.sizes[..., 0].tolist() == [[1, 1, 1, 16]] * 2
 
 
 @pytest.mark.parametrize("family", ["vit", "siglip", "timm-average"])
@@ -90,7 +90,7 @@ def test_merging_identical_tokens_changes_nothing(tiny, family):
     pixels = np.random.default_rng(0).integers(0, 256, (1, 32, 32, 3), np.uint8)
     pixels[:, :16] = 200
     exact = in_torch(network)(pixels)["embedding"]
-    network.set_schedule((4,))
+    network = network.merged((4,))
     np.testing.assert_allclose(in_torch(network)(pixels)["embedding"], exact, atol=1e-4)
 
 
@@ -123,7 +123,7 @@ def test_merging_composes_with_each_precision(tiny, family, options, photos, oth
 
 
 def test_too_much_merging_fails_the_gate(tiny, tmp_path):
-    with pytest.raises(CheckFailed, match="less --merge-tokens"):
+    with pytest.raises(CheckFailed, match="less `merge_tokens`"):
         export(tiny("vit"), tmp_path, merge_tokens=8, min_cosine=0.9999)
 
 

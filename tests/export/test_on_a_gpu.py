@@ -10,10 +10,8 @@ from tests.export import test_fp16 as stress
 from tests.export.helpers import answers, cosines, export
 from tests.runtime.rigs import standin
 from tests.torch_graph import TorchGraph
-from vit_deploy.graph import storage
-from vit_deploy.graph.precision import in_true_fp16
 from vit_deploy.metrics import relative_errors
-from vit_deploy.pipeline import produce
+from vit_deploy.pipeline import steps
 
 pytestmark = pytest.mark.cuda
 
@@ -30,7 +28,7 @@ def test_real_fp16_is_no_worse_than_the_simulation_says(change, other_photos, tm
     with vit_deploy.load(graph, backend="cpu") as model:
         pixels = model.preprocess(images)
     expected = answers(graph, source, images)[1]["embedding"]
-    simulated = in_true_fp16(storage.load(graph), storage.Scratch(tmp_path))(pixels)["embedding"]
+    simulated = stress.with_simulated_rounding(graph, pixels)["embedding"]
     real = TorchGraph(onnx.load(graph), "cuda")(torch.from_numpy(pixels).cuda())["embedding"].cpu().numpy()
     predicted, measured = (relative_errors(values, expected).mean() for values in (simulated, real))
     record_property("errors", (predicted, measured))
@@ -67,7 +65,7 @@ def test_calibrating_on_the_gpu_is_as_good_as_on_the_cpu(
         return 1 - cosines(actual["embedding"], expected["embedding"]).mean()
 
     on_the_gpu = error_of_an_export()
-    monkeypatch.setattr(produce, "torch_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr(steps, "torch_device", lambda: torch.device("cpu"))
     on_the_cpu = error_of_an_export()
     record_property("errors", (on_the_gpu, on_the_cpu))
     assert on_the_gpu == pytest.approx(on_the_cpu, rel=0.3)

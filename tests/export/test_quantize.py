@@ -139,7 +139,7 @@ def test_the_search_keeps_only_the_harmful_layer_and_per_block_finds_it(photos, 
 
 
 def test_a_budget_that_needs_a_mostly_float_graph_recommends_float(tiny, photos, tmp_path):
-    with pytest.raises(CheckFailed, match=r"Use --precision fp(16|32)"):
+    with pytest.raises(CheckFailed, match="Use a `precision` that is not quantized"):
         export(tiny("vit"), tmp_path, precision="int8", calibration=photos, min_cosine=0.9999999)
     assert not list(tmp_path.iterdir())
 
@@ -200,9 +200,9 @@ def test_unusable_calibration_images(tiny, make, message, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"precision": "int8", "calibration": None}, "Add --calibration"),
-        ({"precision": "fp16"}, "use --images"),
-        ({"calibration": None, "keep_float": "blocks.0"}, "use --keep-fp32"),
+        ({"precision": "int8", "calibration": None}, "Add `calibration`"),
+        ({"precision": "fp16"}, "use `images`"),
+        ({"calibration": None, "keep_float": "blocks.0"}, "use `keep_fp32`"),
         ({"precision": "int8", "keep_float": "blocks.7"}, "no layer matches"),
         ({"precision": "int8", "keep_float": "blocks"}, "nothing to quantize"),
     ],

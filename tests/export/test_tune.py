@@ -1,9 +1,11 @@
 """tune, with a clock that follows each candidate's work so that the winner does not depend on this machine."""
 
+import hashlib
 import json
 import re
 import shlex
 import shutil
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
@@ -11,14 +13,14 @@ import pytest
 import vit_deploy
 from tests.export.helpers import needs_rtx, write_photos
 from tests.runtime.simulator import simulated_gpu
+from vit_deploy.accuracy.check import AccuracyCheck
 from vit_deploy.engine.gpus import gpu_for
 from vit_deploy.errors import BadInput, CheckFailed
-from vit_deploy.graph import schedule
-from vit_deploy.graph.judge import Judge
 from vit_deploy.measure import timing
 from vit_deploy.measure.candidates import Candidate, best_of
-from vit_deploy.pipeline import contest
+from vit_deploy.pipeline import steps, tuning
 from vit_deploy.runtime.timing import Timing
+from vit_deploy.targets import TARGETS
 
 HOSTILE = "<img src=x> & 'my model'"
 
@@ -28,12 +30,14 @@ def clock(monkeypatch):
     def set_costs(**per_precision):
         def timed(model, batch):
             model.run(batch)
+            set_costs.timed.add(model.manifest.checksum.sha256)
             return Timing(model.manifest.multiply_adds * per_precision[model.manifest.precision] / 1e6)
 
-        monkeypatch.setattr(contest, "timed_run", timed)
+        monkeypatch.setattr(tuning, "timed_run", timed)
 
     for name in ("SECONDS", "_WARM_UP_S", "_SETTLE_S"):
         monkeypatch.setattr(timing, name, 0)
+    set_costs.timed = set()
     return set_costs
 
 
@@ -53,8 +57,10 @@ class Page(HTMLParser):
 def test_the_fastest_wins_and_its_command_writes_the_same_graph(tiny, photos, clock, cli, tmp_path, monkeypatch):
     clock(fp32=1, int8=0.5)
     model = shutil.copytree(tiny("vit-headless").load_args["model"], tmp_path / HOSTILE)
-    judged, compare = [], Judge.compare
-    monkeypatch.setattr(Judge, "compare", lambda judge, *rest: judged.append(judge.images) or compare(judge, *rest))
+    judged, compare = [], AccuracyCheck.compare
+    monkeypatch.setattr(
+        AccuracyCheck, "compare", lambda judge, *rest: judged.append(judge.images) or compare(judge, *rest)
+    )
     result = vit_deploy.tune(model, photos, min_cosine=0.98, batch=2, out=tmp_path / "vit", target="cpu")
 
     assert result.choice.precision == "int8" and result.choice.merge_schedule and result.timed
@@ -65,12 +71,12 @@ def test_the_fastest_wins_and_its_command_writes_the_same_graph(tiny, photos, cl
 
     page = Page(result.report)
     assert all(part in page.text for part in (HOSTILE, result.command, result.verdict))
-    assert not [
-        tag for tag, attributes in page.tags if tag in ("img", "script", "link") or {"src", "href"} & set(attributes)
-    ]
-    assert [tag for tag, attributes in page.tags if attributes.get("class") == "choice"] == ["circle"]
+    assert not [tag for tag, attributes in page.tags if tag in ("img", "script", "link") or "src" in attributes]
+    assert all(link.startswith("#") for _, found in page.tags for key, link in found.items() if key.endswith("href"))
+    assert [tag for tag, attributes in page.tags if attributes.get("id") == "choice"] == ["g"]
 
     written = result.exported.onnx.read_bytes()
+    assert hashlib.sha256(written).hexdigest() in clock.timed
     result.exported.onnx.unlink()
     assert cli(*shlex.split(result.command)[1:]).exit_code == 0
     assert result.exported.onnx.read_bytes() == written
@@ -88,17 +94,17 @@ def test_it_says_when_plain_fp16_wins_on_a_gpu(tiny, photos, clock, tmp_path):
 
 @needs_rtx
 def test_with_no_gpu_it_ranks_by_work_and_falls_back_when_not_confirmed(tiny, photos, cli, tmp_path, monkeypatch):
-    if gpu_for("rtx"):
+    if gpu_for(TARGETS["rtx"]):
         pytest.skip("this machine has a GPU")
-    tried, produce = [], contest.produce
+    tried, prove = [], steps.prove
 
-    def first_fails(job, *rest):
-        tried.append(job.schedule)
+    def first_fails(saved):
+        tried.append(saved.job.schedule)
         if len(tried) == 1:
             raise CheckFailed("It missed.")
-        return produce(job, *rest)
+        return prove(saved)
 
-    monkeypatch.setattr(contest, "produce", first_fails)
+    monkeypatch.setattr(steps, "prove", first_fails)
     options = "--images", photos, "--min-cosine", "0.98", "--target", "rtx", "--out", tmp_path / "vit", "--json"
     report = json.loads(cli("tune", "--model", tiny("vit-headless").load_args["model"], *options).stdout)
     assert not report["timed"] and "Nothing was timed" in report["verdict"]
@@ -109,7 +115,7 @@ def test_with_no_gpu_it_ranks_by_work_and_falls_back_when_not_confirmed(tiny, ph
 
 def test_it_leaves_merging_out_where_tensorrt_could_not_build_it(tiny, photos, clock, tmp_path, monkeypatch):
     clock(fp16=1, int8=2)
-    monkeypatch.setattr(schedule, "_TENSORRT_MOST_RANKED", 8)
+    monkeypatch.setitem(TARGETS, "tensorrt", replace(TARGETS["tensorrt"], most_ranked=8))
     with simulated_gpu(gpus=[("Simulated GPU", "8.6")]):
         result = vit_deploy.tune(**tiny("vit-headless").load_args, images=photos, min_cosine=0.98, out=tmp_path / "vit")
     assert not any(candidate.merge_schedule for candidate in result.candidates)
@@ -139,14 +145,14 @@ def test_too_few_images(tiny, tmp_path):
 
 def test_a_candidate_that_cannot_be_built_is_left_out(tiny, photos, clock, tmp_path, monkeypatch):
     clock(fp32=1)
-    write_graph = contest.write_graph
+    trace = steps.trace
 
-    def no_int8(job, *rest):
-        if job.is_quantized:
+    def no_int8(network, job):
+        if job.precision.quantized_type:
             raise BadInput("No kernel.")
-        return write_graph(job, *rest)
+        return trace(network, job)
 
-    monkeypatch.setattr(contest, "write_graph", no_int8)
+    monkeypatch.setattr(steps, "trace", no_int8)
     result = vit_deploy.tune(**tiny("vit-headless").load_args, images=photos, out=tmp_path / "vit", target="cpu")
     assert result.choice.precision == "fp32" and "Leaving INT8 out. No kernel." in result.exported.notes
     assert "could not be built" in Page(result.report).text

@@ -65,7 +65,7 @@ def test_without_pytorch_plain_verify_is_the_self_check(fp16, photos, without_to
 def test_a_model_that_has_moved_is_found_with_model(tiny, earlier, photos, tmp_path):
     graph = earlier / "vit.onnx"
     edit_manifest(graph, lambda manifest: manifest["source"].update(model=str(tmp_path / "gone")))
-    with pytest.raises(MachineLacks, match="--model"):
+    with pytest.raises(MachineLacks, match="`model`"):
         vit_deploy.verify(graph, images=photos)
     moved = shutil.copytree(tiny("vit").load_args["model"], tmp_path / "moved")
     assert vit_deploy.verify(graph, model=moved).parity
@@ -77,7 +77,7 @@ def test_another_models_weights_are_refused(tiny, fp16):
 
 
 def test_labels_need_images(fp16, tmp_path):
-    with pytest.raises(BadInput, match="Add --images"):
+    with pytest.raises(BadInput, match="Add `images`"):
         vit_deploy.verify(fp16.onnx, labels=tmp_path / "labels.csv")
 
 

@@ -56,7 +56,8 @@ def test_loading_imports_no_source_library(tiny):
         "print([load_checkpoint(folder).source.family for folder in sys.argv[1:]])"
     )
     result = python(code, *(tiny(family).load_args["model"] for family in ("clip", "timm")))
-    assert (result.stdout, result.stderr) == ("['clip', 'timm']\n", "")
+    assert result.stdout == "['clip', 'timm']\n"
+    assert ["is not installed" in line for line in result.stderr.splitlines()] == [True, True]
 
 
 @pytest.mark.parametrize(
@@ -86,9 +87,9 @@ def test_the_listed_size_of_clip(preset, tower, projection):
         ("./gone/model", "no preset or folder"),
         ("gone.toml", "no preset file"),
         ("vit_base_patch16_224.mae", r"write timm/vit_base_patch16_224\.mae"),
-        ("vit_b_16", "--weights"),
+        ("vit_b_16", "`weights`"),
         ("vit_b_16.V9", "Choose from: vit_b_16.IMAGENET1K_V1"),
-        ("weights.pth", "this file as --weights"),
+        ("weights.pth", "this file as `weights`"),
         (".", r"no config\.json"),
         (42, "must be a name"),
         (torch.nn.Linear(1, 1), "Linear is not a class of transformers or timm"),

@@ -271,7 +271,7 @@ def test_a_trainer_folder_brings_its_config_and_borrows_the_preprocessing(tiny, 
 def test_weights_that_were_trained_at_another_size(base, tmp_path):
     source = FAMILIES["vit"](tmp_path, image_size=48)
     path = saved(tmp_path, source.model.state_dict())
-    with pytest.raises(BadInput, match="give that size with --size"):
+    with pytest.raises(BadInput, match="give that size with `size`"):
         load_checkpoint(base, weights=path)
     assert_matches(load_checkpoint(base, weights=path, size=(48, 48)), source.expected)
 
@@ -405,7 +405,7 @@ def test_a_training_scripts_own_config_is_not_the_models(base, tuned, tmp_path):
 def test_a_head_that_may_read_the_pooler_is_refused(tiny, tmp_path):
     source = tiny("vit")
     torch.save(source.model.state_dict() | {"vit.pooler.dense.weight": torch.eye(32)}, tmp_path / "own.pt")
-    with pytest.raises(BadInput, match=r"(?s)a head and a pooler.*--head-input"):
+    with pytest.raises(BadInput, match=r"(?s)a head and a pooler.*`head_input='pooler'`"):
         load_checkpoint(**source.load_args, weights=tmp_path / "own.pt")
 
 

@@ -11,6 +11,7 @@ from tests.artefacts import expected_outputs
 from vit_deploy.engine.gpus import gpu_for
 from vit_deploy.engine.library import is_installed
 from vit_deploy.runtime.ort import installed_packages
+from vit_deploy.targets import TARGETS
 
 SIMULATED = {
     "simulated-tensorrt": {},
@@ -88,8 +89,8 @@ class Rig:
 def open_rig(name, graph):
     backend = name.split("-")[-1]
     if name in REAL:
-        installed = "onnxruntime-gpu" in installed_packages() if backend == "cuda" else is_installed(backend)
-        if not installed or gpu_for(backend) is None:
+        installed = "onnxruntime-gpu" in installed_packages() if backend == "cuda" else is_installed(TARGETS[backend])
+        if not installed or gpu_for(TARGETS[backend]) is None:
             pytest.skip(f"needs the {backend} backend and a GPU that it supports")
     with ExitStack() as stack:
         device = stack.enter_context(simulator().simulated_gpu(**SIMULATED[name])) if name in SIMULATED else None

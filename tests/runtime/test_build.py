@@ -13,8 +13,10 @@ from vit_deploy.engine.builder import batch_profile, check_target
 from vit_deploy.engine.cache import hash_foreign_graph
 from vit_deploy.errors import BadInput, CheckFailed, MachineLacks, VitDeployError
 from vit_deploy.manifest import read_manifest
-from vit_deploy.runtime.targets import choose_target
+from vit_deploy.precisions import PRECISIONS
+from vit_deploy.runtime.choice import choose_target
 from vit_deploy.spec import BatchProfile
+from vit_deploy.targets import TARGETS
 
 real_compiler = pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="needs TensorRT-RTX")
 RTX = "1.7.1.116"
@@ -202,9 +204,9 @@ def test_what_cannot_be_built_is_refused(graph, tmp_path, cli, no_gpu):
 )
 def test_a_precision_that_cannot_run_is_refused(simulated_gpu, gpu, target, precision, capabilities, kind, message):
     with simulated_gpu(rtx=RTX, gpus=[("Some GPU", gpu)]):
-        check_target(target, "fp16", ())
+        check_target(TARGETS[target], PRECISIONS["fp16"], ())
         with pytest.raises(kind, match=message):
-            check_target(target, precision, capabilities)
+            check_target(TARGETS[target], PRECISIONS[precision], capabilities)
 
 
 def test_fp8_with_no_gpu_is_built_for_those_that_have_it(no_gpu, tmp_path):
@@ -224,14 +226,14 @@ def test_fp8_with_no_gpu_is_built_for_those_that_have_it(no_gpu, tmp_path):
 )
 def test_the_automatic_target(simulated_gpu, notes, no_gpu, machine, target, said):
     with simulated_gpu(**machine):
-        assert choose_target("auto") == target
+        assert choose_target("auto").name == target
     assert said in notes[0]
 
 
 def test_the_automatic_target_names_a_gpu_that_it_cannot_use(simulated_gpu, notes):
     with simulated_gpu(tensorrt=None, cuda_provider=True) as device:
         device.cuda_libraries_load = False
-        assert choose_target("auto") == "cpu"
+        assert choose_target("auto").name == "cpu"
         with pytest.raises(MachineLacks, match="Nothing here can build a plan"):
             choose_target("auto", plan_only=True)
     assert "Simulated GPU" in notes[0] and "pip install" in notes[0]

@@ -152,10 +152,10 @@ def test_a_gpu_tensor_on_the_cpu_backend(model):
 
 
 def test_capsules_are_read_as_torch_writes_them():
-    torch = pytest.importorskip("torch")
+    torch, _ = pytest.importorskip("torch"), pytest.importorskip("cuda.core")
     whole = torch.zeros(4, 6, 5, 3, dtype=torch.uint8)
     for tensor in (whole, whole[1:], whole[::2], whole[:1, :, :, :], whole.permute(0, 3, 1, 2), whole.half()):
-        found = interchange.from_capsule(tensor.__dlpack__())
+        found = interchange.borrow(tensor, -1)
         assert (found.address, found.shape) == (tensor.data_ptr(), tuple(tensor.shape))
         assert (f"torch.{found.dtype}", found.contiguous) == (str(tensor.dtype), tensor.is_contiguous())
 

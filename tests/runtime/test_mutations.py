@@ -23,7 +23,7 @@ SUITE = (
     test_faults.test_every_failed_call_is_reported_and_survived,
 )
 ORDERING = ("cudaStreamSynchronize", "cudaStreamWaitEvent", ".synchronize()")
-OWNERS = ("owner=capsule", "keeps_alive=self._memory")
+OWNERS = ("owner=view", "owner=self._memory")
 STATUS_TESTS = ("int(status)", "result is None or result is False")
 
 
@@ -80,7 +80,7 @@ def replace_code(monkeypatch, module, owner, method, position):
 def test_the_suite_passes_when_the_same_methods_are_recompiled_whole(graph, monkeypatch):
     methods = {mutation.values[:3] for mutation in mutations()}
     assert {"call", "checked", "synchronize", "enqueue", "borrow"} <= (names := {each[2] for each in methods})
-    assert {"run", "run_on_device", "close", "_free", "from_capsule", "__dlpack__"} <= names
+    assert {"run", "run_on_device", "close", "_free", "_from_dlpack", "__dlpack__"} <= names
     for method in methods:
         replace_code(monkeypatch, *method, position=None)
     for backend in ("tensorrt", "rtx", "cuda"):

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from vit_deploy.cli.common import PATH, Reply, command, engine_option, print_table, reference_options, run_options
+from vit_deploy.cli.flags import with_flags
 from vit_deploy.cli.output import echo
 from vit_deploy.errors import CheckFailed, MachineLacks
 
@@ -53,7 +54,7 @@ def _show(result: "Benchmark") -> None:
     if result.pytorch:
         echo(f"The speed-up is over {result.pytorch}, timed in turns.")
     else:
-        echo(f"Speed-up over PyTorch: not measured. {result.speedup_not_measured}")
+        echo(f"Speed-up over PyTorch: not measured. {with_flags(str(result.speedup_not_measured))}")
     for check in result.baseline:
         echo(
             f"Batch {check.batch}: {check.slowdown:+.1%} on the baseline's {check.baseline_ms:.2f} ms; "

@@ -9,13 +9,15 @@ from typing import Any, TypeVar
 
 import click
 
+from vit_deploy.cli.flags import prose_with_flags, with_flags
 from vit_deploy.cli.output import echo, inert, whole_stdout
 from vit_deploy.errors import VitDeployError, naming_lack_of_memory
 from vit_deploy.spec import HEAD_INPUTS
+from vit_deploy.targets import TARGETS
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-BACKENDS = ("tensorrt", "rtx", "cuda", "cpu")
+BACKENDS = tuple(TARGETS)
 PATH = click.Path(path_type=Path)
 
 
@@ -56,8 +58,8 @@ def command(function: Callable[..., Reply]) -> click.Command:
                 raise
             failure = _as_ours(error)
             if as_json:
-                _print_json({"error": str(failure), "exit_status": failure.exit_status})
-            echo(f"Error: {failure}", err=True)
+                _print_json({"error": with_flags(str(failure)), "exit_status": failure.exit_status})
+            echo(with_flags(f"Error: {failure}"), err=True)
             sys.exit(failure.exit_status)
         except KeyboardInterrupt:
             echo("Interrupted.", err=True)
@@ -69,7 +71,7 @@ def command(function: Callable[..., Reply]) -> click.Command:
             echo(f"Error: {error}", err=True)
             sys.exit(error.exit_status)
         if reply.failures:
-            echo("Failed: " + "; ".join(reply.failures), err=True)
+            echo(with_flags("Failed: " + "; ".join(reply.failures)), err=True)
             sys.exit(reply.failure_status)
 
     run.params.sort(key=lambda option: option.name in ("as_json", "debug"))
@@ -87,7 +89,7 @@ def _print_json(data: object) -> None:
 
     import msgspec
 
-    text = json.dumps(msgspec.to_builtins(data, enc_hook=str))
+    text = json.dumps(prose_with_flags(msgspec.to_builtins(data, enc_hook=str)))
     echo(json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2))  # JSON has no infinity
 
 
@@ -104,18 +106,6 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         table.add_row(*(Text(inert(str(cell))) for cell in row))
     on_a_terminal = bool(sys.__stdout__ and sys.__stdout__.isatty())  # stdout itself is being collected
     Console(width=None if on_a_terminal else 400).print(table)
-
-
-class CommaList(click.ParamType):  # type: ignore[type-arg,unused-ignore]
-    name = "list"
-
-    def __init__(self, item: Any = click.STRING) -> None:
-        self._item = item
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> tuple[Any, ...]:
-        if not isinstance(value, str):
-            return tuple(value)
-        return tuple(self._item.convert(part.strip(), param, ctx) for part in value.split(",") if part.strip())
 
 
 def _options(*options: Callable[[Any], Any]) -> Callable[[F], F]:
@@ -141,7 +131,7 @@ reference_options = _options(
 build_options = _options(
     click.option("--max-batch", type=click.IntRange(min=1), help="Largest batch that runs at once.  [default: 32]"),
     click.option("--opt-batch", type=click.IntRange(min=1), help="Batch that kernels are tuned for.  [default: 8]"),
-    click.option("--compute-capability", type=CommaList(), help="TensorRT-RTX only: GPUs to build for, such as 8.9."),
+    click.option("--compute-capability", metavar="LIST", help="TensorRT-RTX only: GPUs to build for, such as 8.9."),
 )
 
 model_options = _options(

@@ -1,4 +1,5 @@
 from vit_deploy.cli.common import Reply, command, print_table
+from vit_deploy.cli.flags import with_flags
 
 
 @command
@@ -7,7 +8,7 @@ def doctor() -> Reply:
     from vit_deploy.pipeline import doctor as pipeline
 
     diagnosis = pipeline.doctor()
-    rows = [(finding.subject, str(finding.status), finding.detail) for finding in diagnosis.findings]
+    rows = [(finding.subject, str(finding.status), with_flags(finding.detail)) for finding in diagnosis.findings]
     rows.append(
         ("--target auto", "ok" if diagnosis.auto_target else "absent", diagnosis.auto_target or "none is usable")
     )

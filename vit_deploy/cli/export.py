@@ -4,12 +4,13 @@ import click
 
 from vit_deploy.cli.common import BACKENDS, PATH, Reply, build_options, command, labels_option, model_options
 from vit_deploy.cli.views import show_export
+from vit_deploy.precisions import PRECISIONS
 
 
 @command
 @model_options
 @click.option("--out", default="vit", show_default=True, help="Writes OUT.onnx and, for TensorRT, OUT.plan.")
-@click.option("--precision", type=click.Choice(["fp32", "fp16", "int8", "fp8"]), help="[default: fp16; fp32 for cpu]")
+@click.option("--precision", type=click.Choice(list(PRECISIONS)), help="[default: fp16; fp32 for cpu]")
 @click.option("--target", type=click.Choice(["auto", *BACKENDS]), default="auto", show_default=True)
 @click.option("--calibration", type=PATH, help="Folder of images that set the scales of int8 and fp8.")
 @click.option("--images", type=PATH, help="Folder of images to check parity on.")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vit_deploy.cli.common import Reply, command, engine_option, print_table
+from vit_deploy.cli.flags import with_flags
 from vit_deploy.cli.views import by_precision, kernel_rows
 
 if TYPE_CHECKING:
@@ -30,9 +31,12 @@ def inspect(engine: Path) -> Reply:
 
 def plan_rows(info: PlanInfo) -> Rows:
     from vit_deploy.engine.gpus import RTX_PORTABLE
-    from vit_deploy.engine.library import TITLES
+    from vit_deploy.targets import TARGETS
 
-    yield "Built by", f"{TITLES[info.library]} {info.version}, " + (f"on {info.gpu}" if info.gpu else "without a GPU")
+    yield (
+        "Built by",
+        f"{TARGETS[info.library].title} {info.version}, " + (f"on {info.gpu}" if info.gpu else "without a GPU"),
+    )
     yield "Built for", f"compute capability {', '.join(info.compute_capabilities or RTX_PORTABLE)}"
     yield "Checked on", info.ran_on or "not yet run on a GPU"
 
@@ -54,7 +58,7 @@ def _rows(found: Inspection) -> Rows:
         yield from kernel_rows(found.layers)
         yield "Kernels as", f"loaded on {found.gpu}" if found.gpu else "listed by the compiler when it built the plan"
     elif found.not_opened:
-        yield "Layers", f"not inspected. {found.not_opened}"
+        yield "Layers", f"not inspected. {with_flags(found.not_opened)}"
 
 
 def _tensor(tensor: TensorSpec) -> str:

@@ -20,9 +20,9 @@ _VALUES_SHOWN = 4
 @run_options
 def predict(engine: Path, images: tuple[str, ...], **options: Any) -> Reply:
     """Classify or embed images, a few or whole folders."""
-    from vit_deploy.deploy.predict import predict
+    import vit_deploy
 
-    report = predict(engine, images, **options)
+    report = vit_deploy.predict(engine, images, **options)
 
     def show() -> None:
         if report.rows is not None:

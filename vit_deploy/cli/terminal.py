@@ -1,5 +1,6 @@
 """Shows the library's notes and progress on stderr."""
 
+import logging
 import sys
 import warnings
 from collections.abc import Iterator
@@ -9,22 +10,27 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from vit_deploy import progress
+from vit_deploy.cli.flags import with_flags
 from vit_deploy.cli.output import inert
 
 
-class _Terminal(progress.Listener):
+class _Terminal(logging.Handler, progress.Listener):
     def __init__(self, bars: Progress) -> None:
+        super().__init__()
         self._bars = bars
         self._last_logged = ""
 
-    def note(self, text: str) -> None:
+    def emit(self, record: logging.LogRecord) -> None:
+        self.print(with_flags(record.getMessage()))
+
+    def print(self, text: str) -> None:
         self._bars.console.print(inert(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     @contextmanager
     def task(self, description: str, total: int | None) -> Iterator[progress.Advance]:
         if self._bars.disable and not self._bars.tasks and description != self._last_logged:
             self._last_logged = description
-            self.note(f"{description}...")  # a log file gets a line for each outermost step
+            self.print(f"{description}...")  # a log file gets a line for each outermost step
         task = self._bars.add_task(inert(description), total=total)
         try:
             yield lambda units: self._bars.advance(task, units)
@@ -37,7 +43,15 @@ def showing_progress() -> Iterator[None]:
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
     bars = Progress(*columns, console=console, transient=True, disable=not console.is_terminal, refresh_per_second=2)
-    # Stdout is for the result alone, whatever other libraries print.
-    with redirect_stdout(sys.stderr), bars, progress.listening(_Terminal(bars)), warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: progress.note(f"Warning: {message}")
-        yield
+    terminal, logger = _Terminal(bars), progress.logger
+    logger.setLevel(logging.INFO)
+    logger.addHandler(terminal)
+    logger.propagate = False  # some libraries give the root logger a handler as they are imported
+    try:
+        # Stdout is for the result alone, whatever other libraries print.
+        with redirect_stdout(sys.stderr), bars, progress.listening(terminal), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: progress.note(f"Warning: {message}")
+            yield
+    finally:
+        logger.removeHandler(terminal)
+        logger.propagate = True

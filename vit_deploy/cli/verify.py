@@ -12,6 +12,7 @@ from vit_deploy.cli.common import (
     reference_options,
     run_options,
 )
+from vit_deploy.cli.flags import with_flags
 from vit_deploy.cli.output import echo
 from vit_deploy.cli.views import show_parity
 
@@ -42,7 +43,7 @@ def _show(result: "Verified") -> None:
         echo(f"Our reading of the model: {result.source_check}.\n")
     show_parity(result.parity)
     if result.parity_not_measured:
-        echo(f"Parity with PyTorch: not measured. {result.parity_not_measured}\n")
+        echo(f"Parity with PyTorch: not measured. {with_flags(result.parity_not_measured)}\n")
     if result.blocks:
         before = [0.0, *(block.relative_error for block in result.blocks)]
         print_table(

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING
 
 from vit_deploy.cli.common import print_table
 from vit_deploy.cli.output import echo
+from vit_deploy.layer_names import block_and_part
 
 if TYPE_CHECKING:
     from vit_deploy.engine.layers import EngineLayers
     from vit_deploy.metrics import Parity
-    from vit_deploy.pipeline.export import Exported
+    from vit_deploy.pipeline.exported import Exported
 
 
 def show_export(result: "Exported") -> None:
@@ -80,12 +81,12 @@ def _by_block(layers: Sequence[str]) -> str:
     """blocks.0.norm1, blocks.1.norm1, blocks.2.norm1 becomes blocks.[0-2].norm1."""
     blocks: dict[str, list[int]] = {}
     for layer in layers:
-        if layer.startswith("blocks."):
-            _, index, kind = layer.split(".", 2)
-            blocks.setdefault(kind, []).append(int(index))
+        index, kind = block_and_part(layer)
+        if index >= 0:
+            blocks.setdefault(kind, []).append(index)
     names = []
     for kind, found in blocks.items():
         found.sort()
         consecutive = len(found) > 1 and found == list(range(found[0], found[-1] + 1))
         names += [f"blocks.[{found[0]}-{found[-1]}].{kind}"] if consecutive else [f"blocks.{i}.{kind}" for i in found]
-    return ", ".join([*names, *(layer for layer in layers if not layer.startswith("blocks."))])
+    return ", ".join([*names, *(layer for layer in layers if block_and_part(layer)[0] < 0)])

@@ -58,7 +58,7 @@ def _naming_failures(path: Path | None) -> Iterator[None]:
         yield
     except sqlite3.OperationalError as error:
         if "locked" in str(error):
-            raise BadInput(f"Another run is using {path}.\nWait for it, or choose another --out.") from error
+            raise BadInput(f"Another run is using {path}.\nWait for it, or choose another `out`.") from error
         raise MachineLacks(f"Cannot write {path or 'a temporary file'}: {error}.") from error
     except sqlite3.DatabaseError as error:
         raise BadInput(f"{path} is damaged ({error}).\nDelete it to start again.") from error
@@ -78,7 +78,7 @@ class Journal:
         earlier = dict(self._database.execute("SELECT setting, value FROM job"))
         differing = [setting for setting, value in settings.items() if earlier.get(setting) != value]
         if differing and self.has_answers():
-            raise self._another_job(f"with another {' and '.join(differing)}")
+            raise self._another_job(f"with another {' and '.join(differing).replace('--top-k', '`top_k`')}")
         with self._database:
             self._database.executemany("INSERT OR REPLACE INTO job VALUES (?, ?)", settings.items())
 
@@ -132,7 +132,7 @@ class Journal:
     def _another_job(self, difference: str) -> BadInput:
         return BadInput(
             f"{self._path} holds the unfinished work of a run {difference}.\n"
-            "Repeat that run's command to finish it, delete the file to start again, or choose another --out."
+            "Repeat that run's command to finish it, delete the file to start again, or choose another `out`."
         )
 
 

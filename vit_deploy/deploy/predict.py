@@ -1,7 +1,7 @@
 """Prediction for files and folders: in this process or on Ray, to a table or to the caller."""
 
 import time
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +11,12 @@ from vit_deploy import progress
 from vit_deploy.deploy.journal import Journal, open_journal
 from vit_deploy.deploy.rows import File, Row
 from vit_deploy.deploy.tables import check_destination, write_table
-from vit_deploy.deploy.worker import Finished, Job, Worker
+from vit_deploy.deploy.worker import Finished, PredictJob, Worker
 from vit_deploy.errors import BadInput
 from vit_deploy.files import StrPath, sha256_of
 from vit_deploy.images import walk_images
 from vit_deploy.manifest import manifest_path, parse_manifest, read_manifest
-from vit_deploy.spec import PLAN_TARGETS, Scoring
+from vit_deploy.spec import Scoring
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +33,7 @@ class PredictReport:
 
 def predict(
     engine: StrPath,
-    images: Sequence[StrPath],
+    images: StrPath | Iterable[StrPath],
     *,
     top_k: int = 5,
     out: StrPath | None = None,
@@ -42,26 +42,29 @@ def predict(
     backend: str | None = None,
     device: int = 0,
 ) -> PredictReport:
-    """With `out`, finished work is kept beside it, and the same call carries on after any interruption."""
+    """Classify or embed files and folders, into `rows` or into `out`: a .parquet, .jsonl or .csv file.
+
+    Finished work is kept beside `out`, and the same call carries on after any interruption.
+    """
     started = time.perf_counter()
     engine, table = Path(engine), None if out is None else Path(out)
     if table:
         check_destination(table)
     if ray is not None and device:
-        raise BadInput("--ray uses every GPU, so it takes no --device. Choose GPUs with CUDA_VISIBLE_DEVICES.")
+        raise BadInput("`ray` uses every GPU, so it takes no `device`. Choose GPUs with CUDA_VISIBLE_DEVICES.")
     loading_checks_it = ray is None and engine.is_file() and manifest_path(engine).is_file()  # so hash it only once
     manifest = parse_manifest(manifest_path(engine)) if loading_checks_it else read_manifest(engine)
-    job = Job.of(engine, manifest, top_k=top_k, keep_embedding=bool(table), backend=backend, device=device)
+    job = PredictJob.of(engine, manifest, top_k=top_k, keep_embedding=bool(table), backend=backend, device=device)
     with open_journal(table, {"model": sha256_of(manifest_path(engine)), "--top-k": str(job.top_k)}) as journal:
         with progress.task("Listing images"):
             files, resumed = journal.set_files(walk_images(images))
         if resumed:
-            progress.note(f"Resuming: {resumed:,} of {files:,} files are done.")
+            progress.inform(f"Resuming: {resumed:,} of {files:,} files are done.")
         batch = manifest.batch
-        if (manifest.plan or backend in PLAN_TARGETS) and batch.opt < batch.max < files - resumed:
+        if (manifest.plan or (job.backend and job.backend.builder)) and batch.opt < batch.max < files - resumed:
             progress.note(
                 f"Running at batch {batch.opt}, which the plan is tuned for. "
-                f"A large GPU is faster with one built with --opt-batch {batch.max}."
+                f"A large GPU is faster with one built with `opt_batch={batch.max}`."
             )
         with closing(_run(job, journal.unfinished(), files - resumed, ray)) as batches:
             failed, backends = _record(batches, journal, files, resumed, skip_bad=skip_bad, resumable=bool(table))
@@ -80,7 +83,7 @@ def predict(
         )
 
 
-def _run(job: Job, files: Iterable[File], count: int, ray: str | None) -> Generator[Finished, None, None]:
+def _run(job: PredictJob, files: Iterable[File], count: int, ray: str | None) -> Generator[Finished, None, None]:
     if not count:
         return
     if ray is None:
@@ -105,6 +108,8 @@ def _record(
             errors = [answer.error for _, answer in batch.answers if answer.error]
             if errors and not skip_bad:
                 kept = " Finished work is kept for the next run." if resumable and journal.has_answers() else ""
-                raise BadInput(f"{errors[0]}\nFix or remove the file, or add --skip-bad to give it an error row.{kept}")
+                raise BadInput(
+                    f"{errors[0]}\nFix or remove the file, or add `skip_bad=True` to give it an error row.{kept}"
+                )
             failed += len(errors)
     return failed, tuple(sorted(backends))

@@ -101,14 +101,14 @@ def _check_reachable(address: str) -> None:
         host = port = None
     if "://" in address or not host or not port:
         raise BadInput(
-            f"--ray takes local, auto or the head node's HOST:PORT, not {address!r}.\n"
+            f"`ray` takes local, auto or the head node's HOST:PORT, not {address!r}.\n"
             "Ray Data does not work through Ray Client (ray://), so run the command on a machine of the cluster."
         )
     try:
         socket.create_connection((host, port), timeout=10).close()
     except OSError as error:
         raise MachineLacks(
-            f"No Ray cluster answers at {address}: {error.strerror or error}.\nCheck the address, or use --ray local."
+            f"No Ray cluster answers at {address}: {error.strerror or error}.\nCheck the address, or use `ray='local'`."
         ) from error
 
 

@@ -15,11 +15,12 @@ import numpy as np
 from vit_deploy import progress
 from vit_deploy.deploy.ray_cluster import connected
 from vit_deploy.deploy.rows import File
-from vit_deploy.deploy.worker import Finished, Job, Worker
+from vit_deploy.deploy.worker import Finished, PredictJob, Worker
 from vit_deploy.errors import BadInput, MachineLacks, VitDeployError, writing
 from vit_deploy.images.batches import batched
 from vit_deploy.images.decode import naming_failures, open_file
 from vit_deploy.manifest import write_manifest
+from vit_deploy.targets import CPU, CUDA, TARGETS
 
 _CPUS_PER_ACTOR = 4  # at most: several small sessions outrun one wide one
 _BATCHES_PER_CHUNK = 8  # at most: a chunk is redone when its worker dies
@@ -32,20 +33,20 @@ class Pool(NamedTuple):
     gpus: int
 
 
-def run_on_ray(where: str, job: Job, files: Iterable[File], count: int) -> Iterator[Finished]:
+def run_on_ray(where: str, job: PredictJob, files: Iterable[File], count: int) -> Iterator[Finished]:
     """Answers come in any order. On the user's cluster the model and the images are sent: no disk need be shared."""
-    needs_gpu = job.manifest.plan is not None or job.backend not in (None, "cpu")
-    likes_gpu = needs_gpu or (job.backend is None and job.manifest.target != "cpu")
+    needs_gpu = job.manifest.plan is not None or bool(job.backend and job.backend.on_gpu)
+    likes_gpu = needs_gpu or (job.backend is None and TARGETS[job.manifest.target].on_gpu)
     with connected(where, gpus=likes_gpu) as ray:
         _quieten(ray)
         pool = plan_pool([node["Resources"] for node in ray.nodes() if node["Alive"]], likes_gpu, needs_gpu)
         if not pool.gpus:  # Ray leaves every GPU visible to an actor that asked for none
-            job = dataclasses.replace(job, backend="cpu")
-        backend = job.backend or (job.manifest.plan.library if job.manifest.plan else "cuda")
+            job = dataclasses.replace(job, backend=job.backend or CPU)
+        backend = job.backend.name if job.backend else job.manifest.plan.library if job.manifest.plan else CUDA.name
         batch = job.manifest.bulk_batch(backend)  # chunks are whole batches, the same ones as in one process
         chunk = batch * max(1, min(_BATCHES_PER_CHUNK, count // (4 * pool.actors * batch)))
         pool = pool._replace(actors=min(pool.actors, math.ceil(count / chunk)))
-        progress.note(f"Ray actors: {pool.actors}, each with {pool.cpus} CPU and {pool.gpus} GPU.")
+        progress.inform(f"Ray actors: {pool.actors}, each with {pool.cpus} CPU and {pool.gpus} GPU.")
         shipped = None if where == "local" else _ship(ray, job)
         for chunks in batched(batched(files, chunk), _CHUNKS_PER_DATASET):
             try:
@@ -67,7 +68,9 @@ def plan_pool(nodes: Sequence[dict[str, float]], likes_gpu: bool, needs_gpu: boo
         cpus = min(int(node.get("CPU", 0) // node["GPU"]) for node in with_gpus)
         return Pool(sum(int(node["GPU"]) for node in with_gpus), cpus, 1)
     if needs_gpu:
-        raise MachineLacks("The Ray cluster has no GPU.\nPass the .onnx file, with --backend cpu, to run on its CPUs.")
+        raise MachineLacks(
+            "The Ray cluster has no GPU.\nPass the .onnx file, with `backend='cpu'`, to run on its CPUs."
+        )
     counts = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1]
     if not counts:
         raise MachineLacks("The Ray cluster has no CPUs to offer.\nStart its worker nodes first.")
@@ -82,14 +85,14 @@ def _quieten(ray: ModuleType) -> None:
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
 
 
-def _ship(ray: ModuleType, job: Job) -> dict[str, Any]:
+def _ship(ray: ModuleType, job: PredictJob) -> dict[str, Any]:
     """The artefact's files in Ray's object store, by name."""
     names = [job.engine.name, *job.manifest.external_data]
     return {name: ray.put(np.asarray(np.memmap(job.engine.with_name(name), np.uint8, "r"))) for name in names}
 
 
 def _run_dataset(
-    ray: ModuleType, chunks: list[list[File]], job: Job, pool: Pool, shipped: dict[str, Any] | None
+    ray: ModuleType, chunks: list[list[File]], job: PredictJob, pool: Pool, shipped: dict[str, Any] | None
 ) -> Iterator[Finished]:
     dataset = ray.data.from_items([{"chunk": pickle.dumps(chunk)} for chunk in chunks], override_num_blocks=len(chunks))
     if shipped:
@@ -144,7 +147,7 @@ def _with_contents(table: Any, folder: Path) -> Any:
 class _Actor:
     """Our own errors come back as results, so that they keep their message and exit status and are not retried."""
 
-    def __init__(self, job: Job, threads: int, shipped: dict[str, Any] | None) -> None:
+    def __init__(self, job: PredictJob, threads: int, shipped: dict[str, Any] | None) -> None:
         self._worker: Worker | VitDeployError
         try:
             self._worker = _worker_from_store(job, threads, shipped) if shipped else Worker(job, threads)
@@ -160,7 +163,7 @@ class _Actor:
             return _pack(error)
 
 
-def _worker_from_store(job: Job, threads: int, shipped: dict[str, Any]) -> Worker:
+def _worker_from_store(job: PredictJob, threads: int, shipped: dict[str, Any]) -> Worker:
     import ray
 
     with tempfile.TemporaryDirectory(prefix="vit-deploy-", ignore_cleanup_errors=True) as folder:

@@ -10,6 +10,7 @@ from vit_deploy.errors import BadInput, writing
 from vit_deploy.files import StrPath, staging
 from vit_deploy.manifest import Manifest, read_manifest, write_manifest
 from vit_deploy.spec import TensorSpec
+from vit_deploy.targets import TARGETS, TENSORRT
 
 _HEADER = "# Written by vit-deploy."
 _SMALL_BATCH = 8  # up to here, launching the kernels takes about as long as running them
@@ -29,10 +30,10 @@ def write_repository(engine: StrPath, out: StrPath) -> TritonModel:
     """Add the artefact to the repository `out`, as a model named after its file. Other models there are kept."""
     engine, out = Path(engine), Path(out)
     manifest = read_manifest(engine)
-    if manifest.plan and manifest.plan.library == "rtx":
+    if manifest.plan and manifest.plan.library != TENSORRT.name:
         graph = engine.with_name(manifest.plan.graph_file)
         raise BadInput(
-            f"{engine} is a TensorRT-RTX plan, which Triton cannot load.\n"
+            f"{engine} is a {TARGETS[manifest.plan.library].title} plan, which Triton cannot load.\n"
             f"Pass {graph}, or build a plan for Triton's TensorRT with: "
             f"vit-deploy build --onnx {graph} --target tensorrt"
         )
@@ -60,7 +61,7 @@ def _check_replaceable(folder: Path) -> None:
     config = folder / "config.pbtxt"
     ours = config.is_file() and config.read_bytes().startswith(_HEADER.encode())
     if not ours or {entry.name for entry in folder.iterdir()} - {"config.pbtxt", "labels.txt", "1"}:
-        raise BadInput(f"{folder} holds files that vit-deploy did not write.\nMove it, or choose another --out.")
+        raise BadInput(f"{folder} holds files that vit-deploy did not write.\nMove it, or choose another `out`.")
 
 
 def _write_model(folder: Path, name: str, engine: Path, manifest: Manifest) -> None:
@@ -92,7 +93,7 @@ def _swap(new: Path, folder: Path, earlier: Path) -> None:
 def _config(name: str, manifest: Manifest) -> str:
     labelled = "logits" if _has_labels(manifest) else None
     # On a GPU, a second instance copies while the first computes. On a CPU, one instance uses every core.
-    instances = "kind: KIND_CPU count: 1" if manifest.target == "cpu" else "kind: KIND_GPU count: 2"
+    instances = "kind: KIND_GPU count: 2" if TARGETS[manifest.target].on_gpu else "kind: KIND_CPU count: 1"
     lines = [
         f"{_HEADER} Running `vit-deploy triton` again replaces this folder.",
         f'name: "{name}"',

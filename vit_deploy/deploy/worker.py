@@ -15,34 +15,36 @@ from vit_deploy.files import printable
 from vit_deploy.images import read_pixels, to_model_input
 from vit_deploy.images.batches import batched, map_ahead
 from vit_deploy.manifest import Manifest
-from vit_deploy.runtime.loading import load
-from vit_deploy.runtime.model import top_predictions
+from vit_deploy.runtime.loading import backend_named, load
+from vit_deploy.runtime.model import require_count, top_predictions
+from vit_deploy.targets import Target
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class PredictJob:
     engine: Path
     manifest: Manifest
     top_k: int  # 0 for a model with no head
     embedding: bool
-    backend: str | None
+    backend: Target | None
     device: int
 
     @classmethod
     def of(
         cls, engine: Path, manifest: Manifest, *, top_k: int, keep_embedding: bool, backend: str | None, device: int
-    ) -> "Job":
+    ) -> "PredictJob":
         widths = {output.name: output.shape[-1] for output in manifest.output_tensors}
         if not widths.keys() & {"logits", "embedding"}:
-            raise BadInput(f"{engine} gives only tokens.\nExport it with --outputs embedding,tokens, or use Model.run.")
-        if top_k < 1:
-            raise BadInput(f"--top-k must be at least 1, not {top_k}.")
+            raise BadInput(
+                f"{engine} gives only tokens.\nExport it with `outputs='embedding,tokens'`, or use Model.run."
+            )
+        require_count("`top_k`", top_k)
         return cls(
             engine=engine,
             manifest=manifest,
             top_k=min(top_k, widths.get("logits", 0)),
             embedding="embedding" in widths and (keep_embedding or "logits" not in widths),
-            backend=backend,
+            backend=backend_named(backend),
             device=device,
         )
 
@@ -53,10 +55,12 @@ class Finished(NamedTuple):
 
 
 class Worker:
-    def __init__(self, job: Job, threads: int | None = None) -> None:
+    def __init__(self, job: PredictJob, threads: int | None = None) -> None:
         self._job = job
         self._threads = threads or available_cpus()
-        self._model = load(job.engine, backend=job.backend, device=job.device, threads=threads)
+        self._model = load(
+            job.engine, backend=job.backend.name if job.backend else None, device=job.device, threads=threads
+        )
         if self._model.manifest != job.manifest:
             self.close()
             raise BadInput(f"{job.engine} was replaced while the job was running.")

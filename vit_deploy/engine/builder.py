@@ -10,7 +10,7 @@ from typing import Any
 from vit_deploy import progress
 from vit_deploy.engine import kernels
 from vit_deploy.engine.cache import KernelCache
-from vit_deploy.engine.capabilities import plan_capabilities, refuse_precision_without_plan, rtx_enum
+from vit_deploy.engine.capabilities import check_precision, plan_capabilities, rtx_enum
 from vit_deploy.engine.cuda import Cuda
 from vit_deploy.engine.gpus import Gpu, gpu_for, require_gpu
 from vit_deploy.engine.library import Library, load_library
@@ -18,7 +18,9 @@ from vit_deploy.engine.scales import mend_scales
 from vit_deploy.engine.shapes import image_shape, require_one_input
 from vit_deploy.errors import BadInput, MachineLacks, writing
 from vit_deploy.manifest import Kernel, PlanInfo
-from vit_deploy.spec import PLAN_TARGETS, BatchProfile, Precision, Target, is_whole_number
+from vit_deploy.precisions import Precision
+from vit_deploy.spec import BatchProfile, is_whole_number
+from vit_deploy.targets import Target
 
 _BATCH_LIMIT = 65536
 
@@ -28,12 +30,12 @@ REVISION = 1
 
 def check_target(target: Target, precision: Precision | None, compute_capabilities: Sequence[str] = ()) -> None:
     """Raise, before any slow work, for what cannot be built or could not run."""
-    if target in PLAN_TARGETS:
+    if compute_capabilities and not target.builder:
+        raise BadInput(f'`compute_capability` is for plans, and the {target.name} target has none. Add `target="rtx"`.')
+    if precision:
+        check_precision(target, precision)
+    if target.builder:
         plan_capabilities(load_library(target), precision, compute_capabilities, _build_gpu(target))
-    elif compute_capabilities:
-        raise BadInput(f"--compute-capability is for plans, and the {target} target has none. Add --target rtx.")
-    else:
-        refuse_precision_without_plan(target, precision)
 
 
 def batch_profile(max_batch: int | None, opt_batch: int | None, default: BatchProfile | None = None) -> BatchProfile:
@@ -41,10 +43,10 @@ def batch_profile(max_batch: int | None, opt_batch: int | None, default: BatchPr
     default = default or BatchProfile()
     for option, size in (("max_batch", max_batch), ("opt_batch", opt_batch)):
         if size is not None and (not is_whole_number(size) or not 1 <= size <= _BATCH_LIMIT):
-            raise BadInput(f"{option} must be a whole number from 1 to {_BATCH_LIMIT}, not {size!r}.")
+            raise BadInput(f"`{option}` must be a whole number from 1 to {_BATCH_LIMIT}, not {size!r}.")
     largest = max_batch or max(default.max, opt_batch or 1)
     if opt_batch and opt_batch > largest:
-        raise BadInput(f"--opt-batch {opt_batch} is above --max-batch {largest}. Lower the one or raise the other.")
+        raise BadInput(f"`opt_batch={opt_batch}` is above `max_batch={largest}`. Lower the one or raise the other.")
     return BatchProfile(opt=int(opt_batch or min(default.opt, largest)), max=int(largest))
 
 
@@ -76,11 +78,11 @@ def build_plan(
             library.take_errors()
             builder = library.trt.Builder(library.logger)
             network, _parser = _parse(library, builder, onnx_path)  # the parser owns the weights
-            _scales = mend_scales(library, network) if precision in ("int8", "fp8") else None
+            _scales = mend_scales(library, network) if precision and precision.quantized_type else None
             config = _configure(library, builder, precision, capabilities)
             _add_profile(library, builder, config, network, onnx_path, profile)
             config.progress_monitor = monitor = _monitor(library.trt, advance, cancelled)
-            save_timings = _use_timing_cache(library, config, gpu) if gpu and target == "tensorrt" else None
+            save_timings = _use_timing_cache(library, config, gpu) if gpu and not library.is_rtx else None
             plan = builder.build_serialized_network(network, config)
             del monitor  # held until here because the configuration does not own it
             library.checked(plan, f"build {onnx_path}", BadInput)
@@ -111,19 +113,19 @@ def build_plan(
 
 
 def _kernels_of(library: Library, plan: Any) -> tuple[Kernel, ...]:
-    if library.name == "rtx":
+    if library.is_rtx:
         return kernels.from_log(library.take_kernel_listing())
     runtime = library.trt.Runtime(library.logger)
     return kernels.from_engine(library, library.checked(runtime.deserialize_cuda_engine(plan), "load its own plan"))
 
 
 def _build_gpu(target: Target) -> Gpu | None:
-    if target == "rtx":
+    if target.builds_anywhere:
         return gpu_for(target)
     try:
         return require_gpu(0)
     except MachineLacks as error:
-        raise MachineLacks(f"TensorRT needs a GPU to build. {error}\n--target rtx builds without one.") from error
+        raise MachineLacks(f"TensorRT needs a GPU to build. {error}\n`target='rtx'` builds without one.") from error
 
 
 def _on(gpu: Gpu | None) -> AbstractContextManager[None]:
@@ -149,7 +151,7 @@ def _configure(library: Library, builder: Any, precision: Precision | None, capa
     config.profiling_verbosity = library.trt.ProfilingVerbosity.DETAILED  # lets `inspect` see types and fusions
     if not build_settings(precision)["tf32"]:
         config.clear_flag(library.trt.BuilderFlag.TF32)
-    if library.name == "rtx" and capabilities:
+    if library.is_rtx and capabilities:
         config.num_compute_capabilities = len(capabilities)
         for index, capability in enumerate(capabilities):
             accepted = config.set_compute_capability(rtx_enum(library, capability), index)

@@ -7,7 +7,7 @@ from typing import Any
 from vit_deploy.errors import MachineLacks, require
 
 _CURES = {
-    "cudaErrorMemoryAllocation": "Free some GPU memory, or build with a smaller --max-batch.",
+    "cudaErrorMemoryAllocation": "Free some GPU memory, or build with a smaller `max_batch`.",
     "cudaErrorInitializationError": "CUDA does not survive a fork. Start workers with 'spawn', or load after the fork.",
 }
 

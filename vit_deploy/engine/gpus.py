@@ -8,10 +8,9 @@ from vit_deploy.engine.cuda import Cuda, CudaError
 from vit_deploy.engine.library import Library, cuda_builds, is_installed, version_numbers
 from vit_deploy.errors import MachineLacks, install_command
 from vit_deploy.manifest import PlanInfo
+from vit_deploy.targets import RTX, TENSORRT, Target
 
-RTX_CAPABILITIES = ("7.5", "8.6", "8.9", "12.0", "12.1")  # TensorRT-RTX's support matrix
-RTX_PORTABLE = RTX_CAPABILITIES[1:]  # what a plan with no stated target covers
-
+RTX_PORTABLE = RTX.gpus[1:]  # what a plan with no stated target covers
 _OLDEST_DRIVERS = {12: 525, 13: 580}  # by CUDA's major version
 
 
@@ -37,7 +36,7 @@ def survey() -> Survey:
         cuda = Cuda()
     except MachineLacks:
         cuda_major = driver.driver_cuda()
-        alone = cuda_major and is_installed("tensorrt")  # the system's, as on Jetson, which pip must not replace
+        alone = cuda_major and is_installed(TENSORRT)  # the system's, as on Jetson, which pip must not replace
         cure = f'pip install "cuda-bindings=={cuda_major}.*"' if alone else install_command("gpu")
         return _without_cuda(f"cuda-bindings is not installed. Install it with: {cure}")
     try:
@@ -59,25 +58,23 @@ def require_gpu(index: int) -> Gpu:
     return found.gpus[index]
 
 
-def gpu_for(target: str, info: PlanInfo | None = None) -> Gpu | None:
+def gpu_for(target: Target, info: PlanInfo | None = None) -> Gpu | None:
     """The first GPU here that can run the target's plans, or the plan that `info` describes."""
-    if target == "cpu":
+    if not target.on_gpu:
         return None
-    capabilities = info.compute_capabilities if info else ()
-    if target == "rtx" and not capabilities:
-        capabilities = RTX_PORTABLE if info else RTX_CAPABILITIES
+    capabilities = (info.compute_capabilities or RTX_PORTABLE) if info else target.gpus
     return next((gpu for gpu in survey().gpus if not capabilities or gpu.compute_capability in capabilities), None)
 
 
 def unfit_library(library: Library, gpu: Gpu) -> str | None:
     """Why an installed TensorRT cannot work on this GPU, with the cure. It would say so only when a build starts."""
     supported = Cuda().call("cudaDriverGetVersion") // 1000
-    if (needed := max(cuda_builds(library.name).values(), default=0)) > supported:
+    if (needed := max(cuda_builds(library.target).values(), default=0)) > supported:
         problem = f"{library.title} {library.version} is built for CUDA {needed}, and the driver supports {supported}."
         return f"{problem} {_cure_for_old_driver(needed, supported)}"
     oldest = "7.0" if version_numbers(library.version) < (10, 5) else "7.5"
-    if library.name == "tensorrt" and version_numbers(gpu.compute_capability) < version_numbers(oldest):
-        return f"TensorRT {library.version} needs compute capability {oldest} or later, not {gpu}. Use --target cuda."
+    if not library.is_rtx and version_numbers(gpu.compute_capability) < version_numbers(oldest):
+        return f"TensorRT {library.version} needs compute capability {oldest} or later, not {gpu}. Use `target='cuda'`."
     return None
 
 

@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from vit_deploy.layer_names import ATTENTION, LINEARS, block_and_part, in_block
 from vit_deploy.manifest import Kernel
+from vit_deploy.precisions import FLOAT32
 
-_LINEAR = re.compile(r"(blocks\.\d+\.(?:attn\.(?:qkv|proj)|mlp\.fc[12]))/(?:MatMul|Gemm)")
-_ATTENTION = re.compile(r"blocks\.(\d+)\.attn\.scores/")
+_NODE = re.compile(r"(blocks\.[\w.]+)/([A-Za-z]*)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +33,8 @@ def summarize(kernels: Sequence[Kernel]) -> EngineLayers | None:
             name: kernel.precision
             for kernel in kernels
             if kernel.kind == "product" and kernel.precision
-            for name in _named(_LINEAR, kernel)
+            for name, operator in _nodes(kernel)
+            if block_and_part(name)[1] in LINEARS and operator in ("MatMul", "Gemm")
         },
         fused_attention=len(fused),
         fused_blocks=tuple(sorted(_blocks(fused))),
@@ -42,7 +44,8 @@ def summarize(kernels: Sequence[Kernel]) -> EngineLayers | None:
 
 def surprises(layers: EngineLayers, asked: Mapping[str, str]) -> Iterator[str]:
     """Where the plan is slower than its graph, whose precisions are `asked`, was made to be."""
-    if unfused := [str(block) for block in layers.unfused_blocks if asked.get(f"blocks.{block}.attn.scores") == "fp16"]:
+    narrow = {layer for layer, precision in asked.items() if precision != FLOAT32.precision}
+    if unfused := [str(block) for block in layers.unfused_blocks if in_block(block, ATTENTION) in narrow]:
         yield f"Attention did not fuse in block {', '.join(unfused)}. It is right, but slower."
     real = layers.linear_precisions
     if others := [f"{name} in {real[name]}" for name in real if asked.get(name, real[name]) != real[name]]:
@@ -50,8 +53,10 @@ def surprises(layers: EngineLayers, asked: Mapping[str, str]) -> Iterator[str]:
 
 
 def _blocks(kernels: Sequence[Kernel]) -> set[int]:
-    return {int(block) for kernel in kernels for block in _named(_ATTENTION, kernel)}
+    parts = (block_and_part(layer) for kernel in kernels for layer, _ in _nodes(kernel))
+    return {block for block, part in parts if part == ATTENTION}
 
 
-def _named(pattern: re.Pattern[str], kernel: Kernel) -> list[str]:
-    return pattern.findall(" ".join((kernel.name, *kernel.nodes)))
+def _nodes(kernel: Kernel) -> list[tuple[str, str]]:
+    """The layer and the operator of each."""
+    return _NODE.findall(" ".join((kernel.name, *kernel.nodes)))

@@ -8,15 +8,12 @@ from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from vit_deploy.errors import MachineLacks, VitDeployError, install_command, require
+from vit_deploy.targets import RTX, TARGETS, TENSORRT, Target
 
 T = TypeVar("T")
-LibraryName = Literal["tensorrt", "rtx"]
-
-MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
-TITLES = {"tensorrt": "TensorRT", "rtx": "TensorRT-RTX"}
 _OLDEST_TENSORRT = (10, 3)
 
 _first_use = threading.Lock()
@@ -25,9 +22,9 @@ _first_use = threading.Lock()
 class Library:
     """One imported library with its logger. TensorRT answers None or False, and tells only the logger why."""
 
-    def __init__(self, name: LibraryName, module: ModuleType) -> None:
-        self.name = name
-        self.title = TITLES[name]
+    def __init__(self, target: Target, module: ModuleType) -> None:
+        self.target, self.name, self.title = target, target.name, target.title
+        self.is_rtx = target.builder == RTX.builder  # their APIs differ in a few calls
         self.trt: Any = module
         self.version: str = module.__version__
         self._errors: deque[str] = deque(maxlen=12)
@@ -53,17 +50,17 @@ class Library:
     def failure(self, action: str, kind: type[VitDeployError] = MachineLacks, cure: str = "") -> VitDeployError:
         errors = self.take_errors()
         if any(re.search(r"out ?of ?memory", error, re.IGNORECASE) for error in errors):
-            kind, cure = MachineLacks, "Free some GPU memory, or build with a smaller --max-batch."
+            kind, cure = MachineLacks, "Free some GPU memory, or build with a smaller `max_batch`."
         return kind("\n".join([f"{self.title} {self.version} could not {action}.", *errors, cure]).strip())
 
 
-def is_installed(name: str) -> bool:
-    return find_spec(MODULES[name]) is not None
+def is_installed(target: Target) -> bool:
+    return find_spec(str(target.builder)) is not None
 
 
-def cuda_builds(name: str) -> dict[str, int]:
+def cuda_builds(target: Target) -> dict[str, int]:
     """The library's installed packages that are built for one CUDA version, with that version."""
-    pattern = rf"{MODULES[name].replace('_', '-')}-cu(\d+)(-libs|-bindings)?"
+    pattern = rf"{str(target.builder).replace('_', '-')}-cu(\d+)(-libs|-bindings)?"
     return {package: int(match[1]) for package in packages() if (match := re.fullmatch(pattern, package))}
 
 
@@ -78,15 +75,15 @@ def canonical(package: str) -> str:
     return re.sub(r"[-_.]+", "-", package).lower()
 
 
-def load_library(name: str) -> Library:
-    module = require(MODULES[name], name)
-    if name == "tensorrt" and version_numbers(module.__version__) < _OLDEST_TENSORRT:
+def load_library(target: Target) -> Library:
+    module = require(str(target.builder), target.name)
+    if target is TENSORRT and version_numbers(module.__version__) < _OLDEST_TENSORRT:
         raise MachineLacks(
             f"TensorRT {module.__version__} is too old: 10.3 or later is needed.\n"
             f"Upgrade it with: {install_command('tensorrt')}"
         )
     with _first_use:
-        return _library(name, module)
+        return _library(target.name, module)
 
 
 def version_numbers(version: str) -> tuple[int, ...]:
@@ -95,8 +92,8 @@ def version_numbers(version: str) -> tuple[int, ...]:
 
 
 @cache
-def _library(name: LibraryName, module: ModuleType) -> Library:
-    return Library(name, module)  # once: TensorRT keeps the first logger that it is given
+def _library(name: str, module: ModuleType) -> Library:
+    return Library(TARGETS[name], module)  # once: TensorRT keeps the first logger that it is given
 
 
 def _logger(trt: Any, errors: deque[str], building: threading.local) -> Any:

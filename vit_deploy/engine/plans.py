@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from vit_deploy.engine.gpus import RTX_PORTABLE, Gpu
-from vit_deploy.engine.library import MODULES, Library, is_installed, load_library, version_numbers
+from vit_deploy.engine.library import Library, is_installed, load_library, version_numbers
 from vit_deploy.errors import BadInput, MachineLacks, VitDeployError
 from vit_deploy.manifest import Manifest, PlanInfo, manifest_path, parse_manifest
+from vit_deploy.targets import TARGETS, TENSORRT, Target
 
 _RTX_DIAGNOSES = {
     "VERSION_MISMATCH": "another version built it",
@@ -38,17 +39,19 @@ def staleness(plan: Path, info: PlanInfo | None) -> str | None:
 
 def known_fault(plan: Path, manifest: Manifest | None) -> str | None:
     """Why a plan from an earlier release may answer wrongly, with the cure."""
-    if not (manifest and manifest.plan) or manifest.plan.builder_revision or manifest.precision == "fp32":
+    if not (manifest and manifest.plan) or manifest.plan.builder_revision or not manifest.float_type.is_narrow:
         return None
     fault = "let 8-bit sums overflow FP16" if manifest.quantization else "ran FP32 layers in TF32"
     return f"{plan} was built by an earlier vit-deploy, which {fault}. {_rebuild(plan, manifest.plan)}"
 
 
-def library_for(info: PlanInfo | None, backend: str | None) -> Library:
+def library_for(info: PlanInfo | None, backend: Target | None) -> Library:
     """A plan from another tool does not say what built it; TensorRT is the likelier."""
     if info:
-        return load_library(info.library)
-    return load_library(backend or next((name for name in MODULES if is_installed(name)), "tensorrt"))
+        return load_library(TARGETS[info.library])
+    return load_library(
+        backend or next((row for row in TARGETS.values() if row.builder and is_installed(row)), TENSORRT)
+    )
 
 
 def deserialize(path: Path, library: Library, gpu: Gpu, info: PlanInfo | None) -> tuple[Any, Any]:
@@ -61,7 +64,7 @@ def deserialize(path: Path, library: Library, gpu: Gpu, info: PlanInfo | None) -
         raise BadInput(f"Cannot read {path}: {error.strerror}.") from error
     library.take_errors()
     runtime = library.trt.Runtime(library.logger)
-    if library.name == "rtx":
+    if library.is_rtx:
         validity, diagnostics = runtime.get_engine_validity(plan)
         if validity == library.trt.EngineValidity.INVALID:
             raise _invalid_for_rtx(path, library, gpu, info, int(diagnostics))
@@ -78,13 +81,13 @@ def _check_origin(path: Path, library: Library, gpu: Gpu, info: PlanInfo) -> Non
             f"{path} was built with {library.title} {info.version}, and {library.version} is installed.\n"
             f"{_rebuild(path, info)}"
         )
-    if library.name == "tensorrt" and gpu.compute_capability not in info.compute_capabilities:
+    if not library.is_rtx and gpu.compute_capability not in info.compute_capabilities:
         raise _other_gpu(path, gpu, info)
 
 
 def _other_gpu(path: Path, gpu: Gpu, info: PlanInfo) -> MachineLacks:
     built_for = ", ".join(info.compute_capabilities or RTX_PORTABLE)
-    built_on = f" ({info.gpu})" if info.library == "tensorrt" else ""
+    built_on = f" ({info.gpu})" if info.gpu and not TARGETS[info.library].builds_anywhere else ""
     return MachineLacks(
         f"{path} was built for compute capability {built_for}{built_on}, and GPU {gpu.index} is {gpu}.\n"
         f"{_rebuild(path, info)}"

@@ -1,1 +1,1 @@
-"""From the reference ViT to an ONNX graph with its precision written in."""
+"""ONNX in, ONNX out: tracing, simplifying, lowering to a precision, and storing."""

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vit_deploy.graph.trace import layer_of
+from vit_deploy.layer_names import ATTENTION
 
 _TENSOR_CORE_DEPTH = 16  # products that one instruction adds before it rounds
 
@@ -18,7 +19,7 @@ def attention_softmaxes(model: ir.Model, dtype: ir.DataType) -> list[ir.Node]:
     return [
         node
         for node in model.graph
-        if node.op_type == "Softmax" and layer_of(node).endswith(".attn.scores") and node.outputs[0].dtype == dtype
+        if node.op_type == "Softmax" and layer_of(node).endswith(ATTENTION) and node.outputs[0].dtype == dtype
     ]
 
 

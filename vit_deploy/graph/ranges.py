@@ -1,6 +1,5 @@
-"""Measures how large each tensor gets on real images, and decides which layers FP16 cannot hold."""
+"""Measures how large each tensor gets on real images."""
 
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,12 +10,6 @@ from numpy.typing import NDArray
 from vit_deploy.graph.fused_attention import as_fused, attention_softmaxes
 from vit_deploy.graph.storage import Scratch, largest_magnitude
 from vit_deploy.graph.trace import layer_of
-
-FP16_MAX = 65504.0
-SAFE_LIMIT = FP16_MAX / 4  # leaves room for images that were not measured
-
-# Sums of squares and sums over all tokens can overflow at ordinary values, and token ranking needs the resolution.
-_ALWAYS_FP32 = re.compile(r"(^|\.)(norm(1|2|_pre)?|pool|weigh|choose|blend)$")
 
 
 def measure_ranges(model: ir.Model, batches: Iterable[NDArray[Any]], scratch: Scratch) -> dict[str, float]:
@@ -50,17 +43,6 @@ def measure_ranges(model: ir.Model, batches: Iterable[NDArray[Any]], scratch: Sc
         touched = [by_name.get(value.name, 0.0) for value in (*node.inputs, *node.outputs) if value is not None]
         ranges[layer_of(node)] = max(ranges.get(layer_of(node), 0.0), *touched)
     return ranges
-
-
-def layers_over(ranges: dict[str, float], limit: float) -> set[str]:
-    layers = {layer for layer, peak in ranges.items() if peak > limit}
-    # Softmax reads differences of scores, so huge scores also need Q and K unrounded.
-    feeding = {layer.replace(".attn.scores", f".attn.{source}") for layer in layers for source in ("qkv", "query")}
-    return layers | (feeding & ranges.keys())
-
-
-def always_fp32(layer: str) -> bool:
-    return _ALWAYS_FP32.search(layer) is not None
 
 
 def _is_dequantized_weight(value: ir.Value) -> bool:

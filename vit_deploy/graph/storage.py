@@ -1,7 +1,10 @@
 """Keeps a graph's weights on disk, so that any size of model can be edited, run and saved."""
 
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -25,6 +28,11 @@ class Scratch:
 
     def new_path(self, suffix: str) -> Path:
         return self.folder / f"scratch-{uuid.uuid4().hex}{suffix}"
+
+    def clear(self) -> None:
+        for file in self.folder.glob("scratch-*"):
+            with suppress(OSError):  # Windows keeps a mapped file; it goes with the folder
+                file.unlink()
 
     def store(self, model: ir.Model) -> None:
         """Move the weights that are still in memory to a file, and map them from there."""
@@ -77,9 +85,13 @@ def save(model: ir.Model, path: Path) -> list[Path]:
         return [weights]
 
 
-def load(path: Path) -> ir.Model:
-    """A saved graph with its weights in memory, free of the folder that it came from."""
-    return ir.external_data.load_to_model(ir.load(path, format="protobuf"))
+@contextmanager
+def reopened(path: Path, within: Path | None = None) -> Iterator[tuple[ir.Model, Scratch]]:
+    """A saved graph, to be probed or simulated, with a scratch folder of its own."""
+    with TemporaryDirectory(prefix="vit-deploy-", dir=within, ignore_cleanup_errors=True) as folder:
+        graph, scratch = ir.external_data.load_to_model(ir.load(path, format="protobuf")), Scratch(Path(folder))
+        scratch.store(graph)
+        yield graph, scratch
 
 
 def tensor_of(value: ir.Value) -> ir.TensorProtocol:

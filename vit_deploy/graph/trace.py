@@ -12,9 +12,11 @@ import torch
 from onnx_ir.passes import common as passes
 
 from vit_deploy import __version__
-from vit_deploy.graph.network import Network
+from vit_deploy.errors import MachineLacks, install_command
+from vit_deploy.network.vit import Network
 
 OPSET = 21
+_SCOPES = "pkg.torch.onnx.name_scopes"  # the modules that a node was traced in
 _IR_VERSION = 10  # the one that came with opset 21; older runtimes refuse anything newer
 
 
@@ -35,9 +37,10 @@ def trace(network: Network) -> ir.Model:
         )
         assert program is not None
         for node in program.model.graph:
-            scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
+            scopes = ast.literal_eval(node.metadata_props.get(_SCOPES, "[]"))
             module = scopes[-2] if len(scopes) > 1 else ""  # scopes end with the node's own name
             node.name = "" if module.endswith(".attn") else f"{module}/"
+        _require_layer_names(network, program.model)
         name_nodes(program.model)
         program.optimize()
     model = program.model
@@ -63,6 +66,17 @@ def name_nodes(model: ir.Model) -> None:
         stem = f"{layer}/{node.op_type}"
         node.name = f"{stem}_{counts[stem]}"
         counts[stem] += 1
+
+
+def _require_layer_names(network: Network, model: ir.Model) -> None:
+    """Precisions are assigned by layer, so without the names a norm would be lowered along with its neighbours."""
+    traced = set(map(layer_of, model.graph))
+    blocks = (name for name, _ in network.blocks.named_modules(prefix="blocks"))
+    if missing := [name for name in blocks if name in network.always_fp32() and name not in traced]:
+        raise MachineLacks(
+            f"The ONNX exporter of PyTorch {torch.__version__} did not say which nodes belong to {missing[0]}.\n"
+            f'Install a release that does, such as with: {install_command("export")} "torch<2.15"'
+        )
 
 
 def _forget_the_tracer(model: ir.Model) -> None:

@@ -1,1 +1,1 @@
-"""Parity, timing and their reports."""
+"""Timing, and reports of it."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from vit_deploy.spec import Precision
+from vit_deploy.precisions import PRECISIONS, PrecisionName
 
 Outcome = Literal["chosen", "slower", "missed the budget", "missed on the held-out images", "could not be built"]
 
@@ -12,7 +12,7 @@ _WORTHWHILE_GAIN = 1.03  # a lossier candidate has to be this much faster to be 
 
 @dataclass(frozen=True, kw_only=True)
 class Candidate:
-    precision: Precision
+    precision: PrecisionName
     merge_schedule: tuple[int, ...] = ()
     keep_float: tuple[str, ...] = ()
     multiply_adds: int
@@ -27,7 +27,7 @@ class Candidate:
 
     @property
     def is_plain(self) -> bool:
-        return self.precision in ("fp32", "fp16") and not self.merge_schedule
+        return not PRECISIONS[self.precision].quantized_type and not self.merge_schedule
 
     @property
     def cost(self) -> float:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import torch
 
+from vit_deploy.accuracy.check import Pixels
 from vit_deploy.errors import MachineLacks
-from vit_deploy.graph.judge import Pixels
 from vit_deploy.reference.checkpoint import Checkpoint, torch_device
 from vit_deploy.spec import Outputs
 

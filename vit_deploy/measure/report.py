@@ -14,7 +14,7 @@ body { font: 16px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff; m
        padding: 0 1rem; overflow-wrap: anywhere }
 h1 { font-size: 1.5rem } h2 { font-size: 1.15rem; margin-top: 2rem }
 .verdict { font-size: 1.15rem; border-left: 4px solid #1f62c4; padding-left: 1rem }
-.scroll { overflow-x: auto } .scroll svg { min-width: 36rem }
+.scroll { overflow-x: auto } .scroll svg { min-width: 36rem; width: 100%; height: auto }
 table { border-collapse: collapse; width: 100%; font-size: .9rem; font-variant-numeric: tabular-nums }
 th, td { text-align: left; padding: .35rem .6rem; border-bottom: 1px solid #e4e7ec; white-space: nowrap }
 td:last-child { white-space: normal; min-width: 8rem }

@@ -30,6 +30,7 @@ from vit_deploy.pipeline.options import Listed, Weights, load_reference, whole_n
 from vit_deploy.runtime.loading import open_model
 from vit_deploy.runtime.model import Model
 from vit_deploy.runtime.timing import Timing, timed_run
+from vit_deploy.targets import TARGETS
 
 if TYPE_CHECKING:
     from vit_deploy.measure.original import Original
@@ -52,7 +53,7 @@ def bench(
 ) -> Benchmark:
     """Time `engine`; with `compare`, in turns with PyTorch. What does not pass `baseline` is in `failures`."""
     path = Path(engine)
-    asked = whole_numbers("--batch", batch, 1)
+    asked = whole_numbers("batch", batch, 1)
     manifest = find_manifest(path) if images is None and model is None and weights is None else read_manifest(path)
     saved = None if baseline is None else read_baseline(Path(baseline))
     files = None if images is None else find_images([images])
@@ -87,7 +88,7 @@ def _failure(check: BaselineCheck) -> str:
 
 def _batch_sizes(asked: list[int], max_batch: int) -> list[int]:
     if asked and max(asked) > max_batch:
-        raise BadInput(f"Cannot time batch {max(asked)}: this artefact's maximum is {max_batch}. See --max-batch.")
+        raise BadInput(f"Cannot time batch {max(asked)}: this artefact's maximum is {max_batch}. See `max_batch`.")
     return list(dict.fromkeys(asked or [min(size, max_batch) for size in _DEFAULT_BATCHES]))
 
 
@@ -98,7 +99,7 @@ def _original(opened: Model, model: Any, weights: Weights, device: int) -> tuple
         checkpoint = load_reference(opened.manifest, model, weights, check=False)
         from vit_deploy.measure.original import Original
 
-        return Original(checkpoint, opened.manifest.outputs, None if opened.backend == "cpu" else device), None
+        return Original(checkpoint, opened.manifest.outputs, device if TARGETS[opened.backend].on_gpu else None), None
     except (MachineLacks, BadInput) as error:
         if isinstance(error, BadInput) and (model is not None or weights is not None):
             raise
@@ -128,7 +129,7 @@ def _time(model: Model, size: int, files: Sequence[Path] | None, original: "Orig
     others = {name: Latency.of([run.total_ms for run in result.runs(name)]) for name in contenders.keys() - {"ours"}}
     latency = Latency.of([run.total_ms for run in runs])
     if len(runs) < 100:
-        progress.note(f"At batch {size} there was time for {len(runs)} runs, so p99 is simply the slowest.")
+        progress.inform(f"At batch {size} there was time for {len(runs)} runs, so p99 is simply the slowest.")
 
     def part(name: str) -> Latency | None:
         return None if getattr(runs[0], name) is None else Latency.of([getattr(run, name) for run in runs])

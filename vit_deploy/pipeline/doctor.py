@@ -7,19 +7,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from vit_deploy import __version__, progress
+from vit_deploy import __version__
 from vit_deploy.cpus import available_cpus, cpu_name
 from vit_deploy.engine.cuda import Cuda
-from vit_deploy.engine.gpus import RTX_CAPABILITIES, Survey, cuda_version, survey, unfit_library
-from vit_deploy.engine.library import TITLES, canonical, cuda_builds, is_installed, load_library, packages
+from vit_deploy.engine.gpus import Survey, cuda_version, gpu_for, survey, unfit_library
+from vit_deploy.engine.library import canonical, cuda_builds, is_installed, load_library, packages
 from vit_deploy.errors import MachineLacks, install_command
 from vit_deploy.files import cache_folder
+from vit_deploy.runtime.choice import best_target
 from vit_deploy.runtime.ort import installed_packages, require_onnxruntime
 from vit_deploy.runtime.ort_cuda import require_cuda_provider
-from vit_deploy.runtime.targets import choose_target
+from vit_deploy.targets import TARGETS, Target
 
 _EXTRAS = {
-    "export": ("torch", "onnx", "onnx-ir", "onnxscript", "onnxsim", "safetensors", "huggingface_hub"),
+    "export": ("torch", "onnx", "onnx-ir", "onnxscript", "onnxsim", "safetensors", "huggingface_hub", "matplotlib"),
     "parquet": ("pyarrow",),
     "ray": ("ray",),
 }
@@ -35,7 +36,7 @@ class Finding:
 @dataclass(frozen=True)
 class Diagnosis:
     findings: tuple[Finding, ...]
-    auto_target: str | None  # what `--target auto` takes here
+    auto_target: str | None  # what the target "auto" means here
 
 
 def doctor() -> Diagnosis:
@@ -44,15 +45,14 @@ def doctor() -> Diagnosis:
         Finding("vit-deploy", "ok", f"{__version__}, Python {platform.python_version()}, {platform.platform()}"),
         Finding("CPU", "ok", f"{cpu_name()}, {available_cpus()} usable"),
         *_gpus(found),
-        _library("tensorrt", found),
-        _library("rtx", found),
+        *(_library(target, found) for target in TARGETS.values() if target.builder),
         *_onnxruntime(found),
         *(_extra(extra, needed) for extra, needed in _EXTRAS.items()),
         _cache(),
     )
     target = None
-    with suppress(MachineLacks), progress.listening(progress.Listener()):  # the findings say why
-        target = choose_target("auto")
+    with suppress(MachineLacks):  # the findings say why
+        target = best_target(list(TARGETS.values()))[0].name
     return Diagnosis(findings, target)
 
 
@@ -66,11 +66,11 @@ def _gpus(found: Survey) -> Iterator[Finding]:
     yield Finding("CUDA", "ok", f"runtime {runtime}; the driver supports {driver}")
 
 
-def _library(name: str, found: Survey) -> Finding:
-    title = TITLES[name]
-    if not is_installed(name):
+def _library(target: Target, found: Survey) -> Finding:
+    title, name = target.title, target.name
+    if not is_installed(target):
         return Finding(title, "absent", f"Install it with: {install_command(name)}")
-    builds = cuda_builds(name)
+    builds = cuda_builds(target)
     if len(set(builds.values())) > 1:
         return Finding(
             title,
@@ -79,15 +79,15 @@ def _library(name: str, found: Survey) -> Finding:
             f"Run: pip uninstall -y {' '.join(sorted(builds))} && {install_command(name)}",
         )
     try:
-        version = load_library(name).version
+        version = load_library(target).version
     except MachineLacks as error:
         return Finding(title, "problem", str(error))
     if not found.gpus:
-        ability = "builds plans here, but cannot run them" if name == "rtx" else "needs a GPU to build or run"
+        ability = "builds plans here, but cannot run them" if target.builds_anywhere else "needs a GPU to build or run"
         return Finding(title, "ok", f"{version}; {ability}")
-    if unfit := unfit_library(load_library(name), found.gpus[0]):
+    if unfit := unfit_library(load_library(target), found.gpus[0]):
         return Finding(title, "problem", unfit)
-    if name == "rtx" and not any(gpu.compute_capability in RTX_CAPABILITIES for gpu in found.gpus):
+    if not gpu_for(target):
         return Finding(title, "ok", f"{version}; builds plans here, but does not support {found.gpus[0]}")
     return Finding(title, "ok", version)
 

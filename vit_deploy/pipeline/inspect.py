@@ -15,6 +15,7 @@ from vit_deploy.runtime.loading import is_graph
 from vit_deploy.runtime.ort import CpuBackend
 from vit_deploy.runtime.tensorrt import TensorRtBackend
 from vit_deploy.spec import TensorSpec
+from vit_deploy.targets import TARGETS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,13 +49,13 @@ def inspect(engine: StrPath) -> Inspection:
     try:
         if not is_graph(path):
             return _inside_plan(found, manifest.plan if manifest else None)
-        return found if manifest else _with_tensors(found, CpuBackend(path, None, None))
+        return found if manifest else _with_tensors(found, CpuBackend(path, None, 0, None))
     except MachineLacks as error:
         return replace(found, not_opened=str(error))
 
 
 def _inside_plan(found: Inspection, info: PlanInfo | None) -> Inspection:
-    gpu = (gpu_for(info.library, info) if info else None) or require_gpu(0)
+    gpu = (gpu_for(TARGETS[info.library], info) if info else None) or require_gpu(0)
     backend = TensorRtBackend(found.path, library_for(info, None), gpu, info)
     try:
         with backend.cuda.on(gpu.index):

@@ -5,6 +5,7 @@ import fnmatch
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,8 @@ from vit_deploy import progress
 from vit_deploy.errors import BadInput, require
 from vit_deploy.files import StrPath
 from vit_deploy.manifest import Manifest
-from vit_deploy.metrics import DEFAULT_MIN_COSINE, FEW_CLASSES, MERGED_MIN_COSINE, WORST_COSINE
+from vit_deploy.metrics import FEW_CLASSES, MERGED_MIN_COSINE, WORST_COSINE
+from vit_deploy.precisions import Precision
 from vit_deploy.runtime.ort import require_onnxruntime
 from vit_deploy.spec import OUTPUT_NAMES, Architecture, Outputs, Pool, TensorSpec, is_whole_number
 
@@ -22,6 +24,34 @@ if TYPE_CHECKING:
 
 Weights = StrPath | Mapping[str, Any] | None
 Listed = str | int | float | Sequence[str] | Sequence[int] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """`export`'s arguments, as they were given."""
+
+    model: Any
+    out: StrPath
+    precision: str | None = None
+    target: str = "auto"
+    calibration: StrPath | None = None
+    images: StrPath | None = None
+    labels: StrPath | None = None
+    min_cosine: float | None = None
+    keep_float: Listed = None
+    keep_fp32: Listed = None
+    weights: Weights = None
+    head_input: str | None = None
+    class_names: StrPath | Sequence[str] | None = None
+    size: Listed = None
+    input: str = "uint8"
+    outputs: Listed = None
+    pool: str | None = None
+    token_block: int | None = None
+    merge_tokens: Listed = None
+    max_batch: int | None = None
+    opt_batch: int | None = None
+    compute_capability: Listed = None
 
 
 def require_export_extra() -> None:
@@ -52,13 +82,13 @@ def compute_capabilities(value: Listed) -> list[str]:
 
 def check_choice(option: str, value: object, choices: Collection[str]) -> None:
     if value not in choices:
-        raise BadInput(f"{option} cannot be {value!r}. Choose from {', '.join(choices)}.")
+        raise BadInput(f"`{option}` cannot be {value!r}. Choose from {', '.join(choices)}.")
 
 
 def whole_numbers(option: str, value: Listed, minimum: int) -> list[int]:
     parts = listed(value)
     if not all(re.fullmatch(r"[0-9]{1,9}", part) and int(part) >= minimum for part in parts):
-        raise BadInput(f"{option} takes whole numbers from {minimum} up, separated by commas, not {value!r}.")
+        raise BadInput(f"`{option}` takes whole numbers from {minimum} up, separated by commas, not {value!r}.")
     return [int(part) for part in parts]
 
 
@@ -67,7 +97,7 @@ def image_size(size: Listed) -> tuple[int, int] | None:
         return None
     match = re.fullmatch(r"([1-9][0-9]{0,5})(?:\s*[xX]\s*([1-9][0-9]{0,5}))?", "x".join(listed(size)))
     if not match:
-        raise BadInput(f"--size takes one number or HEIGHTxWIDTH, such as 224 or 224x336, not {size!r}.")
+        raise BadInput(f"`size` takes one number or HEIGHTxWIDTH, such as 224 or 224x336, not {size!r}.")
     return int(match[1]), int(match[2] or match[1])
 
 
@@ -79,11 +109,11 @@ def graph_path(out: StrPath) -> Path:
     return path.with_suffix(".onnx") if path.suffix in (".onnx", ".plan") else path.with_name(f"{path.name}.onnx")
 
 
-def budget(min_cosine: float | None, precision: str, merging: bool) -> float:
+def budget(min_cosine: float | None, precision: Precision, merging: bool) -> float:
     if min_cosine is None:
-        return MERGED_MIN_COSINE if merging else DEFAULT_MIN_COSINE[precision]
+        return MERGED_MIN_COSINE if merging else precision.min_cosine
     if not isinstance(min_cosine, Real) or not WORST_COSINE <= min_cosine < 1:
-        raise BadInput(f"--min-cosine must be at least {WORST_COSINE} and under 1, not {min_cosine!r}.")
+        raise BadInput(f"`min_cosine` must be at least {WORST_COSINE} and under 1, not {min_cosine!r}.")
     return float(min_cosine)
 
 
@@ -97,19 +127,19 @@ def choose_outputs(
     arch: Architecture, asked: Collection[str] = (), pool: str | None = None, token_block: int | None = None
 ) -> Outputs:
     if "logits" in asked and not arch.classes:
-        raise BadInput("This checkpoint has no classifier (one trained linear layer). Use --outputs embedding.")
+        raise BadInput("This checkpoint has no classifier (one trained linear layer). Use `outputs='embedding'`.")
     judged = set(asked) or {"logits" if arch.classes else "embedding"}
     if "logits" in judged and (arch.classes or 0) < FEW_CLASSES:
         judged.add("embedding")  # cosine says little about a few logits
     names = judged if asked else judged | {"embedding"}
     if token_block is not None:
         if "tokens" not in names:
-            raise BadInput("--token-block chooses where the tokens output comes from. Add tokens to --outputs.")
+            raise BadInput("`token_block` chooses where the tokens output comes from. Add tokens to `outputs`.")
         if not is_whole_number(token_block) or not -arch.depth <= token_block < arch.depth:
-            raise BadInput(f"--token-block must be from 0 to {arch.depth - 1}, or negative to count from the end.")
+            raise BadInput(f"`token_block` must be from 0 to {arch.depth - 1}, or negative to count from the end.")
         token_block = int(token_block) % arch.depth
     if pool is not None and "embedding" not in names:
-        raise BadInput("--pool chooses how the embedding is made. Add embedding to --outputs.")
+        raise BadInput("`pool` chooses how the embedding is made. Add embedding to `outputs`.")
     return Outputs(
         names=tuple(name for name in OUTPUT_NAMES if name in names),
         judged=tuple(name for name in OUTPUT_NAMES if name in judged),
@@ -120,7 +150,7 @@ def choose_outputs(
 
 def _pool(arch: Architecture, pool: str | None) -> Pool:
     if pool == "cls" and not arch.class_token:
-        raise BadInput("This model has no class token. Leave --pool out, or use --pool mean.")
+        raise BadInput("This model has no class token. Leave `pool` out, or use `pool='mean'`.")
     if pool is None or (pool == "mean" and arch.pool in ("mean_then_norm", "raw_mean")):
         return arch.pool
     return "cls" if pool == "cls" else "mean"
@@ -134,7 +164,7 @@ def select_layers(option: str, patterns: Sequence[str], layers: Sequence[str]) -
         found = {layer for layer in layers if any(fnmatch.fnmatchcase(layer, name) for name in spelt)}
         if not found:
             near = difflib.get_close_matches(pattern, layers, 4, cutoff=0)
-            raise BadInput(f"{option}: no layer matches {pattern!r}. The nearest names are {', '.join(near)}.")
+            raise BadInput(f"`{option}`: no layer matches {pattern!r}. The nearest names are {', '.join(near)}.")
         selected |= found
     return frozenset(selected)
 

@@ -5,22 +5,24 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from time import perf_counter
 from typing import Any
 
 from vit_deploy import progress
-from vit_deploy.engine.builder import batch_profile, check_target
+from vit_deploy.accuracy.images import ImageSet
+from vit_deploy.accuracy.labels import labelled_folder
+from vit_deploy.engine.builder import check_target
 from vit_deploy.engine.gpus import gpu_for
-from vit_deploy.errors import BadInput, VitDeployError, naming_lack_of_memory
-from vit_deploy.files import StrPath, staging, write_atomically
+from vit_deploy.errors import BadInput, VitDeployError, naming_lack_of_memory, require
+from vit_deploy.files import StrPath, write_atomically
+from vit_deploy.manifest import manifest_path, parse_manifest
 from vit_deploy.measure.candidates import Candidate
-from vit_deploy.measure.labels import labelled_folder
 from vit_deploy.measure.report import tune_page
 from vit_deploy.metrics import MERGED_MIN_COSINE
-from vit_deploy.pipeline import options
-from vit_deploy.pipeline.export import Exported
-from vit_deploy.runtime.targets import choose_target
-from vit_deploy.spec import PLAN_TARGETS, Precision, Target
+from vit_deploy.pipeline.exported import Exported
+from vit_deploy.pipeline.options import Listed, Options, Weights, image_size
+from vit_deploy.pipeline.prepare import prepare
+from vit_deploy.precisions import PRECISIONS, Precision
+from vit_deploy.targets import Target
 
 MIN_IMAGES = 32
 
@@ -48,108 +50,92 @@ def tune(
     batch: int = 1,
     out: StrPath = "vit",
     target: str = "auto",
-    weights: options.Weights = None,
+    weights: Weights = None,
     head_input: str | None = None,
     class_names: StrPath | None = None,
-    size: options.Listed = None,
+    size: Listed = None,
 ) -> Tuned:
     """Write the winner as `export` would, and a report at `out`.html. If nothing meets the budget, raise."""
-    start = perf_counter()
-    budget, chosen_size = options.budget(min_cosine, "fp16", True), options.image_size(size)
-    profile = batch_profile(None, batch)
     table = None if labels is None else Path(labels)
     searched = labelled_folder(table, None if images is None else Path(images))
     if searched is None:
-        raise BadInput("tune needs images like those that the model will see. Add --images DIR.")
-    chosen_target = choose_target(target)
-    options.require_export_extra()
-    timed = chosen_target not in PLAN_TARGETS or gpu_for(chosen_target) is not None
-    precisions = _precisions(chosen_target, timed)
+        raise BadInput("tune needs images like those that the model will see. Add `images`, a folder of them.")
+    apart = table if table and table.is_dir() and searched.exists() and not table.samefile(searched) else None
+    options = Options(
+        model=model,
+        out=out,
+        target=target,
+        calibration=searched,
+        images=apart,
+        min_cosine=MERGED_MIN_COSINE if min_cosine is None else min_cosine,
+        weights=weights,
+        head_input=head_input,
+        class_names=class_names,
+        size=size,
+        opt_batch=batch,
+    )
+    with prepare(options, search_images=MIN_IMAGES) as prepared:
+        require("matplotlib", "export")
+        from vit_deploy.pipeline import tuning
 
-    from vit_deploy.graph.judge import ImageSet
-    from vit_deploy.pipeline.contest import Contest
-    from vit_deploy.pipeline.produce import Job
-    from vit_deploy.quantize.images import check_count, hold_out, usable_images
-    from vit_deploy.reference.loading import load_checkpoint
-
-    found = check_count(ImageSet.of(searched), MIN_IMAGES)
-    apart = ImageSet.of(table) if table and table.is_dir() and not table.samefile(searched) else None
-    destination = options.graph_path(out)
-    report = destination.with_suffix(".html")
-    with staging(report) as folder:
-        with progress.task("Loading the checkpoint"):
-            checkpoint = load_checkpoint(
-                model, weights=weights, class_names=class_names, size=chosen_size, head_input=head_input
-            )
-        arch = checkpoint.model.arch
-        job = Job(
-            checkpoint=checkpoint,
-            input=options.input_spec(arch, "uint8"),
-            outputs=options.choose_outputs(arch),
-            target=chosen_target,
-            precision=precisions[0],
-            min_cosine=budget,
-            batch=profile,
-        )
-        if table:
-            job = job.with_labels(table, apart or found)
-        contest = Contest(
-            job, hold_out(usable_images(found, checkpoint.preprocessing, MIN_IMAGES)), folder, timed=timed
-        )
-        for precision in precisions:
-            contest.enter(precision)
+        job = prepared.with_labels(table, ImageSet.of(apart or searched)) if table else prepared
+        timed = not job.target.builder or gpu_for(job.target) is not None
+        finalists = [tuning.Finalist(found) for found in tuning.search(job, _precisions(job.target, timed))]
         if timed:
-            contest.time()
-        choice, artefacts = contest.confirm(destination, apart)
+            finalists = tuning.timed([tuning.exported(finalist.candidate, job) for finalist in finalists], job)
+        candidates, exported = tuning.publish_best(finalists, job)
 
+    choice = next(candidate for candidate in candidates if candidate.outcome == "chosen")
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else "MODEL"
-    flags = {
-        "--model": name,
-        "--weights": "WEIGHTS" if isinstance(weights, Mapping) else weights,
-        "--head-input": head_input,
-        "--class-names": class_names,
-        "--size": chosen_size and "{}x{}".format(*chosen_size),
-        "--target": chosen_target,
-        "--precision": choice.precision,
-        "--calibration" if artefacts.manifest.quantization else "--images": searched,
-        "--keep-float": ",".join(choice.keep_float),
-        "--merge-tokens": ",".join(map(str, _unambiguous(choice.merge_schedule))),
-        "--min-cosine": budget,
-        "--opt-batch": batch,
-        "--out": out,
-    }
-    command = shlex.join(["vit-deploy", "export", *(str(word) for pair in flags.items() if pair[1] for word in pair)])
-    candidates = tuple(contest.candidates)
-    verdict = _verdict(choice, candidates[0], batch, timed)
-    page = tune_page(name, verdict, candidates, command, artefacts.manifest, len(contest.judge))
+    command, verdict = _command(name, options, job.target, choice), _verdict(choice, candidates[0], batch, timed)
+    manifest, report = parse_manifest(manifest_path(exported.plan or exported.onnx)), exported.onnx.with_suffix(".html")
+    page = tune_page(name, verdict, candidates, command, manifest, len(tuning.search_split(job).held_out.paths))
     write_atomically(report, page.encode(errors="replace"))
     return Tuned(
         verdict=verdict,
         choice=choice,
-        candidates=candidates,
+        candidates=tuple(candidates),
         timed=timed,
         batch=batch,
         command=command,
         report=report,
-        exported=Exported.of(artefacts, perf_counter() - start),
+        exported=exported,
     )
 
 
 def _precisions(target: Target, timed: bool) -> list[Precision]:
     """The plain one first."""
-    if target == "cpu":
-        return ["fp32", "int8"]
+    precisions = [PRECISIONS[target.default]]
     if not timed:
         progress.note("With no GPU to time on, INT8 and FP8 are left out: they do no fewer multiply-adds than FP16.")
-        return ["fp16"]
-    precisions: list[Precision] = ["fp16"]
-    for precision in ("int8", "fp8"):
+        return precisions
+    for precision in (PRECISIONS[name] for name in target.precisions if PRECISIONS[name].quantized_type):
         try:
             check_target(target, precision)
             precisions.append(precision)
         except VitDeployError as error:
-            progress.note(f"Leaving {precision} out. {str(error).splitlines()[0]}")
+            progress.note(f"Leaving {precision.name} out. {str(error).splitlines()[0]}")
     return precisions
+
+
+def _command(model: str, options: Options, target: Target, choice: Candidate) -> str:
+    size = image_size(options.size)
+    flags = {
+        "--model": model,
+        "--weights": "WEIGHTS" if isinstance(options.weights, Mapping) else options.weights,
+        "--head-input": options.head_input,
+        "--class-names": options.class_names,
+        "--size": size and "{}x{}".format(*size),
+        "--target": target.name,
+        "--precision": choice.precision,
+        "--calibration" if PRECISIONS[choice.precision].quantized_type else "--images": options.calibration,
+        "--keep-float": ",".join(choice.keep_float),
+        "--merge-tokens": ",".join(map(str, _unambiguous(choice.merge_schedule))),
+        "--min-cosine": options.min_cosine,
+        "--opt-batch": options.opt_batch,
+        "--out": options.out,
+    }
+    return shlex.join(["vit-deploy", "export", *(str(word) for pair in flags.items() if pair[1] for word in pair)])
 
 
 def _unambiguous(schedule: tuple[int, ...]) -> tuple[int, ...]:

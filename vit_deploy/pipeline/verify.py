@@ -1,17 +1,17 @@
 """`verify`: proves an artefact on this machine, by its self-check and against the original model."""
 
-import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vit_deploy import progress
+from vit_deploy.accuracy.images import ImageSet
+from vit_deploy.accuracy.labels import labelled_folder, read_labels
 from vit_deploy.engine.plans import graph_beside
 from vit_deploy.errors import BadInput, CheckFailed, MachineLacks, naming_lack_of_memory
 from vit_deploy.files import StrPath
 from vit_deploy.images import find_images
 from vit_deploy.manifest import Manifest, SourceCheck, read_manifest
-from vit_deploy.measure.labels import labelled_folder, read_labels
 from vit_deploy.metrics import FEW_CLASSES, BlockDrift, Parity
 from vit_deploy.photos import BUILT_IN
 from vit_deploy.pipeline.options import Weights, load_reference
@@ -19,6 +19,7 @@ from vit_deploy.runtime import selfcheck
 from vit_deploy.runtime.loading import open_model
 from vit_deploy.runtime.model import Model
 from vit_deploy.spec import Outputs
+from vit_deploy.targets import TARGETS
 
 if TYPE_CHECKING:
     from vit_deploy.reference.checkpoint import Checkpoint
@@ -99,34 +100,32 @@ def _compared(
     classes: list[int] | None,
     per_block: bool,
 ) -> Verified:
+    from vit_deploy.accuracy.check import AccuracyCheck
+    from vit_deploy.accuracy.drift import measure_drift
+    from vit_deploy.accuracy.parity import measure_parity, measure_rounded_parity
     from vit_deploy.graph import storage
-    from vit_deploy.graph.judge import ImageSet, Judge
-    from vit_deploy.graph.precision import in_true_fp16
-    from vit_deploy.measure.drift import measure_drift
-    from vit_deploy.measure.parity import measure_fp16_parity, measure_parity
+    from vit_deploy.graph.narrow import with_rounding
 
     outputs = manifest.outputs if folder else _outputs_for_the_photographs(manifest)
-    judge = Judge(checkpoint, manifest.input, outputs, ImageSet.of(folder))
+    check = AccuracyCheck(checkpoint, manifest.input, outputs, ImageSet.of(folder))
     budget = manifest.min_cosine if folder else _budget_for_the_photographs(manifest)
     parity, failures = [], list(result.failures)
-    if (check := checkpoint.source_check) and check.mismatch:
-        failures.append(f"The model that was exported {check}. Export it again")
-    result = replace(result, source_check=check)
+    if (source := checkpoint.source_check) and source.mismatch:
+        failures.append(f"The model that was exported {source}. Export it again")
+    result = replace(result, source_check=source)
     blocks: tuple[BlockDrift, ...] = ()
     try:
-        parity.append(measure_parity(model, judge, budget, classes))
+        parity.append(measure_parity(model, check, budget, classes))
     except CheckFailed as failure:  # the runtime refuses to return NaN
         failures.append(str(failure))
-    hides_rounding = model.backend == "cpu" and "fp16" in manifest.layer_precisions.values()
+    hides_rounding = manifest.float_type.is_narrow and not TARGETS[model.backend].on_gpu
     if hides_rounding or per_block:
-        graph = storage.load(_graph_of(result.engine, manifest))
-        with tempfile.TemporaryDirectory(prefix="vit-deploy-") as temporary:
-            scratch = storage.Scratch(Path(temporary))
-            scratch.store(graph)
+        with storage.reopened(_graph_of(result.engine, manifest)) as (graph, scratch):
             if hides_rounding:
-                parity.append(measure_fp16_parity(in_true_fp16(graph, scratch), judge, budget, model.device_name))
+                run = scratch.open(with_rounding(graph, manifest.float_type))
+                parity.append(measure_rounded_parity(run, manifest.float_type, check, budget))
             if per_block:
-                blocks = measure_drift(graph, manifest, scratch, judge)
+                blocks = measure_drift(graph, manifest, scratch, check)
     failures += [failure for report in parity for failure in report.failures]
     return replace(result, passed=not failures, failures=tuple(failures), parity=tuple(parity), blocks=blocks)
 
@@ -148,7 +147,7 @@ def _budget_for_the_photographs(manifest: Manifest) -> float:
     if budget >= manifest.min_cosine:
         return manifest.min_cosine
     progress.note(
-        f"The budget of {manifest.min_cosine} was met on {manifest.parity[0].image_set}; check it with --images. "
+        f"The budget of {manifest.min_cosine} was met on {manifest.parity[0].image_set}; check it with `images`. "
         f"The built-in photographs are held to what the export measured on them: a cosine of {budget}."
     )
     return budget
@@ -159,6 +158,6 @@ def _graph_of(path: Path, manifest: Manifest) -> Path:
         return path
     graph = graph_beside(path, manifest.plan)
     if not graph.is_file() or read_manifest(graph).graph_hash != manifest.graph_hash:
-        raise BadInput(f"--per-block needs the graph that {path} was built from, {graph}, beside it.")
+        raise BadInput(f"`per_block` needs the graph that {path} was built from, {graph}, beside it.")
     progress.note(f"A plan does not show its inner tensors, so the blocks are those of {graph}, run on the CPU.")
     return graph

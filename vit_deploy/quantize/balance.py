@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vit_deploy.quantize.calibration import Statistics
 from vit_deploy.quantize.formats import HIGHEST_CODE, LOWEST_CODE, SPAN, Format
 from vit_deploy.quantize.linear import InputGrid
+from vit_deploy.quantize.statistics import Statistics
 
 _SMOOTHING_STRENGTHS = (0.0, 0.25, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 _SMOOTHING_LIMIT = 64.0  # keeps the folded weights well inside FP16

@@ -1,11 +1,7 @@
-"""Watches the float network on real images: what each linear layer reads, and how much its output matters.
+"""Prepares an 8-bit form of each block's linear layers, from which `quantized` makes a network."""
 
-"Matters" comes from one backward pass per image, of a random direction at right angles to the output. Along it, the
-squared change of the output estimates 1 - cosine, so every estimate here is in the units of the accuracy budget.
-"""
-
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -13,122 +9,117 @@ import torch
 from torch import Tensor, nn
 
 from vit_deploy import progress
-from vit_deploy.graph.judge import full_fp32
-from vit_deploy.graph.network import Network
-from vit_deploy.images import stream_batches, to_model_input
-
-Observer = Callable[
-    [Tensor, Tensor, Tensor], None
-]  # a layer's input, output and output gradient: [image, token, channel]
-
-_GRADIENT_IMAGES = 48  # moments settle soon and cost four times as much as extremes, which keep growing
-_TAIL = 16  # images whose extremes are kept, for each channel
-_AT_REST = 0.005  # an input this close to zero is not changed by rounding in any way that matters
-_ACTIVATION_BYTES = 1 << 30
+from vit_deploy.accuracy.check import full_fp32
+from vit_deploy.layer_names import in_block
+from vit_deploy.network.block import Block, Feed
+from vit_deploy.network.layers import Linear, Norm
+from vit_deploy.network.vit import Network
+from vit_deploy.quantize.balance import Balance, balance_gelu_output, balance_linear_input
+from vit_deploy.quantize.formats import Format
+from vit_deploy.quantize.linear import QuantizedLinear, Rounded, repeat_columns
+from vit_deploy.quantize.rounding import round_weights
+from vit_deploy.quantize.statistics import Statistics, gather, observe
 
 
-class Statistics:
-    """One layer's running sums. Their size does not depend on the number of images."""
+@dataclass(frozen=True)
+class Calibration:
+    network: Network  # in float, with the smoothing folded in, which changes none of its answers
+    rounded: Mapping[str, Rounded]  # by layer
 
-    def __init__(self, inputs: int, outputs: int, device: torch.device) -> None:
-        self.images = self.tokens = 0
-        # [channel, tail]: each image's own extreme, the most extreme first.
-        self.highest = self.lowest = torch.empty(inputs, 0, device=device)
-        self.sensitivity = torch.zeros(outputs, device=device)  # the harm of unit noise in an output of every token
-        self.offset_sensitivity = torch.zeros(outputs, device=device)  # and of the same unit offset in every token
-        self._weight = 0.0
-        self._origin = torch.zeros(inputs, device=device)
-        self._sum = torch.zeros(inputs, device=device)
-        self._active = torch.zeros(inputs, device=device)
-        self._products = torch.zeros(inputs, inputs, device=device)
-
-    def add_extremes(self, x: Tensor) -> None:
-        self.images, self.tokens = self.images + len(x), x.shape[1]
-        tail = min(_TAIL, self.images)
-        self.highest = torch.cat([self.highest, x.amax(1).T], dim=1).topk(tail).values
-        self.lowest = torch.cat([self.lowest, x.amin(1).T], dim=1).topk(tail, largest=False).values
-
-    def add(self, x: Tensor, _: Tensor, gradient: Tensor) -> None:
-        if not self.images:
-            self._origin = x.mean((0, 1))  # sums about a near-mean keep FP32 from cancelling
-        self.add_extremes(x)
-        squared = gradient.flatten(0, 1).square()
-        self.sensitivity += (squared.sum(0) - len(x) * self.sensitivity) / self.images
-        offsets = gradient.sum(1).square()
-        self.offset_sensitivity += (offsets.sum(0) - len(x) * self.offset_sensitivity) / self.images
-        # Only the half of the tokens that matter most go into the moments. The floor tempers a noisy gradient.
-        importance, rows = squared.sum(1).topk(max(len(x), len(squared) // 2))
-        weights = 1 + importance / importance.mean().clamp(min=1e-30)
-        chosen = x.flatten(0, 1)[rows]
-        centred = chosen - self._origin
-        self._weight += float(weights.sum())
-        self._sum += weights @ centred
-        self._active += weights @ (chosen.abs() > _AT_REST).float()
-        self._products.addmm_((centred * weights[:, None]).T, centred)
-
-    @property
-    def mean(self) -> Tensor:
-        return self._origin + self._sum / self._weight
-
-    @property
-    def active_share(self) -> Tensor:
-        return self._active / self._weight
-
-    @property
-    def variance(self) -> Tensor:
-        return (self._products.diagonal() / self._weight - (self._sum / self._weight).square()).clamp(min=0)
-
-    def covariance(self) -> Tensor:
-        offset = self._sum / self._weight
-        return torch.addr(self._products / self._weight, offset, offset, alpha=-1)
+    def neuron_copies(self, kept_float: Collection[str]) -> dict[str, tuple[int, ...]]:
+        """By the layer that reads them."""
+        return {name: r.grid.copies for name, r in self.rounded.items() if r.grid.copies and name not in kept_float}
 
 
-def calibrate(network: Network, layers: Mapping[str, nn.Module], paths: Sequence[Path]) -> dict[str, Statistics]:
-    weights = {name: layer.get_buffer("weight") for name, layer in layers.items()}
-    statistics = {name: Statistics(len(w), w.shape[1], w.device) for name, w in weights.items()}
-    observers = {layers[name]: found.add for name, found in statistics.items()}
-    observe(network, observers, paths[:_GRADIENT_IMAGES], "Calibrating")
-    with ExitStack() as hooks, torch.no_grad(), full_fp32():
-        for name, found in statistics.items():
-            hooks.enter_context(layers[name].register_forward_pre_hook(partial(_see_extremes, found)))
-        for batch in _batches(network, paths[_GRADIENT_IMAGES:], "Calibrating on the remaining images"):
-            network(batch)
-    return statistics
+def calibrate(network: Network, paths: Sequence[Path], format: Format) -> Calibration:
+    """The result takes `network` over: a copy would double the memory."""
+    feeds = _feeds(network)
+    statistics = gather(network, {name: _linear(network, name) for name in feeds}, paths)
+    rounded = {}
+    with torch.no_grad(), full_fp32():
+        # Backwards, because smoothing a layer may rescale the outputs of the layer before it.
+        for name in progress.track(list(feeds)[::-1], "Rounding the weights"):
+            linear, seen, feed = _linear(network, name), statistics.pop(name), feeds[name]
+            if feed.takes_factor:
+                balance = balance_linear_input(linear.weight, seen, format, centred=feed.takes_offset)
+                _fold_into_source(network, feed, balance, statistics)
+            else:
+                balance = balance_gelu_output(linear.weight, seen, format)
+            for reader in (name, *feed.other_readers):
+                _read_balanced(_linear(network, reader), balance)
+            rounded[name] = _rounded(linear, seen, balance, format)
+    return Calibration(network, {name: rounded[name] for name in feeds})
 
 
-def observe(network: Network, observers: Mapping[nn.Module, Observer], paths: Sequence[Path], description: str) -> None:
-    def on_forward(observer: Observer, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-        output.register_hook(partial(observer, inputs[0].detach(), output.detach()))
-
-    generator = torch.Generator().manual_seed(0)
-    with ExitStack() as hooks, torch.enable_grad(), full_fp32():
-        hooks.enter_context(network.patch_embed.register_forward_hook(lambda _, __, tokens: tokens.requires_grad_()))
-        for layer, observer in observers.items():
-            hooks.enter_context(layer.register_forward_hook(partial(on_forward, observer)))
-        for batch in _batches(network, paths, description):
-            outputs = dict(zip(network.outputs.names, network(batch), strict=True))
-            probes = [_probe(outputs[name].flatten(1), generator) for name in network.outputs.judged]
-            torch.stack(probes).sum().backward()
-            del outputs, probes  # or their hooks would hold this batch's activations through the next one
-
-
-def _see_extremes(found: Statistics, _: nn.Module, inputs: tuple[Tensor]) -> None:
-    found.add_extremes(inputs[0])
+def quantized(calibration: Calibration, kept_float: Collection[str]) -> Network:
+    """A network with every linear layer but these in 8 bits."""
+    network, feeds = calibration.network, _feeds(calibration.network)
+    repeated = {feeds[reader].source: copies for reader, copies in calibration.neuron_copies(kept_float).items()}
+    layers: dict[str, nn.Module] = {}
+    for name, rounded in calibration.rounded.items():
+        linear, copies = _linear(network, name), repeated.get(name, ())
+        assert linear.bias is not None
+        if name in kept_float:
+            layers[name] = Linear(repeat_columns(linear.weight, copies), repeat_columns(linear.bias, copies))
+        else:
+            layers[name] = QuantizedLinear(rounded.with_output_copies(copies))
+    return network.with_layers(layers)
 
 
-def _batches(network: Network, paths: Sequence[Path], description: str) -> Iterator[Tensor]:
-    if not paths:
-        return
-    arch, device = network.arch, network.patch_embed.weight.device
-    bytes_per_image = 4 * arch.depth * arch.tokens * (30 * arch.width + 2 * arch.heads * arch.tokens)
-    with progress.task(description, len(paths)) as advance:
-        for pixels in stream_batches(
-            paths, network.preprocessing, max(1, min(4, _ACTIVATION_BYTES // bytes_per_image))
-        ):
-            yield torch.from_numpy(to_model_input(pixels, network.preprocessing, network.input)).to(device)
-            advance(len(pixels))
+def measure_harm(calibration: Calibration, paths: Sequence[Path]) -> dict[str, float]:
+    """The 1 - cosine that quantizing each layer alone would add, to first order. One pass measures them all."""
+    harm = dict.fromkeys(calibration.rounded, 0.0)
+
+    def add(name: str, layer: QuantizedLinear, x: Tensor, y: Tensor, gradient: Tensor) -> None:
+        error = layer(repeat_columns(x, calibration.rounded[name].grid.copies)) - y
+        by_token = (error * gradient).sum(2)
+        # Summing an image's tokens first sees errors that push them all one way; the other estimate is steadier.
+        harm[name] += float(by_token.sum(1).square().sum() + by_token.square().sum()) / (2 * len(paths))
+
+    observers = {
+        calibration.network.get_submodule(name): partial(add, name, QuantizedLinear(rounded))
+        for name, rounded in calibration.rounded.items()
+    }
+    observe(calibration.network, observers, paths, "Ranking the layers")
+    return harm
 
 
-def _probe(output: Tensor, generator: torch.Generator) -> Tensor:
-    direction = torch.randn(output.shape, generator=generator).to(output.device)
-    return (nn.functional.normalize(output, dim=1) * direction).sum() / 2**0.5
+def _feeds(network: Network) -> dict[str, Feed]:
+    """What the blocks declare, under the network's names."""
+    feeds = {}
+    for index, block in enumerate(network.blocks):
+        assert isinstance(block, Block)
+        for part, feed in block.linears().items():
+            readers = tuple(in_block(index, reader) for reader in feed.other_readers)
+            feeds[in_block(index, part)] = feed._replace(source=in_block(index, feed.source), other_readers=readers)
+    return feeds
+
+
+def _rounded(linear: Linear, seen: Statistics, balance: Balance, format: Format) -> Rounded:
+    covariance = seen.covariance().div_(balance.divisor).div_(balance.divisor[:, None])
+    codes, weight_scale = round_weights(linear.weight, covariance, format)
+    mean = (seen.mean - balance.centre) / balance.divisor
+    assert linear.bias is not None
+    bias = linear.bias + mean @ (linear.weight - codes.float() * weight_scale)  # takes out the average error
+    return Rounded(format, balance.grid, codes, weight_scale, bias)
+
+
+def _fold_into_source(network: Network, feed: Feed, balance: Balance, statistics: Mapping[str, Statistics]) -> None:
+    source, columns = network.get_submodule(feed.source), slice(-len(balance.divisor), None)
+    assert isinstance(source, Norm | Linear) and source.bias is not None
+    source.weight[..., columns] /= balance.divisor
+    source.bias[columns] = (source.bias[columns] - balance.centre) / balance.divisor
+    if feed.source in statistics:
+        statistics[feed.source].sensitivity[columns] *= balance.divisor.square()
+
+
+def _read_balanced(linear: Linear, balance: Balance) -> None:
+    assert linear.bias is not None
+    linear.bias = linear.bias + balance.centre @ linear.weight
+    linear.weight = linear.weight * balance.divisor[:, None]
+
+
+def _linear(network: Network, name: str) -> Linear:
+    layer = network.get_submodule(name)
+    assert isinstance(layer, Linear)
+    return layer

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vit_deploy.spec import Precision, Target
+from vit_deploy.precisions import Precision
+from vit_deploy.targets import Target
 
 LOWEST_CODE, HIGHEST_CODE = -128, 127
 SPAN = HIGHEST_CODE - LOWEST_CODE
@@ -50,4 +51,5 @@ CPU_INT8 = Format(torch.int8, 64, for_cpu=True)
 
 
 def format_for(precision: Precision, target: Target) -> Format:
-    return FP8 if precision == "fp8" else CPU_INT8 if target == "cpu" else INT8
+    wanted = getattr(torch, str(precision.quantized_type)), target.integer_operators
+    return next(format for format in (INT8, FP8, CPU_INT8) if (format.dtype, format.for_cpu) == wanted)

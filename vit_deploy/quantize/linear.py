@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from vit_deploy.engine.scales import common_scale
-from vit_deploy.graph.layers import onnx_op
+from vit_deploy.network.layers import onnx_op
 from vit_deploy.quantize.formats import LOWEST_CODE, SPAN, Format
 
 

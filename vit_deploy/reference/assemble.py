@@ -19,7 +19,7 @@ from vit_deploy.spec import Architecture
 
 MAX_TOKENS = 16_384
 _MAX_DEPTH = 256
-_OTHER_CONFIG = "Name a --model whose config fits the weights, or change its settings in a preset file."
+_OTHER_CONFIG = "Name a `model` whose config fits the weights, or change its settings in a preset file."
 _FRESH_DEVIATION = 0.02  # of a new head, in transformers and timm
 
 
@@ -141,19 +141,19 @@ def _check_tensors(description: Description, tensors: Tensors, shapes: dict[str,
         found = tuple(state[name].shape)
         if [side for side in found if side != 1] != [side for side in shape if side != 1]:
             if name == "pos_embed" and found[-1:] == shape[-1:]:
-                cure = "If the weights were trained at another image size, give that size with --size."
+                cure = "If the weights were trained at another image size, give that size with `size`."
             raise BadInput(f"{tensors.keys.get(name, name)} has shape {found} where the model needs {shape}.\n{cure}")
 
 
 def _cure(missing: list[str], unknown: list[str]) -> str:
     if lack := lacks.by_tensors(unknown):
-        return f"They are of a model with {lack}. Unless another --model has that, it is not supported."
+        return f"They are of a model with {lack}. Unless another `model` has that, it is not supported."
     if any(name.startswith("pooler.") for name in missing):
-        return "These weights have no pooler. Use another --head-input."
+        return "These weights have no pooler. Use another `head_input`."
     if unknown and not any(name.startswith(("blocks.", "norm", "patch_embed.", "attn_pool.")) for name in unknown):
         return "A head must be one linear layer. To export the embedding, save the model without those layers."
     if missing and all(name.startswith("head.") for name in missing):
-        return "The config of --model promises a head. Save the weights with theirs, or name a model that has none."
+        return "The config of `model` promises a head. Save the weights with theirs, or name a model that has none."
     return _OTHER_CONFIG
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vit_deploy.errors import BadInput
-from vit_deploy.files import StrPath, read_text
+from vit_deploy.files import StrPath, delimiter_of, read_text
 
 _NAME_TITLE = re.compile(r"(class|label|category|display)?[ _-]?names?|class(es)?|labels?|category", re.IGNORECASE)
 _NUMBERED_LINE = re.compile(r"([0-9]{1,9})(?:\s*[:,]\s*|\s+)(.+)")
@@ -60,10 +60,8 @@ def _from_json(text: str, path: Path) -> Sequence[object]:
 def _rows(text: str, is_table: bool) -> list[list[str]]:
     """Cells, with no blank rows or columns. In a plain list a comma belongs to the name: "tench, Tinca tinca"."""
     lines = [line for line in text.split("\n") if line.strip().strip(',;|" \t') and not re.fullmatch("sep=.", line)]
-    marks = "\t;|," if is_table or len(lines) == 1 else "\t;"
-    lines_with = {mark: sum(mark in line for line in lines) for mark in marks}
-    delimiter = max(lines_with, key=lines_with.__getitem__)
-    if 2 * lines_with[delimiter] <= len(lines):
+    delimiter = delimiter_of(lines, "\t;|," if is_table or len(lines) == 1 else "\t;")
+    if delimiter is None:
         if not is_table:
             return _numbered(lines) or [[line.strip()] for line in lines]
         delimiter = "\t"  # one column

@@ -84,13 +84,13 @@ def settle_head(
     weight = state.get("head.weight")
     if weight is None or weight.ndim != 2:
         if head_input:
-            raise BadInput("--head-input says what a head reads, and these weights hold no linear head. Leave it out.")
+            raise BadInput("`head_input` says what a head reads, and these weights hold no linear head. Leave it out.")
         return description
     if "head_dist.weight" in state or defined:
         if head_input and _pools(description, head_input) != arch.head_pools:
             raise BadInput(
                 f"This model's own class has its head read {_meaning(arch.head_pools)}, not {head_input}.\n"
-                "Leave --head-input out: it is for a head of your own, in --weights."
+                "Leave `head_input` out: it is for a head of your own, in `weights`."
             )
         return description
     pools: tuple[Pool, ...]
@@ -105,13 +105,13 @@ def settle_head(
             fitting = "cls+mean" if inputs == 2 * arch.width else "cls, mean or pooler"
             raise BadInput(
                 f"{tensors.keys['head.weight']} takes {inputs} values, and {head_input} gives {given}.\n"
-                f"Use --head-input {fitting}."
+                f"Use `head_input='{fitting}'`."
             )
     if not head_input and weight.any():
         progress.note(
             f"Weights do not record what a head reads. Assuming that {tensors.keys['head.weight']} reads {meaning}, "
-            f"with no activation between. If not, pass --head-input {'|'.join(HEAD_INPUTS)}. "
-            "With --labels, a wrong guess shows as lost accuracy."
+            f"with no activation between. If not, pass `head_input`: {', '.join(HEAD_INPUTS)}. "
+            "With `labels`, a wrong guess shows as lost accuracy."
         )
     return replace(description, architecture=replace(arch, head_pools=pools))
 
@@ -130,7 +130,7 @@ def _pools(description: Description, head_input: str) -> tuple[Pool, ...]:
     if head_input == "pooler":
         return ("pooler" if description.pooler else arch.pool,)
     if "cls" in head_input and not arch.class_token:
-        raise BadInput(f"This model has no class token for --head-input {head_input}. Use mean or pooler.")
+        raise BadInput(f"This model has no class token for `head_input='{head_input}'`. Use mean or pooler.")
     parts: dict[str, Pool] = (
         {"cls": "cls", "mean": "mean"} if arch.norm_tokens else {"cls": "raw_cls", "mean": "raw_mean"}
     )

@@ -63,7 +63,7 @@ def load_checkpoint(
     request = _resolve(model, weights)
     request = replace(request, head_input=request.head_input if head_input is None else head_input)
     if request.head_input not in (None, *HEAD_INPUTS):
-        raise BadInput(f"--head-input cannot be {request.head_input!r}. Choose from {', '.join(HEAD_INPUTS)}.")
+        raise BadInput(f"`head_input` cannot be {request.head_input!r}. Choose from {', '.join(HEAD_INPUTS)}.")
     class_names = request.class_names if class_names is None else class_names
     names = None if class_names is None else read_class_names(class_names)
     size = request.size if size is None else pair(size)
@@ -97,15 +97,15 @@ def reload_checkpoint(
     With `check`, its `source_check` says whether its own library agrees with the manifest's reading of it.
     """
     recorded = manifest.source
-    cure = "Say where it is with --model, and --weights if it had its own."
+    cure = "Say where it is with `model`, and `weights` if it had its own."
     if weights is None and recorded.weights_in_memory:
-        raise MachineLacks("This artefact was exported from weights in memory.\nGive them with --weights.")
+        raise MachineLacks("This artefact was exported from weights in memory.\nGive them with `weights`.")
     if weights is None and recorded.weights_file:
         if Path(recorded.weights_file).exists():
             weights = recorded.weights_file
         elif model is None:
             raise MachineLacks(
-                f"The original weights, {recorded.weights_file}, are not here.\nGive them with --weights."
+                f"The original weights, {recorded.weights_file}, are not here.\nGive them with `weights`."
             )
     if model is not None:
         request = _resolve(model, weights, recorded)
@@ -124,7 +124,7 @@ def reload_checkpoint(
     if source.weight_hash != recorded.weight_hash:
         raise BadInput(
             f"These are not the weights that the artefact was exported from: their hash is {source.weight_hash[:12]}, "
-            f"and the manifest has {recorded.weight_hash[:12]}.\nGive the original with --model and --weights."
+            f"and the manifest has {recorded.weight_hash[:12]}.\nGive the original with `model` and `weights`."
         )
     for setting in ("heads", "activation", "norm_eps"):  # the hash cannot show these
         now, then = getattr(vit.arch, setting), getattr(manifest.architecture, setting)
@@ -231,20 +231,20 @@ def _labels(classes: int, given: tuple[str, ...] | None, request: _Request) -> t
     if classes and len(description.labels) == classes:
         if request.has_bare_weights:
             progress.note(
-                f"Assuming that the head's classes are those of --model: {some(description.labels, 3)}. "
-                "If not, pass --class-names."
+                f"Assuming that the head's classes are those of `model`: {some(description.labels, 3)}. "
+                "If not, pass `class_names`."
             )
         return description.labels
     if description.imagenet and (known := imagenet.classes(classes)):
         progress.note(
             f"Assuming that the head's {classes:,} classes are ImageNet's, as timm's tag says. "
-            "If not, pass --class-names."
+            "If not, pass `class_names`."
         )
         return tuple(known.values())
     if classes:
         with_timm = " For ImageNet's names, install timm." * (description.imagenet and not find_spec("timm"))
         progress.note(
             f"The head's {classes} classes have no names, so they are numbered. "
-            f"Name them with --class-names.{with_timm}"
+            f"Name them with `class_names`.{with_timm}"
         )
     return tuple(map(str, range(classes)))

@@ -121,4 +121,4 @@ def _target(tensors: Tensors, key: str, layout: Layout) -> Tensor:
 
 
 def _misfit(key: str) -> BadInput:
-    return BadInput(f"The adapter's {key} fits no layer of this model.\nGive --model the model that it was trained on.")
+    return BadInput(f"The adapter's {key} fits no layer of this model.\nGive `model` the model that it was trained on.")

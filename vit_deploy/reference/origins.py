@@ -44,7 +44,7 @@ class Origin:
 
 
 def as_preset(model: StrPath) -> tuple[Preset, Path | None]:
-    """A preset for whatever --model names, and the user's file if it is one."""
+    """A preset for whatever `model` names, and the user's file if it is one."""
     name, built_in = os.fspath(model), built_in_presets()
     if name in built_in and (isinstance(model, str) or not Path(name).exists()):
         return read_preset(built_in[name]), None
@@ -115,7 +115,7 @@ def _find_model(named: Repository) -> tuple[Repository, Config]:
     if found is None:
         raise NotFound(
             f"Found no config.json in {base.name}, and weights alone do not say how a model computes.\n"
-            "Check the name, or give --model the model that was fine-tuned and --weights your own file."
+            "Check the name, or give `model` the model that was fine-tuned and `weights` your own file."
         )
     return base, read_config(found)
 
@@ -143,7 +143,7 @@ def open_repository(name: str, revision: str | None = None) -> Repository:
     if name and path.is_dir():
         return Folder(runs.checkpoint_in(path))
     if path.is_file():
-        cure = "Give --model the model that it was trained from, and this file as --weights."
+        cure = "Give `model` the model that it was trained from, and this file as `weights`."
         raise BadInput(f"{name} is a file, not a model.\n{cure if weights.is_weights_file(path) else _choices()}")
     if is_hub_id(name):
         return Hub(name, revision)
@@ -172,7 +172,7 @@ def _base_of(adapter_config: Path) -> Repository:
     if not base or not (is_hub_id(base) or Path(base).is_dir()):
         raise NotFound(
             f"{adapter_config} does not lead to its base model ('{base}').\n"
-            "Give --model the base model, and --weights the adapter's folder."
+            "Give `model` the base model, and `weights` the adapter's folder."
         )
     return open_repository(base, adapter.revision)
 
@@ -209,7 +209,7 @@ def from_processor(
     if not config and not changes:
         raise BadInput(
             f"{name} has no {_PROCESSOR_NAME}, and preprocessing is never guessed.\n"
-            "Save the image processor there, or give --model the model that was fine-tuned and --weights this folder."
+            "Save the image processor there, or give `model` the model that was fine-tuned and `weights` this folder."
         )
     recipe = preprocessing.from_transformers(config | changes, description.family, description.architecture.image_size)
     return preprocessing.at_size(recipe, size)
@@ -225,7 +225,7 @@ def _from_torchvision(name: str, preset: Preset) -> Origin:
         return preprocessing.at_size(preprocessing.from_torchvision(transform), size)
 
     def no_weights() -> weights.Stored:
-        raise BadInput(f"{name} names a torchvision architecture.\nGive its state dict with --weights.")
+        raise BadInput(f"{name} names a torchvision architecture.\nGive its state dict with `weights`.")
 
     description = torchvision.describe(full_name, preset.config)
     library = partial(in_torchvision.open_saved, full_name, preset.config, preset.preprocessor)

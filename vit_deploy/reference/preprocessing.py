@@ -70,7 +70,7 @@ def from_transformers(config: Config, family: str, model_size: tuple[int, int]) 
         size, resize_to, keep_aspect = model_size, model_size, False
         progress.note(
             f"The image processor does not resize, and an export has one size: images that are not "
-            f"{size[0]}x{size[1]} will be resized to that. To choose another, pass --size."
+            f"{size[0]}x{size[1]} will be resized to that. To choose another, pass `size`."
         )
     elif keep_aspect and not processor.do_center_crop:
         raise unsupported("An image processor whose output size varies (shortest_edge with no centre crop)")

@@ -55,7 +55,7 @@ def read(
     if own_file and not head_input and "head.weight" in tensors.values and heads.has_pooler(model, layout):
         raise BadInput(  # transformers' classifiers have no pooler, so these weights are of a user's own class
             "The weights hold a head and a pooler, and do not say whether the head reads it.\n"
-            "Pass --head-input pooler if it does, and otherwise cls, mean or cls+mean."
+            "Pass `head_input='pooler'` if it does, and otherwise cls, mean or cls+mean."
         )
     for key, read_part in head.items():
         name = f"head.{key.rpartition('.')[2]}"
@@ -81,7 +81,7 @@ def _read_adapted(
     else:
         bases = (adapter.base_model_name_or_path or "", origin.name or "")
         if origin.adapter is None and all(map(origins.is_hub_id, bases)) and bases[0].lower() != bases[1].lower():
-            raise BadInput(f"The adapter was trained on {bases[0]}, not {bases[1]}.\nUse --model {bases[0]}.")
+            raise BadInput(f"The adapter was trained on {bases[0]}, not {bases[1]}.\nUse `model='{bases[0]}'`.")
         base, changes = choose_model(origin.stored(), layout).inside, stored
     tensors = read_tensors(base, layout)
     lora.merge(tensors, changes, adapter, layout)
@@ -94,5 +94,5 @@ def _refuse_model_with_adapter(place: Repository | None) -> None:
     if place and origins.holds_model_and_adapter(place):
         raise BadInput(
             f"{place.name} holds a whole model and a LoRA adapter, which may or may not be merged into it already.\n"
-            "Give --weights the model's file to take it as it is, or the adapter's file to merge that into --model."
+            "Give `weights` the model's file to take it as it is, or the adapter's file to merge that into `model`."
         )

@@ -40,13 +40,13 @@ def note_configs_beside(weights: Path, *, taken: bool, model_folder: Path | None
         return
     if taken:
         progress.note(
-            f"Took {' and '.join(found)} from beside the weights, not from --model. "
-            "To use those of --model, move the weights to a folder of their own."
+            f"Took {' and '.join(found)} from beside the weights, not from `model`. "
+            "To use those of `model`, move the weights to a folder of their own."
         )
     else:
         progress.note(
-            f"Used the configs of --model, not {' and '.join(found)} beside {weights.name}. "
-            f"If those are its own, pass --model {folder}."
+            f"Used the configs of `model`, not {' and '.join(found)} beside {weights.name}. "
+            f"If those are its own, pass `model='{folder}'`."
         )
 
 

@@ -25,8 +25,8 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _ANCHORS = {
     "embeddings.patch_embeddings.projection.weight": "transformers' ViT, DeiT or DINOv2",
     "embeddings.patch_embedding.weight": "transformers' CLIP or SigLIP",
-    "patch_embed.proj.weight": "timm (--model timm/NAME)",
-    "conv_proj.weight": "torchvision (--model vit_b_16 or the like)",
+    "patch_embed.proj.weight": "timm (`model='timm/NAME'`)",
+    "conv_proj.weight": "torchvision (`model='vit_b_16'` or the like)",
 }
 
 
@@ -144,6 +144,6 @@ def _quoted(roots: Iterable[str]) -> str:
 def _guess(stored: Stored) -> str:
     for anchor, library in _ANCHORS.items():
         if any(key.endswith(anchor) for key in stored):
-            return f"Their names are those of {library}. Give --model a model of that library."
+            return f"Their names are those of {library}. Give `model` a model of that library."
     readable = "Only the tensor names of transformers, timm and torchvision are read: load them into one of those."
     return f"They hold: {some(stored) or 'no tensors'}. {readable}"

@@ -43,10 +43,10 @@ def read_repository(repository: Repository) -> Stored:
         found = [file for file in found if not file.name.startswith(".")]
         if len(found) > 1:
             names = ", ".join(file.name for file in found)
-            raise BadInput(f"{repository.name} holds several weight files: {names}.\nChoose one with --weights.")
+            raise BadInput(f"{repository.name} holds several weight files: {names}.\nChoose one with `weights`.")
         path = found[0] if found else None
     if path is None:
-        raise BadInput(f"{repository.name} has no weights ({MODEL_NAMES[0]} or the like).\nName them with --weights.")
+        raise BadInput(f"{repository.name} has no weights ({MODEL_NAMES[0]} or the like).\nName them with `weights`.")
     return read_file(path, repository)
 
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from importlib import import_module
 from time import perf_counter
 from typing import Any
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from vit_deploy.errors import BadInput
 from vit_deploy.spec import TensorSpec
+from vit_deploy.targets import Target
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -25,7 +27,10 @@ class Timing:
 
 
 class Backend(ABC):
-    """Safe from many threads. `Model` checks what goes in and out, and never closes a backend that is running."""
+    """Safe from many threads. `Model` checks what goes in and out, and never closes a backend that is running.
+
+    One that runs ONNX files is made as `Backend(path, manifest, device, threads)`.
+    """
 
     name: str
     device_name: str
@@ -33,6 +38,11 @@ class Backend(ABC):
     outputs: tuple[TensorSpec, ...]
     max_batch: int
     any_image_size = False
+
+    @staticmethod
+    @abstractmethod
+    def require(target: Target) -> None:
+        """Raise `MachineLacks`, with the cure, if this machine cannot export for the target."""
 
     @abstractmethod
     def run(self, batch: NDArray[Any]) -> Arrays:
@@ -51,6 +61,11 @@ class Backend(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+
+def backend_of(target: Target) -> Any:
+    module, _, name = target.backend.partition(".")
+    return getattr(import_module(f"vit_deploy.runtime.{module}"), name)
 
 
 def mismatch(expected: TensorSpec, dtype: str, shape: tuple[int, ...]) -> BadInput:

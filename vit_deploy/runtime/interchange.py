@@ -1,47 +1,19 @@
 """GPU tensors of other libraries, in and out, through DLPack and the CUDA array interface."""
 
-import ctypes
 import math
 import os
 import weakref
 from dataclasses import dataclass
-from types import SimpleNamespace
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from vit_deploy.engine.cuda import Cuda
-from vit_deploy.errors import BadInput
+from vit_deploy.errors import BadInput, MachineLacks
 
 _DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
-_DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
 _LEGACY_DEFAULT_STREAM = 1
-
-
-class _DLTensor(ctypes.Structure):
-    """The head of what a capsule named "dltensor" points to, as dlpack.h lays it out."""
-
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("device_type", ctypes.c_int32),
-        ("device_id", ctypes.c_int32),
-        ("ndim", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
-        ("byte_offset", ctypes.c_uint64),
-    )
-
-
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
-def _inside(capsule: object) -> _DLTensor:
-    return _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
 
 
 @dataclass(frozen=True)
@@ -67,24 +39,29 @@ def borrow(tensor: Any, stream: int) -> Borrowed:
     """DLPack comes first: its producer orders `stream` after its own work, and PyTorch names no stream otherwise."""
     try:
         if hasattr(tensor, "__dlpack__"):
-            return from_capsule(tensor.__dlpack__(stream=stream))
+            return _from_dlpack(tensor, stream)
         return _from_interface(tensor)
     except (BufferError, RuntimeError, TypeError, ValueError, KeyError) as error:
         raise BadInput(f"Cannot share the {type(tensor).__name__} on the GPU: {error}") from error
 
 
-def from_capsule(capsule: object) -> Borrowed:
-    # The capsule is never marked as used, so its own destructor gives the tensor back.
-    tensor = _inside(capsule)
-    shape = tuple(tensor.shape[: tensor.ndim])
+def _cuda_core(part: str = "") -> Any:
+    try:
+        return import_module(f"cuda.core{part}")
+    except ImportError as error:  # no extra is named: beside a system's TensorRT, each would replace it
+        raise MachineLacks(f'DLPack needs cuda-core ({error}).\nRun: pip install "cuda-core<1.3"') from error
+
+
+def _from_dlpack(tensor: Any, stream: int) -> Borrowed:
+    view = _cuda_core(".utils").StridedMemoryView.from_dlpack(tensor, stream_ptr=stream)
     return Borrowed(
-        address=(tensor.data or 0) + tensor.byte_offset,
-        dtype=f"{_DLPACK_KINDS.get(tensor.code, 'other')}{tensor.bits}",
-        shape=shape,
-        contiguous=not tensor.strides or _is_contiguous(shape, tensor.strides[: tensor.ndim], 1),
-        device=tensor.device_id if tensor.device_type == _DLPACK_CUDA else None,
+        address=view.ptr,
+        dtype=str(view.dtype),
+        shape=view.shape,
+        contiguous=view.strides is None or _is_contiguous(view.shape, view.strides, 1),
+        device=view.device_id if tensor.__dlpack_device__()[0] == _DLPACK_CUDA else None,
         wait_for=None,
-        owner=capsule,
+        owner=view,
     )
 
 
@@ -136,7 +113,8 @@ class DeviceArray:
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        return self._interface(self._address if math.prod(self.shape) else 0) | {"stream": None}
+        data = self._address if math.prod(self.shape) else 0, False
+        return dict(version=3, shape=self.shape, typestr=self.dtype.str, data=data, strides=None, stream=None)  # noqa: C408
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_CUDA, self._memory.device
@@ -146,12 +124,10 @@ class DeviceArray:
     ) -> object:
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("This array is shared only in place, on its own GPU.")
-        # NumPy makes the capsule, never reading the address; its deleter is C, so it is safe from any thread.
-        described = SimpleNamespace(__array_interface__=self._interface(self._address), keeps_alive=self._memory)
-        capsule = np.asarray(described).__dlpack__()
-        tensor = _inside(capsule)
-        tensor.device_type, tensor.device_id = self.__dlpack_device__()
-        return capsule
+        size = math.prod(self.shape) * self.dtype.itemsize
+        buffer = _cuda_core().Buffer.from_handle(self._address, size, owner=self._memory)
+        view = _cuda_core(".utils").StridedMemoryView.from_buffer(buffer, self.shape, dtype=self.dtype)
+        return view.__dlpack__(max_version=max_version)  # the output is finished, so no stream has to wait
 
     def __array__(self, *arguments: object, **options: object) -> Any:
         raise BadInput("This output is on the GPU. Copy it with, for example, torch.from_dlpack(output).cpu().")
@@ -161,6 +137,3 @@ class DeviceArray:
 
     def __repr__(self) -> str:
         return f"<{self.dtype} {list(self.shape)} on GPU {self._memory.device}>"
-
-    def _interface(self, address: int) -> dict[str, Any]:
-        return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "data": (address, False), "strides": None}

@@ -3,24 +3,24 @@
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import cast
 
 from vit_deploy.engine.builder import build_plan, build_settings
 from vit_deploy.engine.cache import hash_foreign_graph, open_cached_plan
 from vit_deploy.engine.gpus import require_gpu, survey, unfit_library
-from vit_deploy.engine.library import TITLES, load_library
+from vit_deploy.engine.library import load_library
 from vit_deploy.engine.plans import graph_beside, library_for, staleness
 from vit_deploy.errors import BadInput, MachineLacks, VitDeployError
 from vit_deploy.files import StrPath
 from vit_deploy.manifest import Manifest, find_manifest, read_manifest
+from vit_deploy.precisions import PRECISIONS
 from vit_deploy.runtime import selfcheck
-from vit_deploy.runtime.backend import Backend
+from vit_deploy.runtime.backend import Backend, backend_of
 from vit_deploy.runtime.model import Model, require_count
 from vit_deploy.runtime.ort import CpuBackend, require_onnxruntime
 from vit_deploy.runtime.ort_cuda import CudaBackend
-from vit_deploy.runtime.targets import TARGETS
 from vit_deploy.runtime.tensorrt import TensorRtBackend
-from vit_deploy.spec import PLAN_TARGETS, BatchProfile, Target
+from vit_deploy.spec import BatchProfile
+from vit_deploy.targets import CPU, TARGETS, Target
 
 
 def load(
@@ -41,8 +41,6 @@ def load(
     except TypeError as error:
         raise BadInput(f"load takes the path of a .plan or an .onnx file, not {type(path).__name__}.") from error
     manifest = read_manifest(path) if check or check is None else find_manifest(path)
-    if check is None:
-        check = not is_graph(path) or backend in PLAN_TARGETS
     return _open(path, manifest, backend, device, threads, check)
 
 
@@ -53,20 +51,27 @@ def open_model(
     return _open(Path(path), manifest, backend, device, threads, check=False)
 
 
+def backend_named(name: str | None) -> Target | None:
+    if name not in (None, *TARGETS):
+        raise BadInput(f"There is no backend {name!r}. Choose from {', '.join(TARGETS)}.")
+    return TARGETS[name] if name else None
+
+
 def is_graph(path: Path) -> bool:
     return path.suffix.lower() == ".onnx"
 
 
 def _open(
-    path: Path, manifest: Manifest | None, backend: str | None, device: int, threads: int | None, check: bool
+    path: Path, manifest: Manifest | None, name: str | None, device: int, threads: int | None, check: bool | None
 ) -> Model:
-    if backend is not None and backend not in TARGETS:
-        raise BadInput(f"There is no backend {backend!r}. Choose from {', '.join(TARGETS)}.")
+    backend = backend_named(name)
+    builds = bool(backend and backend.builder)
+    checked = builds or not is_graph(path) if check is None else check
     require_count("device", device, minimum=0)
     if threads is not None:
         require_count("threads", threads)
 
-    def finish(opened: Backend, check: bool = check) -> Model:
+    def finish(opened: Backend, check: bool = checked) -> Model:
         model = Model(path, opened, manifest, threads)
         try:
             if check:
@@ -79,17 +84,13 @@ def _open(
     if not is_graph(path):
         return finish(_open_plan(path, manifest, backend, device))
     if manifest and manifest.quantized_for_cpu:
-        if backend not in (None, "cpu"):
+        if backend and not backend.integer_operators:
             raise quantized_for_cpu(path)
-        backend = "cpu"
-    if backend in PLAN_TARGETS:
+        backend = backend or CPU
+    if backend and builds:
         provable = bool(manifest and manifest.self_check)  # then no unproved plan enters the cache
         return _build_and_open(
-            path,
-            manifest,
-            cast(Target, backend),
-            device,
-            lambda opened, new: finish(opened, check or (new and provable)),
+            path, manifest, backend, device, lambda opened, new: finish(opened, checked or (new and provable))
         )
     return finish(_open_graph(path, manifest, backend, device, threads))
 
@@ -97,16 +98,16 @@ def _open(
 def quantized_for_cpu(path: Path) -> BadInput:
     return BadInput(
         f"{path} was quantized for the CPU, with operators that only ONNX Runtime's cpu backend has.\n"
-        "For a GPU, export again with --target tensorrt or --target rtx."
+        "For a GPU, export again with `target='tensorrt'` or `target='rtx'`."
     )
 
 
-def _open_plan(path: Path, manifest: Manifest | None, backend: str | None, device: int) -> Backend:
+def _open_plan(path: Path, manifest: Manifest | None, backend: Target | None, device: int) -> Backend:
     info = manifest.plan if manifest else None
     graph = graph_beside(path, info)
-    if backend in ("cuda", "cpu") or (info and backend not in (None, info.library)):
-        builder = f"{TITLES[info.library]}, which built it" if info else "the TensorRT that built it"
-        raise BadInput(f"{path} runs only on {builder}. For the {backend} backend, use {graph}.")
+    if backend and (not backend.builder or (info and backend.name != info.library)):
+        builder = f"{TARGETS[info.library].title}, which built it" if info else "the TensorRT that built it"
+        raise BadInput(f"{path} runs only on {builder}. For the {backend.name} backend, use {graph}.")
     if stale := staleness(path, info):
         warnings.warn(stale, stacklevel=4)
     try:
@@ -124,12 +125,12 @@ def _build_and_open(
     try:
         gpu = require_gpu(device)
     except MachineLacks as error:
-        raise MachineLacks(f"The {target} backend needs an NVIDIA GPU. {error}") from error
+        raise MachineLacks(f"The {target.name} backend needs an NVIDIA GPU. {error}") from error
     library = load_library(target)
     if unfit := unfit_library(library, gpu):
         raise MachineLacks(unfit)
     graph_hash = manifest.graph_hash if manifest else hash_foreign_graph(path)
-    profile, precision = (manifest.batch, manifest.precision) if manifest else (BatchProfile(), None)
+    profile, precision = (manifest.batch, PRECISIONS[manifest.precision]) if manifest else (BatchProfile(), None)
     return open_cached_plan(
         library,
         gpu,
@@ -144,18 +145,19 @@ def _build_and_open(
 
 
 def _open_graph(
-    path: Path, manifest: Manifest | None, backend: str | None, device: int, threads: int | None
+    path: Path, manifest: Manifest | None, backend: Target | None, device: int, threads: int | None
 ) -> Backend:
-    if backend == "cpu" and device:
-        raise BadInput(f"Device {device} names a GPU, and {path} is to run on the cpu backend. Leave the device out.")
-    if backend == "cuda" or device:
+    if backend and device and not backend.on_gpu:
+        raise BadInput(f"Device {device} names a GPU, and {path} is to run on the CPU. Leave the device out.")
+    if backend:
+        return backend_of(backend)(path, manifest, device, threads)
+    if device:
         return CudaBackend(path, manifest, device, threads)
-    if backend is None:
-        require_onnxruntime()
-        found = survey()
-        try:
-            if found.gpus or found.unusable:
-                return CudaBackend(path, manifest, device, threads)
-        except VitDeployError as error:
-            warnings.warn(f"Running on the CPU. {error}", stacklevel=4)
-    return CpuBackend(path, manifest, threads)
+    require_onnxruntime()
+    found = survey()
+    try:
+        if found.gpus or found.unusable:
+            return CudaBackend(path, manifest, device, threads)
+    except VitDeployError as error:
+        warnings.warn(f"Running on the CPU. {error}", stacklevel=4)
+    return CpuBackend(path, manifest, device, threads)

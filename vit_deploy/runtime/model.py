@@ -150,7 +150,7 @@ class Model:
             return BadInput(f"Row {row} of the input {self.input.name!r} holds NaN or infinity.")
         return self._wrong(
             f"{self._path} gave NaN or infinity in {name!r} for row {row}, on {self.backend} ({self.device_name}).",
-            "A layer has probably overflowed FP16. Export again with such images in --images, or with --keep-fp32.",
+            "A layer has probably overflowed FP16. Export again with such images in `images`, or with `keep_fp32`.",
         )
 
     def _wrong(self, finding: str, cure: str) -> CheckFailed:
@@ -169,7 +169,7 @@ class Model:
         names = [output.name for output in self.outputs]
         if name not in names:
             headless = name == "logits" and not manifest.architecture.classes
-            cure = "Its checkpoint has no classifier; use embed." if headless else f"Export it with --outputs {name}."
+            cure = "Its checkpoint has no classifier; use embed." if headless else f"Export it with `outputs='{name}'`."
             raise BadInput(f"{self._path} has no {name!r} output, only {', '.join(names)}. {cure}")
         return manifest
 

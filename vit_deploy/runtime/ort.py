@@ -17,10 +17,12 @@ from vit_deploy.errors import BadInput, MachineLacks, VitDeployError, install_co
 from vit_deploy.manifest import Manifest
 from vit_deploy.runtime.backend import Arrays, Backend
 from vit_deploy.spec import BatchProfile, TensorSpec
+from vit_deploy.targets import CPU, Target
 
 _FATAL_ONLY = 4  # errors arrive as exceptions, so logging them says everything twice
 _DTYPES = {"float": "float32", "double": "float64"}
 _OUT_OF_MEMORY = ("bad_alloc", "bad allocation", "failed to allocate", "out of memory")
+_GPU_FAULTS = ("cuda failure", "cuda error", "cublas failure", "cudnn failure")
 
 
 @cache
@@ -92,7 +94,8 @@ def translated(error: Exception, action: str) -> VitDeployError:
         return MachineLacks(
             f"ONNX Runtime has too little memory to {action}: {text}\nFree some, or use smaller batches."
         )
-    return BadInput(f"ONNX Runtime cannot {action}: {text}")
+    kind = MachineLacks if any(sign in text.lower() for sign in _GPU_FAULTS) else BadInput
+    return kind(f"ONNX Runtime cannot {action}: {text}")
 
 
 class Signature:
@@ -139,9 +142,13 @@ class Signature:
 
 
 class CpuBackend(Backend):
-    name = "cpu"
+    name = CPU.name
 
-    def __init__(self, path: Path, manifest: Manifest | None, threads: int | None) -> None:
+    @staticmethod
+    def require(target: Target) -> None:
+        require_onnxruntime()
+
+    def __init__(self, path: Path, manifest: Manifest | None, device: int, threads: int | None) -> None:
         self._session = session(path, threads=threads, fuse_qdq=fuses_qdq(manifest))
         signature = Signature(path, self._session, manifest)
         self.device_name = cpu_name()

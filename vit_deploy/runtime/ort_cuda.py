@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 
 from vit_deploy.engine.gpus import Gpu, require_gpu
 from vit_deploy.engine.library import version_numbers
-from vit_deploy.errors import BadInput, MachineLacks, install_command
+from vit_deploy.errors import BadInput, MachineLacks, VitDeployError, install_command
 from vit_deploy.manifest import Manifest
 from vit_deploy.runtime.backend import Timing
 from vit_deploy.runtime.gpu import GpuBackend
 from vit_deploy.runtime.lanes import Executor, Lane
 from vit_deploy.runtime.ort import Signature, fuses_qdq, open_session, require_onnxruntime, session_options, translated
+from vit_deploy.targets import CUDA, Target
 
 _PROVIDER = "CUDAExecutionProvider"
 _HEAVY_OPERATORS = {"MatMul", "Gemm", "Conv", "FusedMatMul", "MatMulInteger", "DynamicQuantizeMatMul"}
@@ -45,7 +46,7 @@ def require_cuda_provider(device: int) -> Gpu:
     _preload_libraries(onnxruntime)
     try:
         _cuda_session(PROBE, session_options(threads=1), {"device_id": device})
-    except BadInput as error:  # the probe is sound, so the machine is at fault
+    except VitDeployError as error:  # the probe is sound, so the machine is at fault
         raise MachineLacks(f"ONNX Runtime's CUDA provider does not start on {gpu.name}. {error}") from error
     return gpu
 
@@ -67,7 +68,11 @@ def _cuda_session(model: Path | bytes, options: Any, settings: dict[str, object]
 
 
 class CudaBackend(GpuBackend):
-    name = "cuda"
+    name = CUDA.name
+
+    @staticmethod
+    def require(target: Target) -> None:
+        require_cuda_provider(0)
 
     def __init__(self, path: Path, manifest: Manifest | None, device: int, threads: int | None) -> None:
         super().__init__(require_cuda_provider(device))

@@ -55,7 +55,7 @@ def check(model: Model) -> float:
                     f"The self-check failed on {model.backend} ({model.device_name}): {name!r} for "
                     f"{PHOTOS[photos[row]].name}, row {row} of a batch of {size}, has a relative error of "
                     f"{found[row]:.3g}, over the allowed {tolerance:.3g}.",
-                    "This engine gives wrong answers here. Export again with --keep-fp32 or a higher precision, "
+                    "This engine gives wrong answers here. Export again with `keep_fp32` or a higher precision, "
                     "or build with another TensorRT version.",
                 )
             worst = max(worst, float(found[row]))

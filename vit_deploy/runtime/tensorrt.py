@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from vit_deploy.engine.cache import KernelCache
-from vit_deploy.engine.gpus import Gpu
-from vit_deploy.engine.library import Library
+from vit_deploy.engine.gpus import Gpu, survey, unfit_library
+from vit_deploy.engine.library import Library, load_library
 from vit_deploy.engine.plans import deserialize
 from vit_deploy.engine.shapes import require_one_input
 from vit_deploy.errors import BadInput, MachineLacks
@@ -17,6 +17,7 @@ from vit_deploy.manifest import PlanInfo
 from vit_deploy.runtime.gpu import GpuBackend
 from vit_deploy.runtime.lanes import Executor, Lane
 from vit_deploy.spec import TensorSpec
+from vit_deploy.targets import Target
 
 MAX_GRAPHS = 8  # per lane; other batch sizes are enqueued kernel by kernel
 RUNS_BEFORE_CAPTURE = 2  # a size seen once, as in the self-check, is not worth a graph
@@ -27,6 +28,12 @@ _DTYPES = {"FLOAT": "float32", "HALF": "float16"} | {
 
 
 class TensorRtBackend(GpuBackend):
+    @staticmethod
+    def require(target: Target) -> None:
+        library, gpus = load_library(target), survey().gpus
+        if gpus and (unfit := unfit_library(library, gpus[0])):
+            raise MachineLacks(unfit)
+
     def __init__(
         self, path: Path, library: Library, gpu: Gpu, info: PlanInfo | None, graph_hash: str | None = None
     ) -> None:
@@ -41,7 +48,7 @@ class TensorRtBackend(GpuBackend):
         with self.cuda.on(gpu.index):
             try:
                 self._runtime, self.engine = deserialize(path, library, gpu, info)
-                if library.name == "rtx":
+                if library.is_rtx:
                     identity = graph_hash or (info.graph_hash if info else sha256_of(path))
                     stored = KernelCache("kernels", library, gpu, identity)
                     self.kernels = _CompiledKernels(library, self.engine, stored, self.uses_graphs)

@@ -14,11 +14,13 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 import pytest
+from cuda.core import utils  # noqa: F401 (loaded before its bindings are replaced)
 
 from tests.runtime.simulator.cuda import CudaDriver, CudaRuntime
 from tests.runtime.simulator.device import Device
 from tests.runtime.simulator.ort_cuda import install_cuda_provider
 from tests.runtime.simulator.tensorrt import library_names
+from tests.runtime.simulator.tensors import buffers_on
 
 
 @contextmanager
@@ -32,6 +34,7 @@ def simulated_gpu(*, tensorrt="11.4.0.106", rtx=None, cuda_provider=False, gpus=
         "tensorrt_rtx": rtx and library_names(device, rtx, rtx=True),
     }
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("cuda.core.Buffer", buffers_on(device))
         for name, contents in modules.items():
             patch.setitem(sys.modules, name, as_module(name, contents) if contents else None)
         if cuda_provider:

@@ -1,15 +1,36 @@
 """Other libraries' tensors on the simulated GPU. Each is still being written, on its own stream, when it is passed."""
 
 import ctypes
+import warnings
 from types import SimpleNamespace
 
 import numpy as np
+from cuda import core
+from cuda.core import Buffer
 
 from tests.runtime.simulator.device import Stream
 
 _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+
+
+def buffers_on(device):
+    """cuda.core's own buffers, told what they would ask the driver: which GPU an address is on."""
+
+    class Resource(core.MemoryResource):
+        is_device_accessible, is_host_accessible, device_id = True, False, None
+
+        def deallocate(self, *arguments, **options):
+            self.owner = None
+
+    def from_handle(ptr, size, owner):
+        resource = Resource()
+        resource.device_id, resource.owner = device.locate(ptr, size)[1], owner
+        with warnings.catch_warnings(action="ignore"):  # that there is no driver
+            return Buffer.from_handle(ptr, size, mr=resource, stream=core.Stream.from_handle(77))
+
+    return SimpleNamespace(from_handle=from_handle)
 
 
 class _Tensor:
@@ -51,7 +72,7 @@ class DlpackTensor(_Tensor):
     def __dlpack_device__(self):
         return 2, self._gpu
 
-    def __dlpack__(self, *, stream=None):
+    def __dlpack__(self, *, stream=None, max_version=None):
         self._device.stream(stream or 1).submit(self._stream.run_until)
         capsule = np.asarray(SimpleNamespace(__array_interface__=self._interface, owner=self)).__dlpack__()
         _device_field(capsule)[:] = self.__dlpack_device__()

@@ -1,43 +1,45 @@
 """Where a graph starts to drift from the reference, and how the drift grows from block to block."""
 
-import re
-
 import numpy as np
 import onnx_ir as ir
 import torch
 
 from vit_deploy import progress
-from vit_deploy.graph.fp16 import with_fp16_rounding
-from vit_deploy.graph.judge import BATCH, Judge, chunks
+from vit_deploy.accuracy.check import BATCH, AccuracyCheck, chunks
+from vit_deploy.graph.narrow import with_rounding
 from vit_deploy.graph.storage import Scratch
 from vit_deploy.graph.trace import layer_of
+from vit_deploy.layer_names import RESIDUAL, block_and_part
 from vit_deploy.manifest import Manifest
 from vit_deploy.metrics import BlockDrift, cosines, relative_errors
 
 IMAGES = 32
 
 
-def measure_drift(graph: ir.Model, manifest: Manifest, scratch: Scratch, judge: Judge) -> tuple[BlockDrift, ...]:
+def measure_drift(
+    graph: ir.Model, manifest: Manifest, scratch: Scratch, check: AccuracyCheck
+) -> tuple[BlockDrift, ...]:
     probed = graph.clone()
     ends = {}
     for node in probed.graph:
-        if node.op_type == "Add" and (match := re.fullmatch(r"blocks\.(\d+)\.residual", layer_of(node))):
-            ends[int(match[1])] = node.outputs[0]
+        block, part = block_and_part(layer_of(node))
+        if node.op_type == "Add" and part == RESIDUAL:
+            ends[block] = node.outputs[0]
     probed.graph.outputs.clear()
     for index, value in ends.items():
         cast = ir.node("Cast", [value], {"to": ir.DataType.FLOAT})
         probed.graph.append(cast)
         cast.outputs[0].name, cast.outputs[0].dtype = f"blocks.{index}", ir.DataType.FLOAT
         probed.graph.outputs.append(cast.outputs[0])
-    run = scratch.open(with_fp16_rounding(probed), quantized_for_cpu=manifest.quantized_for_cpu)
+    run = scratch.open(with_rounding(probed, manifest.float_type), quantized_for_cpu=manifest.quantized_for_cpu)
 
     found: dict[int, list[np.ndarray]] = {index: [] for index in ends}
     compared = {}
-    for rows in progress.track(chunks(judge.spread(IMAGES), BATCH), "Comparing block by block"):
-        pixels = judge.pixels(rows)
+    for rows in progress.track(chunks(check.spread(IMAGES), BATCH), "Comparing block by block"):
+        pixels = check.pixels(rows)
         taps: list[torch.Tensor] = []
-        judge.reference(pixels, taps)
-        tapped = run(judge.model_input(pixels))
+        check.reference(pixels, taps)
+        tapped = run(check.model_input(pixels))
         for index in ends:
             actual, expected = tapped[f"blocks.{index}"], taps[index].cpu().numpy()
             if actual.shape == expected.shape:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from vit_deploy.graph.layers import onnx_op, split_heads
-from vit_deploy.graph.work import compared_channels
+from vit_deploy.network.layers import onnx_op, split_heads
+from vit_deploy.network.work import compared_channels
 from vit_deploy.spec import Architecture
 
 _TINY = 1e-12
@@ -19,7 +19,7 @@ _TIE_BREAK = 1e-6  # a few FP32 steps
 _PREFIX_COST = 1e5  # above that of any patch
 
 
-class Tally(NamedTuple):
+class TokenWeights(NamedTuple):
     """What each token stands for, once some have been merged. Both are [batch, tokens, 1]."""
 
     sizes: Tensor  # in patches
@@ -35,32 +35,34 @@ class Merge(nn.Module):
         self.choose = Choose(arch, count)
         self.blend = Blend()
 
-    def forward(self, x: Tensor, tally: Tally | None, q: Tensor, k: Tensor) -> tuple[Tensor, Tally]:
-        importance = self.weigh(tally, q.detach(), k.detach())
+    def forward(self, x: Tensor, weights: TokenWeights | None, q: Tensor, k: Tensor) -> tuple[Tensor, TokenWeights]:
+        importance = self.weigh(weights, q.detach(), k.detach())
         members, belongs, sources = self.choose(x.detach(), importance)
-        groups, tally = self.blend(rows(x, members), tally, importance, members, belongs, sources)
-        return rows(torch.cat([x, groups], dim=1), sources), tally
+        groups, weights = self.blend(rows(x, members), weights, importance, members, belongs, sources)
+        return rows(torch.cat([x, groups], dim=1), sources), weights
 
 
 class Weigh(nn.Module):
     """The attention of the class token, or of the mean token. It is computed apart, so that attention stays fused."""
 
+    needs_fp32 = True
+
     def __init__(self, heads: int, by_class_token: bool) -> None:
         super().__init__()
         self.heads, self.by_class_token = heads, by_class_token
 
-    def forward(self, tally: Tally | None, q: Tensor, k: Tensor) -> Tensor:
+    def forward(self, weights: TokenWeights | None, q: Tensor, k: Tensor) -> Tensor:
         if self.by_class_token:
             query = q[:, :1]
-        elif tally is None:
+        elif weights is None:
             query = q.mean(1, keepdim=True)
         else:
-            query = tally.sizes.transpose(1, 2) @ q / tally.sizes.sum(1, keepdim=True)
+            query = weights.sizes.transpose(1, 2) @ q / weights.sizes.sum(1, keepdim=True)
         scores = split_heads(k * query, self.heads).sum(-1)  # [batch, tokens, heads]
-        if tally is not None:
-            scores = scores + tally.sizes.log()
+        if weights is not None:
+            scores = scores + weights.sizes.log()
         attention = scores.softmax(1).mean(-1, keepdim=True)
-        return attention.clamp(min=_TINY) if tally is None else (attention + tally.importance) * 0.5
+        return attention.clamp(min=_TINY) if weights is None else (attention + weights.importance) * 0.5
 
 
 class Choose(nn.Module):
@@ -69,6 +71,8 @@ class Choose(nn.Module):
     Of two alike tokens only the lesser is cheap, so a token never leaves together with all that could stand for it.
     Each one that leaves joins the nearest that stays.
     """
+
+    needs_fp32 = True
 
     def __init__(self, arch: Architecture, count: int) -> None:
         super().__init__()
@@ -104,18 +108,26 @@ class Choose(nn.Module):
 class Blend(nn.Module):
     """Averages each group, and gives the average its members' length: a shorter one would be swayed more later."""
 
+    needs_fp32 = True
+
     def forward(
-        self, x: Tensor, tally: Tally | None, importance: Tensor, members: Tensor, belongs: Tensor, sources: Tensor
-    ) -> tuple[Tensor, Tally]:
-        sizes = importance * 0 + 1 if tally is None else tally.sizes  # ones_like would ask for the batch size
+        self,
+        x: Tensor,
+        weights: TokenWeights | None,
+        importance: Tensor,
+        members: Tensor,
+        belongs: Tensor,
+        sources: Tensor,
+    ) -> tuple[Tensor, TokenWeights]:
+        sizes = importance * 0 + 1 if weights is None else weights.sizes  # ones_like would ask for the batch size
         both = torch.cat([sizes, importance], dim=2)
         of_members = rows(both, members)
         member_sizes, member_importance = of_members.split(1, dim=2)
-        weights = belongs * (member_sizes * member_importance).sqrt().transpose(1, 2)
-        shares = weights / weights.sum(-1, keepdim=True)
+        pull = belongs * (member_sizes * member_importance).sqrt().transpose(1, 2)
+        shares = pull / pull.sum(-1, keepdim=True)
         groups = shares @ x
         totals = rows(torch.cat([both, belongs @ of_members], dim=1), sources)
-        return groups * (shares @ _lengths(x) / _lengths(groups)), Tally(*totals.split(1, dim=2))
+        return groups * (shares @ _lengths(x) / _lengths(groups)), TokenWeights(*totals.split(1, dim=2))
 
 
 def rows(x: Tensor, indices: Tensor) -> Tensor:

@@ -31,6 +31,7 @@ class Linear(nn.Module):
 
 
 class Norm(nn.Module):
+    needs_fp32 = True  # sums of squares overflow at ordinary values
     weight: Tensor
     bias: Tensor
 

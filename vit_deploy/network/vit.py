@@ -7,22 +7,25 @@
 5. Attention pooling reads the tokens directly instead of projecting each to a key and a value.
 """
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from vit_deploy.graph.layers import Activate, Linear, Norm, Residual, Scores, unpack
-from vit_deploy.graph.merging import Merge, Tally
-from vit_deploy.graph.work import blocks_needed, reads_class_token, rows_needed
+from vit_deploy.layer_names import in_block
+from vit_deploy.network.block import Block, Mlp
+from vit_deploy.network.layers import Linear, Norm
+from vit_deploy.network.merging import Merge
+from vit_deploy.network.work import blocks_needed, reads_class_token, rows_needed
 from vit_deploy.reference import vit
 from vit_deploy.reference.checkpoint import Checkpoint
 from vit_deploy.spec import Architecture, Outputs, Pool, TensorSpec
 
 
 class Network(nn.Module):
-    def __init__(self, checkpoint: Checkpoint, input: TensorSpec, outputs: Outputs, schedule: Sequence[int] = ()):
+    def __init__(self, checkpoint: Checkpoint, input: TensorSpec, outputs: Outputs):
         super().__init__()
         model = checkpoint.model
         self.arch, self.input, self.outputs = model.arch, input, outputs
@@ -41,23 +44,34 @@ class Network(nn.Module):
         self.pooler = nn.Sequential(Linear.of(model.pooler), nn.Tanh()) if model.pooler else nn.Identity()
         self.projection = Linear.of(model.projection) if isinstance(model.projection, nn.Linear) else nn.Identity()
         self.head = Linear.of(model.head) if model.head else None
-        self.set_schedule(schedule)
+        self.schedule: tuple[int, ...] = ()
         self.eval()
 
-    def set_schedule(self, schedule: Sequence[int]) -> None:
-        """Choose how many tokens each block removes."""
-        self.schedule = tuple(schedule) if any(schedule) else ()
+    def with_layers(self, layers: Mapping[str, nn.Module | None]) -> "Network":
+        """A copy that shares this one's tensors, with these layers in place of its own."""
+        network = copy.deepcopy(self, {id(tensor): tensor for tensor in self.buffers()})
+        for name, layer in layers.items():
+            holder, _, attribute = name.rpartition(".")
+            setattr(network.get_submodule(holder), attribute, layer)
+        return network.eval()
+
+    def merged(self, schedule: Sequence[int]) -> "Network":
+        """A copy whose blocks each remove so many tokens."""
+        counts = [*schedule, *[0] * len(self.blocks)][: len(self.blocks)]
         by_class_token = reads_class_token(self.arch, self.outputs)
-        for index, block in enumerate(self.blocks):
-            count = schedule[index] if index < len(schedule) else 0
-            assert isinstance(block, Block)
-            block.merge = Merge(self.arch, count, by_class_token=by_class_token) if count else None
+        merges = [Merge(self.arch, count, by_class_token=by_class_token) if count else None for count in counts]
+        network = self.with_layers({in_block(index, "merge"): merge for index, merge in enumerate(merges)})
+        network.schedule = tuple(schedule) if any(schedule) else ()
+        return network
+
+    def always_fp32(self) -> frozenset[str]:
+        return frozenset(name for name, layer in self.named_modules() if getattr(layer, "needs_fp32", False))
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        x, tally = self.norm_pre(self.patch_embed(pixels)), None
+        x, weights = self.norm_pre(self.patch_embed(pixels)), None
         results = {}
         for index, block in enumerate(self.blocks):
-            x, tally = block(x, tally)
+            x, weights = block(x, weights)
             if index == self.outputs.token_block:
                 results["tokens"] = self.tokens(x)
         names = self.outputs.names
@@ -65,7 +79,7 @@ class Network(nn.Module):
             results["tokens"] = self.tokens(self.norm(x) if self.arch.norm_tokens else x)
         head_pools = self.arch.head_pools if "logits" in names else ()
         pools = dict.fromkeys([*head_pools, *([self.outputs.pool] if "embedding" in names else [])])
-        pooled = {kind: self._pooled(x, tally.sizes if tally else None, kind) for kind in pools}
+        pooled = {kind: self._pooled(x, weights.sizes if weights else None, kind) for kind in pools}
         if "embedding" in names:
             results["embedding"] = self.projection(pooled[self.outputs.pool])
         if self.head is not None and head_pools:
@@ -135,58 +149,9 @@ class PatchEmbed(nn.Module):
         return (pixels.float() - 128) * (1 / 128)
 
 
-class Block(nn.Module):
-    def __init__(self, block: nn.Module, arch: Architecture, rows: int | None) -> None:
-        super().__init__()
-        assert isinstance(block, vit.Block)
-        self.norm1 = Norm(block.norm1)
-        self.attn = Attention(block.attn, arch, getattr(block.ls1, "gamma", None), rows)
-        self.merge: Merge | None = None
-        self.norm2 = Norm(block.norm2)
-        self.mlp = Mlp(block.mlp, getattr(block.ls2, "gamma", None))
-        self.residual = Residual()
-
-    def forward(self, x: Tensor, tally: Tally | None) -> tuple[Tensor, Tally | None]:
-        update, packed, query = self.attn(self.norm1(x), tally.sizes if tally else None)
-        x = self.residual(x, update)
-        if self.merge is not None:
-            x, tally = self.merge(x, tally, *unpack(packed, query)[:2])
-        return self.residual(x, self.mlp(self.norm2(x))), tally
-
-
-class Attention(nn.Module):
-    """With `rows`, only that many leading tokens ask: `query` makes their Q, and `qkv` makes K and V alone."""
-
-    def __init__(self, attn: vit.Attention, arch: Architecture, layer_scale: Tensor | None, rows: int | None) -> None:
-        super().__init__()
-        self.rows = rows
-        scale = torch.ones(3 * arch.width)
-        scale[: arch.width] = (arch.width // arch.heads) ** -0.5
-        weight, bias = attn.qkv.weight.T * scale, attn.qkv.bias * scale
-        first = arch.width if rows else 0
-        self.query = Linear(weight[:, :first], bias[:first]) if rows else None
-        self.qkv: nn.Module = Linear(weight[:, first:], bias[first:])
-        self.scores: nn.Module = Scores(arch.heads)
-        self.proj: nn.Module = Linear.of(attn.proj, layer_scale)
-
-    def forward(self, x: Tensor, sizes: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
-        packed = self.qkv(x)
-        query = None if self.query is None else self.query(x[:, : self.rows])
-        return self.proj(self.scores(packed, query, sizes)), packed, query
-
-
-class Mlp(nn.Module):
-    def __init__(self, mlp: vit.Mlp, layer_scale: Tensor | None = None) -> None:
-        super().__init__()
-        self.fc1: nn.Module = Linear.of(mlp.fc1)
-        self.act = Activate(mlp.activation)
-        self.fc2: nn.Module = Linear.of(mlp.fc2, layer_scale)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.fc2(self.act(self.fc1(x)))
-
-
 class Mean(nn.Module):
+    needs_fp32 = True  # a sum over all tokens can overflow
+
     def forward(self, x: Tensor, sizes: Tensor | None, first: int) -> Tensor:
         if sizes is None:
             return x[:, first:].mean(1)

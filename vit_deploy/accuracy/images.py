@@ -1,4 +1,4 @@
-"""Vets the calibration images, and splits them into those that set the scales and those that judge the result."""
+"""Sets of images: vetting them, and parting those that set the scales from those that judge the result."""
 
 import hashlib
 from collections import defaultdict
@@ -7,18 +7,34 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vit_deploy import progress
 from vit_deploy.errors import BadInput
-from vit_deploy.graph.judge import ImageSet, Pixels
-from vit_deploy.images import stream_batches
+from vit_deploy.files import printable
+from vit_deploy.images import find_images, stream_batches
+from vit_deploy.photos import BUILT_IN, PHOTOS
 from vit_deploy.spec import Preprocessing
+
+Pixels = NDArray[np.uint8]
 
 MIN_IMAGES = 16
 _ENOUGH_IMAGES = 64
 _MAX_HELD_OUT = 128
 _BLANK_DEVIATION = 1.0  # in grey levels
 _NOISE_CORRELATION = 0.1  # of pixels two apart, which resizing does not blend; photographs are near 0.9
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    name: str
+    paths: tuple[Path, ...]
+
+    @classmethod
+    def of(cls, folder: Path | None) -> "ImageSet":
+        if folder is None:
+            return cls(BUILT_IN, PHOTOS)
+        return cls(printable(folder.resolve().name), tuple(find_images([folder])))
 
 
 @dataclass(frozen=True)
@@ -69,7 +85,7 @@ def unseen_images(images: ImageSet, fitting: ImageSet, preprocessing: Preprocess
     seen = {digest for _, _, digest in _read(fitting, preprocessing)}
     unseen = tuple(path for path, _, digest in _read(images, preprocessing) if digest not in seen)
     if count := len(images.paths) - len(unseen):
-        progress.note(f"{count} of the --images set the scales, so they do not judge the result.")
+        progress.note(f"{count} of the `images` set the scales, so they do not judge the result.")
     return ImageSet(images.name, unseen)
 
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vit_deploy.graph.judge import Judge, in_torch
-from vit_deploy.graph.network import Network
-from vit_deploy.graph.schedule import make_schedule
-from vit_deploy.graph.work import layer_work
+from vit_deploy.accuracy.check import AccuracyCheck, in_torch
+from vit_deploy.network.schedule import make_schedule
+from vit_deploy.network.vit import Network
+from vit_deploy.network.work import layer_work
 
 
 class Shape(NamedTuple):
@@ -34,8 +34,8 @@ class Trial:
 
 
 class ScheduleSearch:
-    def __init__(self, network: Network, judge: Judge, min_cosine: float) -> None:
-        self._network, self._judge, self._min_cosine = network, judge, min_cosine
+    def __init__(self, network: Network, check: AccuracyCheck, min_cosine: float) -> None:
+        self._network, self._check, self._min_cosine = network, check, min_cosine
         self.trials: dict[tuple[int, ...], Trial] = {}
 
     def best_shape(self) -> Shape:
@@ -71,14 +71,13 @@ class ScheduleSearch:
 
     def trial(self, schedule: tuple[int, ...]) -> Trial:
         if schedule not in self.trials:
-            self._network.set_schedule(schedule)
             work = self._work(schedule)
-            comparisons = self._judge.compare(
-                in_torch(self._network), f"Trying {work / self._work(()):.0%} of the work"
+            comparisons = self._check.compare(
+                in_torch(self._network.merged(schedule)), f"Trying {work / self._work(()):.0%} of the work"
             )
-            errors = self._judge.errors(comparisons)
+            errors = self._check.errors(comparisons)
             typical = float(np.exp(np.log(errors.clip(min=1e-12)).mean()))
-            meets = not self._judge.misses(comparisons, self._min_cosine, confident=True)
+            meets = not self._check.misses(comparisons, self._min_cosine, confident=True)
             self.trials[schedule] = Trial(schedule, work, 1 - float(errors.mean()), typical, meets)
         return self.trials[schedule]
 

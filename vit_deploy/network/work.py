@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from vit_deploy.layer_names import ATTENTION, LINEARS, in_block
 from vit_deploy.spec import Architecture, Outputs
-
-LINEARS = ("attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2")
 
 _ROWS_READ = {"cls": 1, "raw_cls": 1, "pooler": 1, "dist": 2, "cls_dist_mean": 2}
 _COMPARED_CHANNELS = 256  # more find no better matches
@@ -52,11 +51,11 @@ def layer_work(
         rows = (rows_needed(arch, outputs) if index == depth - 1 else None) or tokens
         merged = schedule[index] if index < len(schedule) else 0
         block = _block_work(arch, tokens, rows, rows - merged)
-        if copies := (neuron_copies or {}).get(f"blocks.{index}.mlp.fc2"):
+        if copies := sum((neuron_copies or {}).get(in_block(index, part), 0) for part in LINEARS):
             block["mlp.copies"] = 2 * (rows - merged) * width * copies
         if merged:
             block["merge"] = _merge_work(arch, tokens, merged)
-        work |= {f"blocks.{index}.{name}": count for name, count in block.items()}
+        work |= {in_block(index, name): count for name, count in block.items()}
         tokens -= merged
     if "attention" in _pools(arch, outputs):
         work["attn_pool"] = 2 * tokens * arch.heads * width + 2 * width * width + 2 * width * arch.mlp_width
@@ -83,12 +82,13 @@ def stock_work(arch: Architecture) -> int:
 
 def _block_work(arch: Architecture, keys: int, queries: int, mlp_rows: int) -> dict[str, int]:
     width = arch.width
+    qkv, proj, fc1, fc2 = LINEARS
     return {
-        "attn.qkv": (2 * keys + queries) * width * width,
-        "attn.scores": 2 * keys * queries * width,
-        "attn.proj": queries * width * width,
-        "mlp.fc1": mlp_rows * width * arch.mlp_width * (2 if arch.activation == "swiglu" else 1),
-        "mlp.fc2": mlp_rows * width * arch.mlp_width,
+        qkv: (2 * keys + queries) * width * width,
+        ATTENTION: 2 * keys * queries * width,
+        proj: queries * width * width,
+        fc1: mlp_rows * width * arch.mlp_width * (2 if arch.activation == "swiglu" else 1),
+        fc2: mlp_rows * width * arch.mlp_width,
     }
 
 

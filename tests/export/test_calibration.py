@@ -1,18 +1,18 @@
-"""The parts of the quantization recipe, each against a plain computation."""
+"""The parts of calibration, each against a plain computation."""
 
 import numpy as np
 import pytest
 import torch
 
 from tests.export.test_graph import PIXELS, network_of
-from vit_deploy.graph.judge import in_torch
+from vit_deploy.accuracy.check import in_torch
 from vit_deploy.images import read_batch
 from vit_deploy.quantize.balance import balance_gelu_output
-from vit_deploy.quantize.calibration import Statistics
+from vit_deploy.quantize.calibration import calibrate, measure_harm, quantized
 from vit_deploy.quantize.formats import CPU_INT8, FP8, INT8
 from vit_deploy.quantize.linear import InputGrid, QuantizedLinear, Rounded, repeat_columns
-from vit_deploy.quantize.recipe import Recipe
 from vit_deploy.quantize.rounding import round_weights
+from vit_deploy.quantize.statistics import Statistics
 
 
 def randn(*shape, seed=0):
@@ -89,15 +89,15 @@ def test_the_shift_is_given_up_where_fp16_could_not_take_it_back():
 def test_smoothing_changes_no_float_answer_and_harm_predicts_the_error(tiny, family, photos):
     network, paths = network_of(tiny(family)), sorted(photos.iterdir())
     before, offset = in_torch(network)(PIXELS)["embedding"], network.blocks[0].norm1.bias.clone()
-    recipe = Recipe(network, paths, INT8)
+    calibration = calibrate(network, paths, INT8)
     assert not network.blocks[0].norm1.bias.equal(offset)
     np.testing.assert_allclose(in_torch(network)(PIXELS)["embedding"], before, atol=1e-4)
 
     pixels = read_batch(paths, network.preprocessing)
     exact = in_torch(network)(pixels)
-    predicted = sum(recipe.measure_harm(paths).values())
-    recipe.apply(())
-    rounded = in_torch(network)(pixels)
+    predicted = sum(measure_harm(calibration, paths).values())
+    rounded = in_torch(quantized(calibration, ()))(pixels)
+    assert np.array_equal(in_torch(network)(pixels)["embedding"], exact["embedding"])  # the float network is untouched
     pairs = [
         (torch.from_numpy(rounded[n]).double(), torch.from_numpy(exact[n]).double()) for n in network.outputs.judged
     ]

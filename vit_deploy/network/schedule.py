@@ -3,15 +3,14 @@
 from collections.abc import Callable, Sequence
 
 from vit_deploy.errors import BadInput
-from vit_deploy.graph.work import rows_needed
-from vit_deploy.spec import PLAN_TARGETS, Architecture, Outputs, Target
-
-_TENSORRT_MOST_RANKED = 3840  # the largest K of its TopK
+from vit_deploy.network.work import rows_needed
+from vit_deploy.spec import Architecture, Outputs
+from vit_deploy.targets import Target
 
 
 def merging_obstacle(arch: Architecture, target: Target) -> str | None:
-    if target in PLAN_TARGETS and arch.tokens > _TENSORRT_MOST_RANKED:
-        return f"Merging ranks all {arch.tokens:,} tokens, and TensorRT can rank {_TENSORRT_MOST_RANKED:,} at most."
+    if target.most_ranked and arch.tokens > target.most_ranked:
+        return f"Merging ranks all {arch.tokens:,} tokens, and {target.title} can rank {target.most_ranked:,} at most."
     return None
 
 
@@ -29,15 +28,15 @@ def resolve_schedule(arch: Architecture, outputs: Outputs, counts: Sequence[int]
     if not any(counts):
         return ()
     if "tokens" in outputs.names:
-        raise BadInput("--merge-tokens removes patch tokens, so it cannot go with the tokens output. Drop one of them.")
+        raise BadInput("`merge_tokens` removes patch tokens, so it cannot go with the tokens output. Drop one of them.")
     if len(counts) > arch.depth:
-        raise BadInput(f"--merge-tokens lists {len(counts)} blocks, and this model has {arch.depth}.")
+        raise BadInput(f"`merge_tokens` lists {len(counts)} blocks, and this model has {arch.depth}.")
 
     def literally(block: int, left: int) -> int:
         count = counts[block] if block < len(counts) else 0
         if count > left // 2:
             raise BadInput(
-                f"--merge-tokens asks block {block} to remove {count} of the {left} patch tokens that are left; "
+                f"`merge_tokens` asks block {block} to remove {count} of the {left} patch tokens that are left; "
                 f"a block can remove at most half, {left // 2}."
             )
         return count
@@ -45,7 +44,7 @@ def resolve_schedule(arch: Architecture, outputs: Outputs, counts: Sequence[int]
     schedule = make_schedule(arch, outputs, literally if len(counts) > 1 else lambda block, left: counts[0])
     if not schedule:
         raise BadInput(
-            "--merge-tokens would merge nothing: the last block computes only the class token, and a block needs two "
+            "`merge_tokens` would merge nothing: the last block computes only the class token, and a block needs two "
             "patch tokens to merge one. Name an earlier block, or leave the option out."
         )
     return schedule

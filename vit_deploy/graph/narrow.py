@@ -1,4 +1,4 @@
-"""Writes FP16 into a graph, and evaluates such a graph with FP16's real rounding and overflow."""
+"""Writes a narrow float type into a graph, and evaluates such a graph with that type's real rounding and overflow."""
 
 from collections.abc import Collection
 
@@ -8,17 +8,18 @@ from onnx_ir.passes import common as passes
 from vit_deploy.graph.fused_attention import as_fused, attention_softmaxes
 from vit_deploy.graph.storage import read, tensor_of
 from vit_deploy.graph.trace import layer_of, name_nodes
+from vit_deploy.precisions import FloatType
 
-FLOAT, FLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
+FLOAT = ir.DataType.FLOAT
 
 
-def to_fp16(model: ir.Model, keep_fp32: Collection[str]) -> ir.Model:
-    """A copy in which every layer but `keep_fp32` computes in FP16. Inputs and outputs keep their types."""
+def narrowed(model: ir.Model, float_type: FloatType, keep_fp32: Collection[str]) -> ir.Model:
+    """A copy in which every layer but `keep_fp32` computes in that type. Inputs and outputs keep their types."""
     model = model.clone()
     graph = model.graph
-    converter = _Converter(graph)
+    narrow, converter = ir.DataType[float_type.onnx_type], _Converter(graph, float_type)
     for node in list(graph):
-        dtype = FLOAT if layer_of(node) in keep_fp32 else FLOAT16
+        dtype = FLOAT if layer_of(node) in keep_fp32 else narrow
         if node.op_type == "Cast":  # takes either float type as it comes
             if node.attributes["to"].as_int() == FLOAT:
                 node.attributes["to"] = ir.AttrInt64("to", dtype)
@@ -28,8 +29,8 @@ def to_fp16(model: ir.Model, keep_fp32: Collection[str]) -> ir.Model:
             if output.dtype == FLOAT:
                 output.type = ir.TensorType(dtype)
     for index, output in enumerate(list(graph.outputs)):
-        if output.dtype == FLOAT16:
-            name, output.name = output.name, f"{output.name}.fp16"
+        if output.dtype == narrow:
+            name, output.name = output.name, f"{output.name}.{float_type.precision}"
             graph.outputs[index] = converter.converted(output, FLOAT)
             graph.outputs[index].name = name
     passes.RemoveUnusedNodesPass()(model)
@@ -37,27 +38,30 @@ def to_fp16(model: ir.Model, keep_fp32: Collection[str]) -> ir.Model:
     return model
 
 
-def with_fp16_rounding(model: ir.Model) -> ir.Model:
-    """A copy that computes each node in FP32 and rounds its result to FP16, and attention's partial sums too.
+def with_rounding(model: ir.Model, float_type: FloatType) -> ir.Model:
+    """A copy that computes each node in FP32 and rounds its result, and in FP16 attention's partial sums too.
 
     ONNX Runtime's CPU provider would otherwise carry FP32 from node to node and hide overflow. Run it unoptimised.
     """
+    if not float_type.is_narrow:
+        return model
     model = model.clone()
     graph = model.graph
-    fused = attention_softmaxes(model, FLOAT16)
-    converter = _Converter(graph, convert_weights=False)
+    narrow = ir.DataType[float_type.onnx_type]
+    fused = attention_softmaxes(model, narrow)
+    converter = _Converter(graph, float_type, convert_weights=False)
     for node in list(graph):
         if node.op_type == "Cast":
             continue
         converter.convert_inputs(node, FLOAT)
         for output in node.outputs:
-            if output.dtype == FLOAT16:
+            if output.dtype == narrow:
                 readers = list(output.uses())
                 output.type = ir.TensorType(FLOAT)
-                rounded = converter.converted(output, FLOAT16)
+                rounded = converter.converted(output, narrow)
                 for reader, index in readers:
                     reader.replace_input_with(index, rounded)
-    as_fused(model, fused, in_fp16=True)
+    as_fused(model, fused, in_fp16=narrow == ir.DataType.FLOAT16)
     passes.RemoveUnusedNodesPass()(model)
     name_nodes(model)
     return model
@@ -66,19 +70,20 @@ def with_fp16_rounding(model: ir.Model) -> ir.Model:
 class _Converter:
     """Makes at most one copy of a value in the other float type."""
 
-    def __init__(self, graph: ir.Graph, *, convert_weights: bool = True) -> None:
+    def __init__(self, graph: ir.Graph, float_type: FloatType, *, convert_weights: bool = True) -> None:
+        self._names = {FLOAT: "fp32", ir.DataType[float_type.onnx_type]: float_type.precision}
         self._graph = graph
         self._convert_weights = convert_weights
         self._copies: dict[ir.Value, ir.Value] = {}
 
     def convert_inputs(self, node: ir.Node, dtype: ir.DataType) -> None:
         for index, value in enumerate(node.inputs):
-            if value is not None and value.dtype in (FLOAT, FLOAT16) and value.dtype != dtype:
+            if value is not None and value.dtype in self._names and value.dtype != dtype:
                 node.replace_input_with(index, self.converted(value, dtype, node))
 
     def converted(self, value: ir.Value, dtype: ir.DataType, reader: ir.Node | None = None) -> ir.Value:
         if value not in self._copies:
-            name = f"{value.name}.{'fp16' if dtype == FLOAT16 else 'fp32'}"
+            name = f"{value.name}.{self._names[dtype]}"
             copy = self._copies[value] = ir.Value(name=name, type=ir.TensorType(dtype), shape=value.shape)
             if value.is_initializer() and self._convert_weights:
                 source = tensor_of(value)

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from vit_deploy.graph.layers import Scores, onnx_op, unpack
-from vit_deploy.graph.network import Network
+from vit_deploy.layer_names import ATTENTION, in_block
+from vit_deploy.network.layers import Scores, onnx_op, unpack
+from vit_deploy.network.vit import Network
 
 
 class FusedScores(Scores):
@@ -21,6 +22,5 @@ class FusedScores(Scores):
 
 
 def fuse_for_cpu(network: Network) -> Network:
-    for index in range(len(network.blocks)):
-        network.set_submodule(f"blocks.{index}.attn.scores", FusedScores(network.arch.heads))
-    return network
+    blocks = range(len(network.blocks))
+    return network.with_layers({in_block(index, ATTENTION): FusedScores(network.arch.heads) for index in blocks})

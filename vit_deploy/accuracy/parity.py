@@ -5,34 +5,39 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from vit_deploy import progress
+from vit_deploy.accuracy.check import BATCH, AccuracyCheck, Comparisons, Run, chunks
+from vit_deploy.cpus import cpu_name
 from vit_deploy.files import printable
-from vit_deploy.graph.judge import BATCH, Comparisons, Judge, Run, chunks
 from vit_deploy.metrics import TAIL_FACTOR, Parity, allowed_relative_error, relative_errors
+from vit_deploy.precisions import FloatType
 from vit_deploy.runtime.model import Model
+from vit_deploy.targets import CPU
 
 _SUSPECT_ACCURACY = 0.5
 SIMULATED_IMAGES = 128  # rounding is simulated on this many at most: it doubles the time, and adds little after that
 
 
-def measure_parity(model: Model, judge: Judge, min_cosine: float, labels: Sequence[int] | None = None) -> Parity:
-    comparisons, fillers = judge.new_comparisons(), judge.new_comparisons()
+def measure_parity(
+    model: Model, check: AccuracyCheck, min_cosine: float, labels: Sequence[int] | None = None
+) -> Parity:
+    comparisons, fillers = check.new_comparisons(), check.new_comparisons()
     errors_by_size: dict[int, list[float]] = {}
-    batches = list(_batches(len(judge), model.max_batch))
+    batches = list(_batches(len(check), model.max_batch))
     with progress.task(f"Comparing with PyTorch on {model.backend}", sum(map(len, batches))) as advance:
         for rows in batches:
-            pixels = judge.pixels(rows)
-            actual, expected = model.run(judge.model_input(pixels)), judge.expected(rows, pixels)
-            real = np.array(rows) < len(judge)
+            pixels = check.pixels(rows)
+            actual, expected = model.run(check.model_input(pixels)), check.expected(rows, pixels)
+            real = np.array(rows) < len(check)
             for name in comparisons:
                 for group, chosen in ((comparisons, real), (fillers, ~real)):
                     if chosen.any():
                         group[name].add(actual[name][chosen], expected[name][chosen])
-            vectors = [name for name in judge.outputs.judged if not comparisons[name].few_classes]
+            vectors = [name for name in check.outputs.judged if not comparisons[name].few_classes]
             errors = np.max([relative_errors(actual[name], expected[name]) for name in vectors], axis=0)
             errors_by_size.setdefault(len(rows), []).extend(errors)
             advance(len(rows))
 
-    failures = judge.misses(comparisons, min_cosine) or [
+    failures = check.misses(comparisons, min_cosine) or [
         f"in a full batch, {miss}" for filler in fillers.values() if len(filler.cosines) for miss in filler.defects()
     ]
     failures += _batch_size_misses(errors_by_size, min_cosine)
@@ -42,10 +47,10 @@ def measure_parity(model: Model, judge: Judge, min_cosine: float, labels: Sequen
         if accuracies[1] < _SUSPECT_ACCURACY:
             progress.note(
                 f"The FP32 reference itself is right on only {accuracies[1]:.0%} of the labelled images. If the model "
-                "did better in training, check what was assumed: --head-input, the order of the classes, the weights."
+                "did better in training, check what was assumed: `head_input`, the order of the classes, the weights."
             )
     return _parity(
-        judge,
+        check,
         comparisons,
         min_cosine,
         failures,
@@ -56,18 +61,19 @@ def measure_parity(model: Model, judge: Judge, min_cosine: float, labels: Sequen
     )
 
 
-def measure_fp16_parity(run: Run, judge: Judge, min_cosine: float, device: str) -> Parity:
-    """Parity of a run with FP16's rounding and overflow, which ONNX Runtime's CPU provider hides."""
-    comparisons = judge.compare(run, "Comparing with FP16 rounding simulated", SIMULATED_IMAGES)
-    failures = [f"with FP16 rounding, {miss}" for miss in judge.misses(comparisons, min_cosine)]
-    sizes = {len(rows) for rows in chunks(judge.spread(SIMULATED_IMAGES), BATCH)}
+def measure_rounded_parity(run: Run, float_type: FloatType, check: AccuracyCheck, min_cosine: float) -> Parity:
+    """Parity of a run with a narrow type's rounding and overflow, which ONNX Runtime's CPU provider hides."""
+    rounding = f"{float_type.precision.upper()} rounding"
+    comparisons = check.compare(run, f"Comparing with {rounding} simulated", SIMULATED_IMAGES)
+    failures = [f"with {rounding}, {miss}" for miss in check.misses(comparisons, min_cosine)]
+    sizes = {len(rows) for rows in chunks(check.spread(SIMULATED_IMAGES), BATCH)}
     return _parity(
-        judge,
+        check,
         comparisons,
         min_cosine,
         failures,
-        backend="cpu",
-        device=device,
+        backend=CPU.name,
+        device=cpu_name(),
         batch_sizes=tuple(sorted(sizes)),
         simulated=True,
     )
@@ -98,7 +104,7 @@ def _accuracy(predicted: list[int], labels: Sequence[int]) -> float:
 
 
 def _parity(
-    judge: Judge,
+    check: AccuracyCheck,
     comparisons: Comparisons,
     min_cosine: float,
     failures: list[str],
@@ -109,16 +115,16 @@ def _parity(
     accuracies: tuple[float, float] | None = None,
     simulated: bool = False,
 ) -> Parity:
-    names = [printable(judge.images.paths[row].name) for row in judge.spread(SIMULATED_IMAGES if simulated else None)]
+    names = [printable(check.images.paths[row].name) for row in check.spread(SIMULATED_IMAGES if simulated else None)]
     return Parity(
         backend=backend,
         device=device,
         simulated_fp16=simulated,
-        image_set=judge.images.name,
+        image_set=check.images.name,
         images=len(next(iter(comparisons.values())).cosines),
         batch_sizes=batch_sizes,
         min_cosine=min_cosine,
-        outputs={name: c.summary(names, name in judge.outputs.judged) for name, c in comparisons.items()},
+        outputs={name: c.summary(names, name in check.outputs.judged) for name, c in comparisons.items()},
         accuracy=accuracies[0] if accuracies else None,
         reference_accuracy=accuracies[1] if accuracies else None,
         failures=tuple(failures),

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,17 +9,15 @@ import torch
 from numpy.typing import NDArray
 
 from vit_deploy import progress
+from vit_deploy.accuracy.images import ImageSet, Pixels
 from vit_deploy.errors import BadInput
-from vit_deploy.files import printable
-from vit_deploy.graph.network import Network
 from vit_deploy.graph.storage import Arrays
-from vit_deploy.images import find_images, read_batch, to_model_input
+from vit_deploy.images import read_batch, to_model_input
 from vit_deploy.metrics import Comparison
-from vit_deploy.photos import BUILT_IN, PHOTOS
+from vit_deploy.network.vit import Network
 from vit_deploy.reference.checkpoint import Checkpoint, normalise, torch_device
 from vit_deploy.spec import Outputs, TensorSpec
 
-Pixels = NDArray[np.uint8]
 Run = Callable[[NDArray[Any]], Arrays]
 Comparisons = dict[str, Comparison]
 
@@ -29,19 +25,7 @@ BATCH = 4  # larger batches are no faster on a CPU, and need more memory
 _REMEMBERED_BYTES = 256 << 20
 
 
-@dataclass(frozen=True)
-class ImageSet:
-    name: str
-    paths: tuple[Path, ...]
-
-    @classmethod
-    def of(cls, folder: Path | None) -> "ImageSet":
-        if folder is None:
-            return cls(BUILT_IN, PHOTOS)
-        return cls(printable(folder.resolve().name), tuple(find_images([folder])))
-
-
-class Judge:
+class AccuracyCheck:
     """Reads images from disk as it needs them, and remembers a bounded amount of the reference's answers."""
 
     def __init__(self, checkpoint: Checkpoint, input: TensorSpec, outputs: Outputs, images: ImageSet) -> None:
@@ -68,6 +52,9 @@ class Judge:
 
     def model_input(self, pixels: Pixels) -> NDArray[Any]:
         return to_model_input(pixels, self.checkpoint.preprocessing, self.input)
+
+    def inputs(self, rows: Sequence[int]) -> NDArray[Any]:
+        return self.model_input(self.pixels(rows))
 
     def reference(self, pixels: Pixels, taps: list[torch.Tensor] | None = None) -> Arrays:
         with torch.no_grad(), full_fp32():

@@ -11,10 +11,11 @@ from pathlib import Path, PurePosixPath
 
 from vit_deploy import imagenet, progress
 from vit_deploy.errors import BadInput
-from vit_deploy.files import read_text
+from vit_deploy.files import delimiter_of, read_text
 
 _FILE_COLUMNS = ("file", "filename", "path", "image")
 _LABEL_COLUMNS = ("class_index", "class_name", "label", "class")
+_FILE_TITLE = re.compile(r'(?im)(^|[,;\t|])[ "]*(file|filename|path|image)[ "]*([,;\t|]|$)')  # with its delimiters
 
 
 def labelled_folder(labels: Path | None, images: Path | None) -> Path | None:
@@ -22,16 +23,14 @@ def labelled_folder(labels: Path | None, images: Path | None) -> Path | None:
     if labels is None:
         return images
     if images is None and not labels.is_dir():
-        raise BadInput(
-            f"{labels} is no folder of classes, and a table needs the images that it labels. Add --images DIR."
-        )
+        raise BadInput(f"{labels} is no folder of classes, and a table needs the images that it labels. Add `images`.")
     return images or labels
 
 
 def read_labels(labels: Path, images: Sequence[Path], class_names: Sequence[str]) -> list[int]:
     """The class index of each image."""
     if not class_names:
-        raise BadInput("--labels measures top-1 accuracy, and there are no logits to measure it on.")
+        raise BadInput("`labels` measures top-1 accuracy, and there are no logits to measure it on.")
     return (_from_folders if labels.is_dir() else _from_table)(labels, images, class_names)
 
 
@@ -42,7 +41,7 @@ def _from_folders(root: Path, images: Sequence[Path], class_names: Sequence[str]
         parents = Path(os.path.normpath(image.absolute())).parents
         depth = next((depth for depth, parent in enumerate(parents) if parent.samefile(root)), 0)
         if not depth:
-            raise BadInput(f"{image} is in no subfolder of {root}, so it has no class. Move it, or leave --images out.")
+            raise BadInput(f"{image} is in no subfolder of {root}, so it has no class. Move it, or leave `images` out.")
         folders.append(parents[depth - 1].name)
     classes = _folder_classes(root, sorted(set(folders)), class_names)
     return [classes[folder] for folder in folders]
@@ -72,7 +71,7 @@ def _folder_classes(root: Path, folders: list[str], class_names: Sequence[str]) 
     if unnamed and len(folders) == len(class_names):
         progress.note(
             f"Assuming that the classes are the folders of {root} in sorted order, as ImageFolder numbers them. "
-            "If not, pass --class-names."
+            "If not, pass `class_names`."
         )
         return {folder: index for index, folder in enumerate(folders)}
     raise BadInput(
@@ -117,20 +116,20 @@ def _parts(path: str) -> tuple[str, ...]:
 def _entries(table: Path) -> tuple[str, list[tuple[int, str, str]]]:
     """The title of the labels' column, and each row's line, file and label."""
     text = read_text(table)
-    for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        try:
-            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-        except csv.Error as error:
-            raise BadInput(f"{table}, line {reader.line_num}: {error}.") from error
-        rows = [(line, cells) for line, cells in rows if any(cells)]
-        for position, (_, cells) in enumerate(rows):
-            titles = [cell.lower() for cell in cells]
-            columns = [
-                next((titles.index(n) for n in names if n in titles), -1) for names in (_FILE_COLUMNS, _LABEL_COLUMNS)
-            ]
-            if min(columns) >= 0:
-                return titles[columns[1]], [_entry(table, line, cells, columns) for line, cells in rows[position + 1 :]]
+    header = _FILE_TITLE.search(text)
+    delimiter = header and delimiter_of([header[0]])
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter or ",", skipinitialspace=True)
+    try:
+        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if any(map(str.strip, row))]
+    except csv.Error as error:
+        raise BadInput(f"{table}, line {reader.line_num}: {error}.") from error
+    for position, (_, cells) in enumerate(rows):
+        titles = [cell.lower() for cell in cells]
+        columns = [
+            next((titles.index(n) for n in names if n in titles), -1) for names in (_FILE_COLUMNS, _LABEL_COLUMNS)
+        ]
+        if min(columns) >= 0:
+            return titles[columns[1]], [_entry(table, line, cells, columns) for line, cells in rows[position + 1 :]]
     raise BadInput(f"{table} needs a header row with the columns file and label.")
 
 

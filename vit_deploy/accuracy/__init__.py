@@ -1,0 +1,1 @@
+"""Image sets, and comparison with the reference on them."""

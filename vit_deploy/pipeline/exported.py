@@ -1,0 +1,30 @@
+"""What `export` returns."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from vit_deploy.engine.layers import EngineLayers
+from vit_deploy.manifest import PlanInfo, Quantization, SourceCheck
+from vit_deploy.metrics import Parity
+from vit_deploy.precisions import PrecisionName
+from vit_deploy.targets import TargetName
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exported:
+    onnx: Path
+    plan: Path | None
+    plan_info: PlanInfo | None
+    layers: EngineLayers | None  # what the plan's kernels say
+    target: TargetName
+    precision: PrecisionName
+    fp32_layers: tuple[str, ...]  # in a graph that is otherwise narrower
+    quantization: Quantization | None
+    merge_schedule: tuple[int, ...]
+    multiply_adds: int
+    stock_multiply_adds: int
+    simplified: bool
+    source_check: SourceCheck | None
+    parity: tuple[Parity, ...]
+    seconds: float
+    notes: tuple[str, ...]  # what the command prints on the way, such as which weights it took

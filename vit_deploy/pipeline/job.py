@@ -1,0 +1,51 @@
+"""One export, with every option checked and resolved."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from vit_deploy.accuracy.check import AccuracyCheck
+from vit_deploy.accuracy.images import ImageSet, Split
+from vit_deploy.accuracy.labels import read_labels
+from vit_deploy.precisions import FloatType, Precision
+from vit_deploy.reference.checkpoint import Checkpoint
+from vit_deploy.spec import BatchProfile, Outputs, TensorSpec
+from vit_deploy.targets import Target
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportJob:
+    checkpoint: Checkpoint
+    input: TensorSpec
+    outputs: Outputs
+    target: Target
+    precision: Precision
+    min_cosine: float
+    batch: BatchProfile
+    schedule: tuple[int, ...] = ()
+    keep_float: tuple[str, ...] = ()
+    may_keep_more_float: bool = True
+    keep_fp32: tuple[str, ...] = ()
+    capabilities: tuple[str, ...] = ()
+    images: ImageSet  # that judge the result
+    split: Split | None = None  # of the calibration images
+    classes: Mapping[Path, int] = field(default_factory=dict)  # of the labelled images
+    folder: Path  # where everything is made, until it is proved
+    destination: Path
+    started: float
+    _checks: dict[ImageSet, AccuracyCheck] = field(default_factory=dict)  # shared with the job's variants
+
+    @property
+    def float_type(self) -> FloatType:
+        return self.target.float_type(self.precision)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.checkpoint.labels if "logits" in self.outputs.names else ()
+
+    def check(self, images: ImageSet) -> AccuracyCheck:
+        return self._checks.setdefault(images, AccuracyCheck(self.checkpoint, self.input, self.outputs, images))
+
+    def with_labels(self, labels: Path, images: ImageSet) -> "ExportJob":
+        classes = read_labels(labels, images.paths, self.labels)
+        return replace(self, classes=dict(zip(images.paths, classes, strict=True)))

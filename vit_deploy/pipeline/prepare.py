@@ -1,0 +1,114 @@
+"""The start of `export` and `tune`: checks everything that can be checked before any long step."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+from vit_deploy import progress
+from vit_deploy.accuracy.images import MIN_IMAGES, ImageSet, Split, check_count, hold_out, unseen_images, usable_images
+from vit_deploy.accuracy.labels import labelled_folder
+from vit_deploy.engine.builder import batch_profile, check_target
+from vit_deploy.errors import BadInput
+from vit_deploy.files import staging
+from vit_deploy.network.schedule import merging_obstacle, resolve_schedule
+from vit_deploy.pipeline import options as parse
+from vit_deploy.pipeline.options import Options
+from vit_deploy.precisions import PRECISIONS
+from vit_deploy.runtime.choice import choose_target
+from vit_deploy.spec import OUTPUT_NAMES, Preprocessing
+
+if TYPE_CHECKING:
+    from vit_deploy.pipeline.job import ExportJob
+
+
+@contextmanager
+def prepare(options: Options, *, search_images: int | None = None) -> Iterator["ExportJob"]:
+    """Yields a job with a staging folder. A search needs so many `calibration` images, whatever the precision."""
+    started = perf_counter()
+    _check_choices(options)
+    if search_images is None:
+        _check_calibration(options)
+    counts = parse.whole_numbers("merge_tokens", options.merge_tokens, 0)
+    size, batch = parse.image_size(options.size), batch_profile(options.max_batch, options.opt_batch)
+    capabilities = parse.compute_capabilities(options.compute_capability)
+    target = choose_target(options.target, for_other_gpus=bool(capabilities))
+    precision = PRECISIONS[options.precision or target.default]
+    min_cosine = parse.budget(options.min_cosine, precision, any(counts))
+    check_target(target, precision, capabilities)
+    parse.require_export_extra()
+
+    from vit_deploy.pipeline.job import ExportJob
+    from vit_deploy.reference.loading import load_checkpoint
+
+    labels, least = None if options.labels is None else Path(options.labels), search_images or MIN_IMAGES
+    folder = labelled_folder(labels, None if options.images is None else Path(options.images))
+    images = ImageSet.of(folder) if folder else None
+    calibration = None if options.calibration is None else check_count(ImageSet.of(Path(options.calibration)), least)
+    destination = parse.graph_path(options.out)
+    with staging(destination) as staged:
+        with progress.task("Loading the checkpoint"):
+            checkpoint = load_checkpoint(
+                options.model,
+                weights=options.weights,
+                class_names=options.class_names,
+                size=size,
+                head_input=options.head_input,
+            )
+        arch = checkpoint.model.arch
+        outputs = parse.choose_outputs(arch, parse.listed(options.outputs), options.pool, options.token_block)
+        if any(counts) and (obstacle := merging_obstacle(arch, target)):
+            raise BadInput(f"{obstacle} Use a smaller `size`, or leave out `merge_tokens`.")
+        schedule = resolve_schedule(arch, outputs, counts)
+        split = hold_out(usable_images(calibration, checkpoint.preprocessing, least)) if calibration else None
+        job = ExportJob(
+            checkpoint=checkpoint,
+            input=parse.input_spec(arch, options.input),
+            outputs=outputs,
+            target=target,
+            precision=precision,
+            min_cosine=min_cosine,
+            batch=batch,
+            schedule=schedule,
+            keep_float=tuple(parse.listed(options.keep_float)),
+            keep_fp32=tuple(parse.listed(options.keep_fp32)),
+            capabilities=tuple(capabilities),
+            images=_images_to_judge(images, split, checkpoint.preprocessing),
+            split=split,
+            folder=staged,
+            destination=destination,
+            started=started,
+        )
+        yield job.with_labels(labels, images) if labels and images else job
+
+
+def _check_choices(options: Options) -> None:
+    if options.precision is not None:
+        parse.check_choice("precision", options.precision, tuple(PRECISIONS))
+    if options.pool is not None:
+        parse.check_choice("pool", options.pool, ("cls", "mean"))
+    parse.check_choice("input", options.input, ("uint8", "float"))
+    for name in parse.listed(options.outputs):
+        parse.check_choice("outputs", name, OUTPUT_NAMES)
+
+
+def _check_calibration(options: Options) -> None:
+    quantized = [name for name, row in PRECISIONS.items() if row.quantized_type]
+    if options.precision in quantized:
+        if options.calibration is None:
+            raise BadInput(
+                f"{options.precision} needs real images to set its scales. Add `calibration`: a folder of about 100 "
+                "images like those that the model will see. They need no labels."
+            )
+    elif options.calibration is not None:
+        raise BadInput(f"`calibration` is for {' or '.join(quantized)}. To check parity on your images, use `images`.")
+    elif parse.listed(options.keep_float):
+        raise BadInput(f"`keep_float` is for {' or '.join(quantized)}. To keep layers out of FP16, use `keep_fp32`.")
+
+
+def _images_to_judge(images: ImageSet | None, split: Split | None, preprocessing: Preprocessing) -> ImageSet:
+    if images is None or split is None:
+        return images or (split.held_out if split else ImageSet.of(None))
+    unseen = unseen_images(images, split.fitting, preprocessing)
+    return unseen if unseen.paths else split.held_out

@@ -1,0 +1,276 @@
+"""The steps of an export, in order. Each returns what it made; `tune` runs the same ones for each finalist."""
+
+import ctypes
+import gc
+import platform
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+from time import perf_counter
+
+import onnx_ir as ir
+import torch
+
+from vit_deploy import __version__, files, progress
+from vit_deploy.accuracy.check import BATCH, chunks
+from vit_deploy.accuracy.images import ImageSet
+from vit_deploy.accuracy.parity import measure_parity, measure_rounded_parity
+from vit_deploy.engine.layers import summarize
+from vit_deploy.errors import BadInput, CheckFailed
+from vit_deploy.graph import lower as lowering
+from vit_deploy.graph import simplify as simplifying
+from vit_deploy.graph import storage
+from vit_deploy.graph import trace as tracing
+from vit_deploy.graph.narrow import with_rounding
+from vit_deploy.manifest import Checksum, Manifest, Quantization, SelfCheck, oldest_format, write_manifest
+from vit_deploy.metrics import MERGED_MIN_COSINE, Parity, allowed_relative_error
+from vit_deploy.network.cpu import fuse_for_cpu
+from vit_deploy.network.vit import Network
+from vit_deploy.network.work import layer_work, linear_work, stock_work
+from vit_deploy.pipeline.exported import Exported
+from vit_deploy.pipeline.job import ExportJob
+from vit_deploy.pipeline.options import select_layers
+from vit_deploy.pipeline.plans import Plan, compile_plan, run_plan
+from vit_deploy.precisions import FLOAT32, PrecisionName
+from vit_deploy.quantize.calibration import calibrate, quantized
+from vit_deploy.quantize.formats import format_for
+from vit_deploy.quantize.search import least_to_keep_float
+from vit_deploy.reference.checkpoint import torch_device
+from vit_deploy.runtime import selfcheck
+from vit_deploy.runtime.loading import open_model
+from vit_deploy.runtime.model import Model
+from vit_deploy.spec import TensorSpec
+from vit_deploy.targets import CPU
+
+_MAX_TOLERANCE = 0.7  # an unrelated answer has a relative error of about 1.4
+
+
+@dataclass(frozen=True)
+class Graph:
+    model: ir.Model  # its weights are in the job's folder
+    in_fp32: frozenset[str]  # layers
+    simplified: bool = False
+
+
+@dataclass(frozen=True)
+class Saved:
+    job: ExportJob
+    path: Path
+    manifest: Manifest  # all but the proof
+
+
+@dataclass(frozen=True)
+class Proof:
+    parity: tuple[Parity, ...]
+    self_check: SelfCheck
+
+    def of(self, saved: Saved) -> Manifest:
+        return replace(saved.manifest, parity=self.parity, self_check=self.self_check)
+
+
+def rewrite(job: ExportJob) -> Network:
+    network = Network(job.checkpoint, job.input, job.outputs).merged(job.schedule)
+    _kept_in_fp32(network, job)  # a misspelt name fails now, ahead of the slow steps
+    return network
+
+
+def quantize(network: Network, job: ExportJob) -> tuple[Network, Quantization | None]:
+    if not job.precision.quantized_type:
+        return network, None
+    assert job.split is not None
+    work, fitting = linear_work(network.arch, job.outputs, job.schedule), job.split.fitting.paths
+    asked = select_layers("keep_float", job.keep_float, list(work))
+    if len(asked) == len(work):
+        raise BadInput("`keep_float` leaves nothing to quantize. Use a `precision` that is not quantized.")
+    calibration = calibrate(network.to(torch_device()), fitting, format_for(job.precision, job.target))
+    held_out = job.check(job.split.held_out)
+    kept = least_to_keep_float(calibration, fitting, held_out, job.min_cosine, asked, search=job.may_keep_more_float)
+    return quantized(calibration, kept), Quantization(
+        calibration_images=len(fitting),
+        held_out_images=len(held_out),
+        quantized_share=sum(count for name, count in work.items() if name not in kept) / sum(work.values()),
+        kept_float=tuple(name for name in work if name in kept),
+        neuron_copies={name: len(copies) for name, copies in calibration.neuron_copies(kept).items()},
+    )
+
+
+def trace(network: Network, job: ExportJob) -> Graph:
+    fuses = job.precision.quantized_type and job.target.integer_operators
+    with progress.task("Tracing"):
+        model = tracing.trace(fuse_for_cpu(network.cpu()) if fuses else network.cpu())
+        storage.Scratch(job.folder).store(model)
+    return Graph(model, _kept_in_fp32(network, job))
+
+
+def simplify(graph: Graph, job: ExportJob) -> Graph:
+    _release_memory()
+    check = job.check(job.images)
+    with progress.task("Simplifying"):
+        model, done = simplifying.simplify(graph.model, check.inputs(range(2)), storage.Scratch(job.folder))
+    return Graph(model, graph.in_fp32, done)
+
+
+def lower(graph: Graph, job: ExportJob) -> Graph:
+    if not job.float_type.is_narrow:
+        return graph
+    checks = [job.check(images) for images in dict.fromkeys((job.images, ImageSet.of(None)))]
+    parts = [(check, rows) for check in checks for rows in chunks(range(len(check)), 2)]
+    model, in_fp32 = lowering.lower(
+        graph.model,
+        job.float_type,
+        storage.Scratch(job.folder),
+        keep_fp32=graph.in_fp32,
+        batches=(check.inputs(rows) for check, rows in progress.track(parts, "Measuring ranges")),
+        sample=checks[0].inputs(checks[0].spread(BATCH)),
+        min_cosine=None if job.precision.quantized_type or job.schedule else job.min_cosine,
+    )
+    return Graph(model, in_fp32, graph.simplified)
+
+
+def save(graph: Graph, quantization: Quantization | None, job: ExportJob) -> Saved:
+    path, arch = job.folder / job.destination.name, job.checkpoint.model.arch
+    with progress.task("Saving"):
+        external = storage.save(graph.model, path)
+    storage.Scratch(job.folder).clear()
+    shapes = {value.name: tuple(value.shape or ())[1:] for value in graph.model.graph.outputs}
+    copies = quantization.neuron_copies if quantization else None
+    manifest = Manifest(
+        format_version=oldest_format(arch),
+        written_by=__version__,
+        checksum=Checksum.of(path),
+        external_data={file.name: Checksum.of(file) for file in external},
+        source=job.checkpoint.source,
+        source_check=job.checkpoint.source_check,
+        architecture=arch,
+        preprocessing=job.checkpoint.preprocessing,
+        input=job.input,
+        output_tensors=tuple(TensorSpec(name, "float32", shapes[name]) for name in job.outputs.names),  # type: ignore[arg-type]
+        outputs=job.outputs,
+        batch=job.batch,
+        target=job.target.name,
+        precision=job.precision.name,
+        layer_precisions=_layer_precisions(graph, quantization.kept_float if quantization else None, job),
+        quantization=quantization,
+        merge_schedule=job.schedule,
+        multiply_adds=sum(layer_work(arch, job.outputs, job.schedule, copies).values()),
+        stock_multiply_adds=stock_work(arch),
+        simplified=graph.simplified,
+        min_cosine=job.min_cosine,
+        labels=job.labels,
+    )
+    return Saved(job, path, manifest)
+
+
+def prove(saved: Saved) -> Proof:
+    """Holds the saved file to the budget, and records what it answers for the built-in photographs."""
+    _release_memory()
+    job = saved.job
+    photos, backend = job.check(ImageSet.of(None)), CPU if job.target.builder else job.target
+    rows = range(len(photos))
+    with open_model(saved.path, saved.manifest, backend=backend.name) as model:
+        parity, answers = [_parity(model, job)], [model.run(photos.inputs(rows))]
+    if job.float_type.is_narrow and not backend.on_gpu:
+        with storage.reopened(saved.path, job.folder) as (graph, scratch):
+            run = scratch.open(with_rounding(graph, job.float_type))
+            rounded = measure_rounded_parity(run, job.float_type, job.check(job.images), job.min_cosine)
+            parity.append(_passing(rounded, job))
+            answers.append(run(photos.inputs(rows)))
+    tolerance = _tolerance(answers, photos.expected(rows, photos.pixels(rows)), job)
+    return Proof(tuple(parity), selfcheck.record(answers[0], tolerance))
+
+
+def build(saved: Saved) -> Plan | None:
+    _release_memory()
+    job = saved.job
+    if not job.target.builder:
+        return None
+    return compile_plan(saved.path, saved.manifest, saved.path.with_suffix(".plan"), job.target, job.capabilities)
+
+
+def prove_plan(plan: Plan | None, saved: Saved, proof: Proof) -> Plan | None:
+    """Where a GPU here can run it."""
+    return plan and run_plan(plan, proof.of(saved), lambda model: _parity(model, saved.job))
+
+
+def publish(saved: Saved, proof: Proof, plan: Plan | None) -> Exported:
+    job, manifest = saved.job, proof.of(saved)
+    manifests = {saved.path: manifest} | ({plan.path: plan.manifest(manifest)} if plan else {})
+    staged = [*(job.folder / name for name in manifest.external_data), *manifests]
+    files.publish([*staged, *(write_manifest(*pair) for pair in manifests.items())], job.destination.parent)
+    published_plan = job.destination.with_suffix(".plan")
+    if not plan and published_plan.exists():
+        progress.note(f"{published_plan} is from an earlier export. Delete it, or build it again.")
+    if caution := job.target.cautions.get(job.precision.name):
+        progress.note(caution)
+    in_fp32 = [layer for layer, precision in manifest.layer_precisions.items() if precision == FLOAT32.precision]
+    return Exported(
+        onnx=job.destination,
+        plan=published_plan if plan else None,
+        plan_info=plan.info if plan else None,
+        layers=summarize(plan.info.kernels) if plan else None,
+        target=manifest.target,
+        precision=manifest.precision,
+        fp32_layers=tuple(in_fp32) if job.float_type.is_narrow else (),
+        quantization=manifest.quantization,
+        merge_schedule=manifest.merge_schedule,
+        multiply_adds=manifest.multiply_adds,
+        stock_multiply_adds=manifest.stock_multiply_adds,
+        simplified=manifest.simplified,
+        source_check=manifest.source_check,
+        parity=(*proof.parity, *(plan.parity if plan else ())),
+        seconds=perf_counter() - job.started,
+        notes=progress.collected(),
+    )
+
+
+def _kept_in_fp32(network: Network, job: ExportJob) -> frozenset[str]:
+    layers = [name for name, _ in network.named_modules() if name]
+    return network.always_fp32() | select_layers("keep_fp32", job.keep_fp32, layers)
+
+
+def _layer_precisions(graph: Graph, kept_float: Collection[str] | None, job: ExportJob) -> dict[str, PrecisionName]:
+    layers = map(tracing.layer_of, graph.model.graph)
+    precisions = {layer: (FLOAT32 if layer in graph.in_fp32 else job.float_type).precision for layer in layers}
+    if kept_float is None:
+        return precisions
+    linears = linear_work(job.checkpoint.model.arch, job.outputs).keys() - set(kept_float)
+    return precisions | dict.fromkeys(sorted(linears), job.precision.name)
+
+
+def _release_memory() -> None:
+    """Traces and graphs hold their weights in reference cycles, and the next step needs that room."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    if platform.libc_ver()[0] == "glibc":  # which keeps freed memory for itself
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _parity(model: Model, job: ExportJob) -> Parity:
+    paths = job.images.paths
+    classes = [job.classes[path] for path in paths] if job.classes.keys() >= set(paths) else None
+    if job.classes and not classes:
+        progress.note("Top-1 accuracy was not measured: every labelled image set the scales.")
+    return _passing(measure_parity(model, job.check(job.images), job.min_cosine, classes), job)
+
+
+def _tolerance(answers: list[storage.Arrays], expected: storage.Arrays, job: ExportJob) -> float:
+    """Another device rounds its own way, so it may differ from this graph by about as much as both do from FP32."""
+    own_error = max(
+        float(selfcheck.errors(name, actual[name], expected[name]).max()) for actual in answers for name in actual
+    )
+    usual_error = allowed_relative_error(MERGED_MIN_COSINE if job.schedule else job.precision.min_cosine)
+    return round(min(max(2 * own_error, usual_error), _MAX_TOLERANCE), 4)
+
+
+def _passing(parity: Parity, job: ExportJob) -> Parity:
+    if parity.failures:
+        cures = [
+            *(["less `merge_tokens`"] if job.schedule else []),
+            *(["`keep_float`"] if job.precision.quantized_type else ["`keep_fp32`"] * job.float_type.is_narrow),
+            *(["a higher `precision`"] if job.precision.float_type.is_narrow else []),
+        ]
+        raise CheckFailed(
+            f"The export missed its accuracy budget on {parity.image_set} ({parity.backend}), so nothing was written: "
+            f"{'; '.join(parity.failures)}.\nTry {', '.join([*cures, 'a lower `min_cosine`'])}."
+        )
+    return parity

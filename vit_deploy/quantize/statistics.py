@@ -1,0 +1,134 @@
+"""Watches the float network on real images: what each linear layer reads, and how much its output matters.
+
+"Matters" comes from one backward pass per image, of a random direction at right angles to the output. Along it, the
+squared change of the output estimates 1 - cosine, so every estimate here is in the units of the accuracy budget.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from vit_deploy import progress
+from vit_deploy.accuracy.check import full_fp32
+from vit_deploy.images import stream_batches, to_model_input
+from vit_deploy.network.vit import Network
+
+Observer = Callable[
+    [Tensor, Tensor, Tensor], None
+]  # a layer's input, output and output gradient: [image, token, channel]
+
+_GRADIENT_IMAGES = 48  # moments settle soon and cost four times as much as extremes, which keep growing
+_TAIL = 16  # images whose extremes are kept, for each channel
+_AT_REST = 0.005  # an input this close to zero is not changed by rounding in any way that matters
+_ACTIVATION_BYTES = 1 << 30
+
+
+class Statistics:
+    """One layer's running sums. Their size does not depend on the number of images."""
+
+    def __init__(self, inputs: int, outputs: int, device: torch.device) -> None:
+        self.images = self.tokens = 0
+        # [channel, tail]: each image's own extreme, the most extreme first.
+        self.highest = self.lowest = torch.empty(inputs, 0, device=device)
+        self.sensitivity = torch.zeros(outputs, device=device)  # the harm of unit noise in an output of every token
+        self.offset_sensitivity = torch.zeros(outputs, device=device)  # and of the same unit offset in every token
+        self._weight = 0.0
+        self._origin = torch.zeros(inputs, device=device)
+        self._sum = torch.zeros(inputs, device=device)
+        self._active = torch.zeros(inputs, device=device)
+        self._products = torch.zeros(inputs, inputs, device=device)
+
+    def add_extremes(self, x: Tensor) -> None:
+        self.images, self.tokens = self.images + len(x), x.shape[1]
+        tail = min(_TAIL, self.images)
+        self.highest = torch.cat([self.highest, x.amax(1).T], dim=1).topk(tail).values
+        self.lowest = torch.cat([self.lowest, x.amin(1).T], dim=1).topk(tail, largest=False).values
+
+    def add(self, x: Tensor, _: Tensor, gradient: Tensor) -> None:
+        if not self.images:
+            self._origin = x.mean((0, 1))  # sums about a near-mean keep FP32 from cancelling
+        self.add_extremes(x)
+        squared = gradient.flatten(0, 1).square()
+        self.sensitivity += (squared.sum(0) - len(x) * self.sensitivity) / self.images
+        offsets = gradient.sum(1).square()
+        self.offset_sensitivity += (offsets.sum(0) - len(x) * self.offset_sensitivity) / self.images
+        # Only the half of the tokens that matter most go into the moments. The floor tempers a noisy gradient.
+        importance, rows = squared.sum(1).topk(max(len(x), len(squared) // 2))
+        weights = 1 + importance / importance.mean().clamp(min=1e-30)
+        chosen = x.flatten(0, 1)[rows]
+        centred = chosen - self._origin
+        self._weight += float(weights.sum())
+        self._sum += weights @ centred
+        self._active += weights @ (chosen.abs() > _AT_REST).float()
+        self._products.addmm_((centred * weights[:, None]).T, centred)
+
+    @property
+    def mean(self) -> Tensor:
+        return self._origin + self._sum / self._weight
+
+    @property
+    def active_share(self) -> Tensor:
+        return self._active / self._weight
+
+    @property
+    def variance(self) -> Tensor:
+        return (self._products.diagonal() / self._weight - (self._sum / self._weight).square()).clamp(min=0)
+
+    def covariance(self) -> Tensor:
+        offset = self._sum / self._weight
+        return torch.addr(self._products / self._weight, offset, offset, alpha=-1)
+
+
+def gather(network: Network, layers: Mapping[str, nn.Module], paths: Sequence[Path]) -> dict[str, Statistics]:
+    weights = {name: layer.get_buffer("weight") for name, layer in layers.items()}
+    statistics = {name: Statistics(len(w), w.shape[1], w.device) for name, w in weights.items()}
+    observers = {layers[name]: found.add for name, found in statistics.items()}
+    observe(network, observers, paths[:_GRADIENT_IMAGES], "Calibrating")
+    with ExitStack() as hooks, torch.no_grad(), full_fp32():
+        for name, found in statistics.items():
+            hooks.enter_context(layers[name].register_forward_pre_hook(partial(_see_extremes, found)))
+        for batch in _batches(network, paths[_GRADIENT_IMAGES:], "Calibrating on the remaining images"):
+            network(batch)
+    return statistics
+
+
+def observe(network: Network, observers: Mapping[nn.Module, Observer], paths: Sequence[Path], description: str) -> None:
+    def on_forward(observer: Observer, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+        output.register_hook(partial(observer, inputs[0].detach(), output.detach()))
+
+    generator = torch.Generator().manual_seed(0)
+    with ExitStack() as hooks, torch.enable_grad(), full_fp32():
+        hooks.enter_context(network.patch_embed.register_forward_hook(lambda _, __, tokens: tokens.requires_grad_()))
+        for layer, observer in observers.items():
+            hooks.enter_context(layer.register_forward_hook(partial(on_forward, observer)))
+        for batch in _batches(network, paths, description):
+            outputs = dict(zip(network.outputs.names, network(batch), strict=True))
+            probes = [_probe(outputs[name].flatten(1), generator) for name in network.outputs.judged]
+            torch.stack(probes).sum().backward()
+            del outputs, probes  # or their hooks would hold this batch's activations through the next one
+
+
+def _see_extremes(found: Statistics, _: nn.Module, inputs: tuple[Tensor]) -> None:
+    found.add_extremes(inputs[0])
+
+
+def _batches(network: Network, paths: Sequence[Path], description: str) -> Iterator[Tensor]:
+    if not paths:
+        return
+    arch, device = network.arch, network.patch_embed.weight.device
+    bytes_per_image = 4 * arch.depth * arch.tokens * (30 * arch.width + 2 * arch.heads * arch.tokens)
+    with progress.task(description, len(paths)) as advance:
+        for pixels in stream_batches(
+            paths, network.preprocessing, max(1, min(4, _ACTIVATION_BYTES // bytes_per_image))
+        ):
+            yield torch.from_numpy(to_model_input(pixels, network.preprocessing, network.input)).to(device)
+            advance(len(pixels))
+
+
+def _probe(output: Tensor, generator: torch.Generator) -> Tensor:
+    direction = torch.randn(output.shape, generator=generator).to(output.device)
+    return (nn.functional.normalize(output, dim=1) * direction).sum() / 2**0.5
