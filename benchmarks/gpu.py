@@ -48,10 +48,10 @@ TOY = Architecture(image_size=(32, 32), patch_size=8, width=64, depth=3, heads=2
 SCHEDULES = {
     "merged in nine blocks": (0, 0, 20, 22, 23, 22, 20, 19, 16, 13, 11),
     "merged in three blocks": (0, 0, 0, 61, 0, 0, 64, 0, 32),
-    "merged in two blocks": (0, 0, 0, 72, 0, 0, 62),
+    "merged in two blocks": (0, 0, 0, 61, 0, 0, 64),
 }
 TOY_SCHEDULES = {"merged in two blocks": (4, 4)}
-COMPARED = ("fp16", "fp8", "int8")
+COMPARED = ("fp16", "fp8", "int8", "bf16")
 STOCK = "stock"
 
 
@@ -74,6 +74,24 @@ def crops_of_the_built_in_photos(folder, count=48):
             left, top = (random.integers(length - side + 1) for length in photo.size)
             photo.crop((left, top, left + side, top + side)).save(folder / f"{index}.png")
     return folder
+
+
+def job_for(checkpoint, images, folder, batch):
+    arch, split = checkpoint.model.arch, hold_out(usable_images(ImageSet.of(images), checkpoint.preprocessing))
+    return ExportJob(
+        checkpoint=checkpoint,
+        input=input_spec(arch, "uint8"),
+        outputs=choose_outputs(arch),
+        target=TENSORRT,
+        precision=PRECISIONS["fp16"],
+        min_cosine=WORST_COSINE,  # parity is reported here, not enforced
+        batch=BatchProfile(opt=batch, max=batch),
+        images=split.held_out,
+        split=split,
+        folder=folder,
+        destination=folder / "vit.onnx",
+        started=perf_counter(),
+    )
 
 
 def timings(contenders, batch, seconds, milliseconds=float):
@@ -139,7 +157,12 @@ def our_engine(job, check, graph):
 def in_tensorrt(job, check, schedules, options, folder, deadline):
     """Engines are built while the time lasts, the most telling first."""
     variants = {precision: replace(job, precision=PRECISIONS[precision]) for precision in options.precisions}
-    variants |= {f"fp16, {name}": replace(job, schedule=schedule) for name, schedule in schedules.items()}
+    in_8_bits = {name: variant for name, variant in variants.items() if variant.precision.quantized_type}
+    variants |= {f"fp16, {name}": replace(job, schedule=schedule) for name, schedule in reversed(schedules.items())}
+    fewest, schedule = list(schedules.items())[-1]
+    for precision, variant in in_8_bits.items():
+        variants[f"{precision}, {fewest}"] = replace(variant, schedule=schedule)
+        variants[f"{precision}, attention in float"] = replace(variant, attention="float")
     makers = {STOCK: partial(stock_engine, job, check, folder)}
     for index, (name, variant) in enumerate(variants.items()):
         makers[name] = partial(our_engine, variant, check, folder / f"{index}.onnx")
@@ -198,7 +221,7 @@ def main(arguments=None):
     start, options = perf_counter(), parse(arguments)
     random = options.toy or options.random_weights
     checkpoint = random_checkpoint(TOY if options.toy else B16) if random else load_checkpoint("b16")
-    arch, schedules = checkpoint.model.arch, TOY_SCHEDULES if options.toy else SCHEDULES
+    schedules = TOY_SCHEDULES if options.toy else SCHEDULES
     report = {
         "vit_deploy": vit_deploy.__version__,
         "gpu": ", ".join(map(str, survey().gpus)) or None,
@@ -214,23 +237,9 @@ def main(arguments=None):
 
     with tempfile.TemporaryDirectory() as temporary, progress.collecting():
         folder = Path(temporary)
-        images = ImageSet.of(options.images or crops_of_the_built_in_photos(folder / "crops"))
-        split = hold_out(usable_images(images, checkpoint.preprocessing))
-        job = ExportJob(
-            checkpoint=checkpoint,
-            input=input_spec(arch, "uint8"),
-            outputs=choose_outputs(arch),
-            target=TENSORRT,
-            precision=PRECISIONS["fp16"],
-            min_cosine=WORST_COSINE,  # parity is reported here, not enforced
-            batch=BatchProfile(opt=options.batches[-1], max=options.batches[-1]),
-            images=split.held_out,
-            split=split,
-            folder=folder,
-            destination=folder / "vit.onnx",
-            started=start,
-        )
-        check = job.check(split.held_out)
+        images = options.images or crops_of_the_built_in_photos(folder / "crops")
+        job = job_for(checkpoint, images, folder, options.batches[-1])
+        check = job.check(job.images)
         report["images"] = f"{len(check)} of {'the given ones' if options.images else 'the built-in crops'}"
         report["pytorch"] = in_pytorch(job, check, schedules, options)
         save()

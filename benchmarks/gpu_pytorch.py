@@ -15,7 +15,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from vit_deploy.measure.timing import wall_ms
 from vit_deploy.network.layers import Linear, Scores
-from vit_deploy.network.merging import Merge, rows
+from vit_deploy.network.merging import Merge
 from vit_deploy.network.vit import Network, PatchEmbed
 from vit_deploy.reference import vit
 
@@ -31,13 +31,12 @@ class FusedLinear(Linear):
 
 
 class MixedMerge(Merge):
-    """Ranks and averages in FP32, and moves the tokens in FP16, as the exported graph does."""
+    """Ranks in FP32 and multiplies in FP16, as the exported graph does."""
 
-    def forward(self, x, weights, q, k):
-        importance = self.weigh(weights, (q[:, :1] if self.weigh.by_class_token else q).float(), k)
-        members, belongs, sources = self.choose(x[..., : self.choose.channels].float(), importance)
-        groups, weights = self.blend(rows(x, members).float(), weights, importance, members, belongs, sources)
-        return rows(torch.cat([x, groups.to(x.dtype)], dim=1), sources), weights
+    def forward(self, x, sizes):
+        scores, features = self.weigh.float()(x.float(), sizes), self.describe(x).to(x.dtype)
+        shares, sizes = self.choose(self.match(features, features.mT).float(), scores, sizes)
+        return self.blend(shares.to(x.dtype), x), sizes
 
 
 class HalfPatchEmbed(PatchEmbed):

@@ -1,6 +1,6 @@
 """Ways of removing tokens, at one schedule and so at equal work: what the size mask and the attention are worth.
 
-python -m benchmarks.merging --model b16 --images photos/ --schedule 0,0,14,16,17,17,17,17,15,14,13
+python -m benchmarks.merging --model b16 --images photos/ --schedule 0,0,0,61,0,0,64
 """
 
 import argparse
@@ -14,8 +14,8 @@ from torch.nn import functional as F
 from benchmarks.study import table
 from vit_deploy.accuracy.check import AccuracyCheck, in_torch
 from vit_deploy.accuracy.images import ImageSet
-from vit_deploy.network.layers import Scores, split_heads
-from vit_deploy.network.merging import Merge, TokenWeights, rows
+from vit_deploy.network.layers import Scores
+from vit_deploy.network.merging import Merge, rows
 from vit_deploy.network.schedule import resolve_schedule
 from vit_deploy.network.vit import Network
 from vit_deploy.network.work import layer_work, stock_work
@@ -25,26 +25,30 @@ from vit_deploy.reference.loading import load_checkpoint
 ATTEND = Scores.forward
 
 
-def drop_least_attended(merge, x, weights, q, k):
-    attention = merge.weigh(None, q, k)[..., 0]
+def drop_least_attended(merge, x, sizes):
+    attention = merge.weigh(x, None)[..., 0]
     attention[:, : merge.choose.first] = torch.inf
     return rows(x, attention.topk(x.shape[1] - merge.choose.count).indices), None
 
 
-def merge_as_the_paper(merge, x, weights, q, k):
+def remember_keys(scores, packed, query, sizes):
+    remember_keys.latest = scores.by_head(packed, query)[1].mean(1)
+    return ATTEND(scores, packed, query, sizes)
+
+
+def merge_as_the_paper(merge, x, sizes):
     """Every second patch is matched to the other patch with the most similar key, and the best matches merge."""
     first, count = merge.choose.first, merge.choose.count
-    sizes = weights.sizes if weights else torch.ones_like(x[..., :1])
+    sizes = torch.ones_like(x[..., :1]) if sizes is None else sizes
     sums = torch.cat([x * sizes, sizes], dim=2)
-    keys = F.normalize(split_heads(k, merge.weigh.heads).mean(2), dim=-1)
+    keys = F.normalize(remember_keys.latest, dim=-1)
     likeness, partners = (keys[:, first + 1 :: 2] @ keys[:, first::2].transpose(1, 2)).max(-1)
     order = likeness.argsort(descending=True)
     leaving, staying = order[:, :count], order[:, count:]
     joins = F.one_hot(partners.gather(1, leaving), keys[:, first::2].shape[1]).transpose(1, 2).float()
     movable, fixed = sums[:, first + 1 :: 2], sums[:, first::2]
     sums = torch.cat([sums[:, :first], rows(movable, staying), fixed + joins @ rows(movable, leaving)], dim=1)
-    sizes = sums[..., -1:]
-    return sums[..., :-1] / sizes, TokenWeights(sizes, importance=sizes)
+    return sums[..., :-1] / sums[..., -1:], sums[..., -1:]
 
 
 def main():
@@ -52,7 +56,7 @@ def main():
     parser.add_argument("--model", default="b16")
     parser.add_argument("--images", type=Path, required=True)
     parser.add_argument("--limit", type=int, default=40, help="use this many images, evenly spaced")
-    parser.add_argument("--schedule", default="0,0,14,16,17,17,17,17,15,14,13")
+    parser.add_argument("--schedule", default="0,0,0,61,0,0,64")
     options = parser.parse_args()
     checkpoint = load_checkpoint(options.model)
     arch = checkpoint.model.arch
@@ -67,13 +71,13 @@ def main():
         "Merging, weighted by importance (ours)": nullcontext(),
         "Merging by similarity alone (the paper's)": patch.object(Merge, "forward", merge_as_the_paper),
         "Ours without the size mask": patch.object(
-            Scores, "forward", lambda self, q, k, v, _: ATTEND(self, q, k, v, None)
+            Scores, "forward", lambda self, packed, query, _: ATTEND(self, packed, query, None)
         ),
         "Dropping the least attended": patch.object(Merge, "forward", drop_least_attended),
     }
     results = []
     for name, way in ways.items():
-        with way:
+        with patch.object(Scores, "forward", remember_keys), way:
             cosines = 1 - check.errors(check.compare(run, name))
         results.append((name, f"{cosines.mean():.4f}", f"{cosines.min():.3f}"))
     share = sum(layer_work(arch, outputs, schedule).values()) / stock_work(arch)

@@ -26,12 +26,12 @@ BUILD, RUN, REFERENCE = "max-batch opt-batch compute-capability", "backend devic
 MODEL = "model weights head-input class-names size"
 OPTIONS = {
     "export": f"{MODEL} out precision target calibration images labels min-cosine keep-float keep-fp32 input "
-    f"outputs pool token-block merge-tokens {BUILD}",
+    f"outputs pool token-block merge-tokens attention {BUILD}",
     "build": f"onnx out target {BUILD}",
     "verify": f"engine images labels per-block {REFERENCE} {RUN}",
     "bench": f"engine batch images baseline compare {REFERENCE} {RUN}",
     "predict": f"engine images top-k out skip-bad ray {RUN}",
-    "tune": f"{MODEL} images labels min-cosine batch out target",
+    "tune": f"{MODEL} images labels min-cosine batch out target compute-capability",
     "triton": "engine out",
     "inspect": "engine",
     "models": "",

@@ -1,4 +1,4 @@
-"""Runs an ONNX graph with PyTorch's operators, on any device and in the graph's own types. Merging is not covered."""
+"""Runs an ONNX graph with PyTorch's operators, on any device and in the graph's own types."""
 
 import ml_dtypes
 import onnx
@@ -6,7 +6,7 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 from torch.nn import functional as F
 
-TYPES = {TensorProto.FLOAT: torch.float32, TensorProto.FLOAT16: torch.float16}
+TYPES = {TensorProto.FLOAT: torch.float32, TensorProto.FLOAT16: torch.float16, TensorProto.BFLOAT16: torch.bfloat16}
 
 
 def _along(scale, like, axis):
@@ -37,6 +37,14 @@ def _gemm(a, b, bias, transB=0, **_):
     return torch.addmm(bias, a, b.T if transB else b)
 
 
+def _reduce(function):
+    return lambda x, axes, keepdims=1, **_: function(x, axes, keepdim=bool(keepdims))
+
+
+def _gather_rows(x, indices, batch_dims):
+    return x.gather(batch_dims, indices.expand(-1, -1, x.shape[2]))
+
+
 OPERATORS = {
     "Add": torch.add,
     "Sub": torch.sub,
@@ -52,12 +60,30 @@ OPERATORS = {
     "Gelu": lambda x, approximate=b"none": F.gelu(x, approximate=approximate.decode()),
     "Gather": lambda x, index, axis=0: x.select(axis, index),
     "Split": lambda x, sizes=None, axis=0, num_outputs=0: x.split(sizes or x.shape[axis] // num_outputs, axis),
-    "LayerNormalization": lambda x, gain, bias, epsilon=1e-5, **_: F.layer_norm(x, gain.shape, gain, bias, epsilon),
+    "LayerNormalization": lambda x, gain, bias=None, epsilon=1e-5, **_: F.layer_norm(
+        x, gain.shape, gain, bias, epsilon
+    ),
     "QuantizeLinear": _quantize,
     "DequantizeLinear": _dequantize,
     "Slice": _slice,
     "Pad": _pad,
     "Gemm": _gemm,
+    "Concat": lambda *parts, axis: torch.cat(parts, axis),
+    "Sigmoid": torch.sigmoid,
+    "Sqrt": torch.sqrt,
+    "Log": torch.log,
+    "Exp": torch.exp,
+    "Pow": torch.pow,
+    "Equal": torch.eq,
+    "GreaterOrEqual": torch.ge,
+    "Max": torch.maximum,
+    "Clip": lambda x, low=None, high=None: x.clamp(low, high),
+    "Unsqueeze": lambda x, axes: x.unsqueeze(*axes),
+    "ReduceMean": _reduce(torch.mean),
+    "ReduceSum": _reduce(torch.sum),
+    "ReduceMax": _reduce(torch.amax),
+    "TopK": lambda x, k, axis=-1, **_: tuple(x.topk(*k, axis)),
+    "GatherND": _gather_rows,
 }
 
 
@@ -83,4 +109,6 @@ def _constant(tensor, device):
         return array.tolist()
     if array.dtype == ml_dtypes.float8_e4m3fn:
         return torch.tensor(array.view("uint8"), device=device).view(torch.float8_e4m3fn)
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.tensor(array.view("int16"), device=device).view(torch.bfloat16)
     return torch.tensor(array, device=device)

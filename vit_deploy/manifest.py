@@ -79,6 +79,7 @@ class Quantization:
     quantized_share: float  # of the blocks' linear layers' multiply-adds
     kept_float: tuple[str, ...]
     neuron_copies: dict[str, int] = field(default_factory=dict)  # extra inputs that widen an fc2's range
+    attention_blocks: tuple[int, ...] = ()  # whose attention is in 8 bits
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -34,7 +34,7 @@ class Parity:
 
     backend: str
     device: str
-    simulated_fp16: bool = False
+    simulated_fp16: bool = False  # or BF16, in such a graph
     image_set: str
     images: int
     batch_sizes: tuple[int, ...]

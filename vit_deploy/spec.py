@@ -21,6 +21,7 @@ Pool = Literal[
     "pooler",  # transformers' dense layer and tanh, on the class token after the final norm
 ]
 
+ATTENTION_CHOICES = ("auto", "float", "quantized")
 HEAD_INPUTS = ("cls", "mean", "cls+mean", "pooler")
 OUTPUT_NAMES = ("logits", "embedding", "tokens")
 

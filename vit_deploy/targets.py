@@ -10,6 +10,13 @@ TargetName = Literal["tensorrt", "rtx", "cuda", "cpu"]
 
 
 @dataclass(frozen=True, kw_only=True)
+class MergingCosts:
+    point: float  # what a merging point's small operators take, as a share of a block's time
+    multiple: int = 1  # of which token counts should be
+    most_points: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Target:
     name: TargetName
     backend: str  # "module.Class" in `runtime`
@@ -24,6 +31,7 @@ class Target:
     cautions: Mapping[str, str] = field(default_factory=dict)  # by precision
     integer_operators: bool = False  # 8-bit layers become ONNX Runtime's own operators, and the rest stays in FP32
     most_ranked: int | None = None  # the largest K of its TopK
+    merging: MergingCosts = MergingCosts(point=0.25, multiple=8, most_points=4)
 
     def float_type(self, precision: Precision) -> FloatType:
         return FLOAT32 if precision.quantized_type and self.integer_operators else precision.float_type
@@ -37,7 +45,6 @@ TENSORRT = Target(
     backend="tensorrt.TensorRtBackend",
     builder="tensorrt",
     title="TensorRT",
-    cautions={"int8": "INT8 may be no faster than FP16 at batch 1 on a large GPU. Compare them with bench or tune."},
     most_ranked=3840,
 )
 RTX = Target(
@@ -63,6 +70,7 @@ CPU = Target(
     default="fp32",
     cautions={"fp16": "ONNX Runtime widens FP16 on most CPUs: the file is smaller, and no faster than fp32."},
     integer_operators=True,
+    merging=MergingCosts(point=0.06),
 )
 
 TARGETS: dict[str, Target] = {row.name: row for row in (TENSORRT, RTX, CUDA, CPU)}  # in order of preference

@@ -100,7 +100,7 @@ def test_a_graph_with_external_weights_can_be_moved(tiny, photos, tmp_path, monk
         ("siglip", {"pool": "cls"}, "no class token"),
         ("vit", {"size": "224x"}, "HEIGHTxWIDTH"),
         ("vit", {"size": 30}, "multiple"),
-        ("vit", {"precision": "int4"}, "fp32, fp16, int8, fp8"),
+        ("vit", {"precision": "int4"}, "fp32, fp16, bf16, int8, fp8"),
         ("vit", {"min_cosine": float("nan")}, "`min_cosine`"),
         ("vit", {"min_cosine": 99}, "`min_cosine`"),
         ("vit", {"keep_fp32": "blocks.0.mlp.fc3"}, r"nearest names are blocks\.0\.mlp\.fc"),

@@ -10,13 +10,17 @@ from safetensors.torch import load_file, save_file
 from transformers import ViTForImageClassification
 
 import vit_deploy
-from tests.export.helpers import HAS_RTX, answers, cosines, export, in_true_fp16
+from tests.export.helpers import HAS_RTX, answers, cosines, export, in_true_fp16, needs_rtx
 from tests.reference.tiny import FAMILIES
-from vit_deploy.errors import CheckFailed
+from tests.torch_graph import TorchGraph
+from vit_deploy.errors import CheckFailed, MachineLacks
 from vit_deploy.graph import lower, storage
 from vit_deploy.graph.narrow import with_rounding
+from vit_deploy.images import read_batch
+from vit_deploy.manifest import read_manifest
 from vit_deploy.photos import PHOTOS
-from vit_deploy.precisions import FLOAT16
+from vit_deploy.precisions import BFLOAT16, FLOAT16
+from vit_deploy.reference.checkpoint import normalise
 
 
 def huge_residual(weights):
@@ -131,6 +135,23 @@ def test_simulated_attention_accumulates_in_fp16(tmp_path):
     stacked[2, 0], stacked[2, 16:] = 4096, 1 / 16  # each later step adds 1, which FP16 loses beside 4,096
     assert (simulated_attention(stacked, tmp_path) == np.float16(4096 / 160)).all()
     assert np.float16(stacked[2].mean()) != np.float16(4096 / 160)
+
+
+@needs_rtx
+def test_bf16_needs_no_fp32_layers_for_range_and_is_simulated_as_pytorch_rounds(tmp_path):
+    source = changed(huge_residual, tmp_path / "source")
+    result = export(source, tmp_path, precision="bf16", min_cosine=0.99)
+    assert all("norm" in layer for layer in result.fp32_layers) and result.parity[0].simulated_fp16
+    with pytest.raises(MachineLacks, match="BF16"):
+        vit_deploy.load(result.onnx, backend="cpu")
+    assert vit_deploy.verify(result.onnx)
+
+    manifest = read_manifest(result.onnx)
+    pixels = read_batch(PHOTOS, manifest.preprocessing)
+    expected = source.expected(normalise(torch.from_numpy(pixels), manifest.preprocessing))["embedding"].numpy()
+    simulated = with_simulated_rounding(result.onnx, pixels, BFLOAT16)["embedding"]
+    real = TorchGraph(onnx.load(result.onnx), "cpu")(torch.from_numpy(pixels))["embedding"].numpy()
+    assert 0.5 < np.linalg.norm(simulated - expected) / np.linalg.norm(real - expected) < 2
 
 
 def test_keep_fp32_takes_names_and_wildcards(tiny, tmp_path):

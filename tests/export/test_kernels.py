@@ -11,11 +11,12 @@ import pytest
 from onnx import numpy_helper
 
 import vit_deploy
-from tests.export.helpers import export, needs_rtx
+from tests.export.helpers import export, needs_rtx, nodes
 from tests.reference.tiny import FAMILIES
 from vit_deploy.engine import builder
 from vit_deploy.engine.library import load_library
 from vit_deploy.engine.scales import common_scale, mend_scales
+from vit_deploy.precisions import PRECISIONS
 from vit_deploy.targets import TARGETS
 
 pytestmark = needs_rtx
@@ -37,19 +38,38 @@ def factors_of_8_bit_products(plan):
     return np.array(factors, np.uint32).view(np.float32)
 
 
+def assert_modelopts_pattern(graph, layer):
+    """Q/DQ on Q, on K after its transpose, on V, after the softmax, and on the way into the projection."""
+    everything = nodes(graph)
+    writers = {output: node for node in everything for output in node.output}
+
+    def before(node, index, steps):
+        found = [writers[node.input[index]]]
+        while len(found) < steps:
+            found.append(writers[found[-1].input[0]])
+        return [each.op_type for each in found]
+
+    scoring, mixing = (node for node in everything if node.name.startswith(f"{layer}/MatMul"))
+    pair = ["DequantizeLinear", "QuantizeLinear"]
+    assert before(scoring, 0, 2) == before(mixing, 1, 2) == pair and before(scoring, 1, 3) == [*pair, "Transpose"]
+    assert before(mixing, 0, 4) == [*pair, "Softmax", "MatMul"]
+    projection = next(node for node in everything if node.name == layer.replace("scores", "proj/MatMul_0"))
+    assert before(projection, 0, 5) == [*pair, "Reshape", "Transpose", "MatMul"]
+
+
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     return FAMILIES["vit"](tmp_path_factory.mktemp("deep"), num_hidden_layers=3, hidden_size=64)
 
 
 @pytest.mark.parametrize(
-    ("precision", "merging"), [("fp32", None), ("fp16", None), ("int8", None), ("fp8", None), ("int8", "4,0")]
+    ("precision", "merging"),
+    [("fp32", None), ("fp16", None), ("bf16", None), ("int8", None), ("fp8", None), ("fp8", "17,0")],
 )
 def test_each_precision_gets_the_kernels_that_it_is_for(source, photos, precision, merging, tmp_path, cli):
     calibration = photos if "8" in precision else None
-    result = export(
-        source, tmp_path, precision=precision, calibration=calibration, merge_tokens=merging, min_cosine=0.9
-    )
+    options = {"calibration": calibration, "merge_tokens": merging, "min_cosine": 0.9, "size": 64}
+    result = export(source, tmp_path, precision=precision, **options)
     layers, kernels = result.layers, result.plan_info.kernels
     assert layers.linear_precisions == dict.fromkeys(linears(3), precision)
     assert not any("did not fuse" in note or "another precision" in note for note in result.notes)
@@ -59,13 +79,47 @@ def test_each_precision_gets_the_kernels_that_it_is_for(source, photos, precisio
             next(index for index, kernel in enumerate(kernels) if f"blocks.{block}.{node}" in kernel.nodes)
             for node in ("attn.qkv/MatMul_0", "attn.scores/MatMul_0")
         )
-        assert scores - product - 1 <= 1, "more than one copy before attention"
+        assert scores - product - 1 <= (precision != "fp16" and precision != "bf16"), "copies before attention"
+    if calibration:
+        assert result.quantization.attention_blocks == (0, 1)
+        assert list(layers.attention_precisions.values()) == [precision, precision, "fp16"]
+        assert_modelopts_pattern(result.onnx, "blocks.0.attn.scores")
+        assert any("likely to be no faster than FP16" in note for note in result.notes)
     factors = factors_of_8_bit_products(result.plan)
     assert len(factors) == (12 if calibration else 0) and (factors < 0.01).all()
 
     inspected = json.loads(cli("inspect", "--engine", result.plan, "--json").stdout)
     assert inspected["layers"]["linear_precisions"] == layers.linear_precisions
     assert re.search(rf"Linears run in {precision} +blocks\.\[0-2\]", cli("inspect", "--engine", result.plan).stdout)
+
+
+def test_a_merging_point_costs_at_most_12_kernels_and_the_estimate_counts_their_work(source, tmp_path):
+    works = []
+    for schedule in (None, "17,16"):
+        result = export(source, tmp_path, precision="fp16", size=64, merge_tokens=schedule, min_cosine=0.9)
+        works.append(builder.kernel_work(result.onnx, TARGETS["rtx"], PRECISIONS["fp16"], "8.9", 32))
+        assert sum(work.multiply_adds for work in works[-1]) == pytest.approx(32 * result.multiply_adds, rel=0.02)
+    assert len(works[0]) < len(works[1]) <= len(works[0]) + 2 * 12
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"precision": "int8", "size": 184}, "up to 512 tokens, not 530"),
+        ({"precision": "fp8"}, "from 32 tokens up, not 17"),
+        ({"precision": "int8", "target": "cpu"}, "only TensorRT"),
+        ({"precision": "fp16", "calibration": None}, "FP16 has no 8-bit attention"),
+        ({"precision": "bf16", "calibration": None, "compute_capability": "7.5"}, "no BF16, which needs 8.0"),
+    ],
+)
+def test_what_cannot_fuse_or_run_is_refused_with_its_limit(source, photos, options, message, tmp_path):
+    with pytest.raises(vit_deploy.BadInput, match=message):
+        export(source, tmp_path, **{"attention": "quantized", "calibration": photos} | options)
+
+
+def test_a_head_size_that_cannot_fuse_is_named(tiny, photos, tmp_path):
+    with pytest.raises(vit_deploy.BadInput, match=r"head sizes 32, 48.*not 16"):
+        export(tiny("vit"), tmp_path, precision="fp8", attention="quantized", calibration=photos, size=64)
 
 
 @pytest.mark.parametrize("precision", ["int8", "fp8"])

@@ -7,62 +7,68 @@ from hypothesis import strategies as st
 import vit_deploy
 from tests.export.helpers import answers, cosines, export, needs_rtx, nodes
 from tests.export.test_graph import network_of
-from tests.reference.tiny import PATCH
+from tests.reference.tiny import PATCH, randomise
 from vit_deploy.accuracy.check import in_torch
 from vit_deploy.errors import BadInput, CheckFailed
-from vit_deploy.network.merging import Merge, TokenWeights
+from vit_deploy.network.merging import Merge
+from vit_deploy.network.planner import Planner
 from vit_deploy.network.schedule import resolve_schedule
 from vit_deploy.pipeline.options import choose_outputs
+from vit_deploy.reference.vit import Block
 from vit_deploy.spec import Architecture
+from vit_deploy.targets import TARGETS
 
 B16 = Architecture(image_size=(224, 224), patch_size=16, width=768, depth=12, heads=12, mlp_width=3072, classes=1000)
 
 
-def by_hand(x, weights, q, k, first, count, heads, by_class_token):
-    """One image, with loops: a row of values, size and importance for each token that remains."""
-    sizes = torch.ones(len(x)) if weights is None else weights[0]
-    query = q[0] if by_class_token else sizes @ q / sizes.sum()
-    scores = torch.einsum("hd,thd->ht", query.unflatten(0, (heads, -1)), k.unflatten(1, (heads, -1)))
-    importance = (scores + sizes.log()).softmax(1).mean(0)
-    if weights is not None:
-        importance = (importance + weights[1]) / 2
-    distance, patches = 1 - torch.corrcoef(x), range(first, len(x))
+def by_hand(x, sizes, scores, first, count):
+    """One image, with loops: a row of values and size for each token that remains."""
+    importance, likeness, patches = scores.exp() * sizes, torch.corrcoef(x), range(first, len(x))
 
     def cost(token):
-        greater = [distance[token, other] for other in patches if importance[other] > importance[token]]
+        greater = [1 - likeness[token, other] for other in patches if importance[other] > importance[token]]
         return importance[token] * min(greater, default=torch.inf)
 
     leaving = sorted(patches, key=cost)[:count]
-    groups = {token: [token] for token in range(len(x)) if token not in leaving}
+    belongs = {token: torch.eye(len(x))[token] for token in range(len(x)) if token not in leaving}
+    hosts = [token for token in belongs if token >= first]
     for token in leaving:
-        groups[min(set(patches) - set(leaving), key=lambda other: distance[token, other])].append(token)
+        for host, share in zip(hosts, (128 * likeness[hosts, token]).softmax(0), strict=True):
+            belongs[host][token] = share
     remaining = []
-    for group in groups.values():
-        shares = torch.nn.functional.normalize((sizes * importance)[group].sqrt(), p=1, dim=0)
-        value = torch.nn.functional.normalize(shares @ x[group], dim=0) * (shares @ x[group].norm(dim=1))
-        remaining.append(torch.cat([value, sizes[group].sum()[None], importance[group].sum()[None]]))
+    for host, members in belongs.items():
+        weights = torch.nn.functional.normalize(members * sizes * (scores / 2).exp(), p=1, dim=0)
+        lengthened = weights @ x / (weights @ likeness[host]).clamp(min=0.25) ** 0.7
+        remaining.append(torch.cat([lengthened, (members @ sizes)[None]]))
     return torch.stack(remaining)
 
 
-def merge_of(first, count, by_class_token):
+def merge_of(first, count, by_class_token, score_scale=1):
     arch = Architecture(image_size=(8, 8), patch_size=1, width=16, depth=1, heads=2, mlp_width=1, prefix_tokens=first)
-    return Merge(arch, count, by_class_token=by_class_token)
+    block = randomise(Block(arch)).requires_grad_(False)
+    block.attn.qkv.weight[:16] *= score_scale
+    block.attn.qkv.bias[:16] *= score_scale
+    return block, Merge(block, arch, count, by_class_token=by_class_token)
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(first=st.integers(0, 5), patches=st.integers(2, 17), share=st.floats(0, 1), seed=st.integers(0, 999))
 def test_merging_equals_a_loop_and_spares_the_prefix(first, patches, share, seed):
     generator = torch.Generator().manual_seed(seed)
-    x, q, k = torch.randn(3, 2, first + patches, 16, generator=generator)
-    sizes = torch.randint(1, 5, (2, first + patches, 1), generator=generator).float()
-    weights = TokenWeights(sizes, torch.rand(sizes.shape, generator=generator) / patches) if seed % 3 else None
+    x = torch.randn(2, first + patches, 16, generator=generator)
+    x -= x.mean(-1, keepdim=True)  # as in trained models, to a good approximation
+    sizes = torch.randint(1, 5, (2, first + patches, 1), generator=generator).float() if seed % 3 else None
     count, by_class_token = max(1, round(share * (patches // 2))), first > 0 and seed % 2 == 0
-    merged, new_tally = merge_of(first, count, by_class_token)(x, weights, q, k)
-    assert merged[:, :first].equal(x[:, :first])
-    for image, actual in enumerate(torch.cat([merged, *new_tally], dim=2)):
-        own = weights and [part[image, :, 0] for part in weights]
-        expected = by_hand(x[image], own, q[image], k[image], first, count, 2, by_class_token)
-        torch.testing.assert_close(actual[actual[:, 0].argsort()], expected[expected[:, 0].argsort()])
+    block, merge = merge_of(first, count, by_class_token)
+    merged, new_sizes = merge(x, sizes)
+    torch.testing.assert_close(merged[:, :first], x[:, :first])
+    for image, actual in enumerate(torch.cat([merged, new_sizes], dim=2)):
+        own = torch.ones(first + patches) if sizes is None else sizes[image, :, 0]
+        q, k, _ = block.attn.qkv(block.norm1(x[image])).chunk(3, dim=1)
+        scores = k @ (q[0] if by_class_token else own @ q / own.sum()) / 8**0.5 / 2  # the mean over two heads
+        expected = by_hand(x[image], own, scores, first, count)
+        in_order = (rows[rows[:, 0].argsort()] for rows in (actual, expected))
+        torch.testing.assert_close(*in_order, atol=2e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -71,14 +77,32 @@ def test_merging_equals_a_loop_and_spares_the_prefix(first, patches, share, seed
     ids=["zero tokens", "huge tokens", "even attention", "attention that underflows"],
 )
 def test_extremes_lose_no_patch_and_stay_finite(value_scale, score_scale):
-    x, q, k = torch.randn(3, 2, 3 + 16, 16, generator=torch.Generator().manual_seed(0))
-    x = merged = x * value_scale
-    weights = None
+    x = merged = torch.randn(2, 3 + 16, 16, generator=torch.Generator().manual_seed(0)) * value_scale
+    sizes = None
     for count in (8, 4, 2, 1):
-        tokens = merged.shape[1]
-        merged, weights = merge_of(3, count, True)(merged, weights, q[:, :tokens] * score_scale, k[:, :tokens])
-    assert merged.isfinite().all() and merged[:, :3].equal(x[:, :3])
-    assert weights.sizes[..., 0].tolist() == [[1, 1, 1, 16]] * 2
+        merged, sizes = merge_of(3, count, True, score_scale)[1](merged, sizes)
+    assert merged.isfinite().all()
+    torch.testing.assert_close(merged[:, :3], x[:, :3])
+    torch.testing.assert_close(sizes[..., 0], torch.tensor([[1.0, 1, 1, 16]] * 2))
+
+
+@settings(derandomize=True, max_examples=25, deadline=None)
+@given(price=st.floats(0.001, 1), seed=st.integers(0, 999))
+def test_a_gpu_merges_at_few_points_to_multiples_of_8(price, seed):
+    outputs, sensitivities = choose_outputs(B16), np.random.default_rng(seed).lognormal(-np.arange(11) / 2 - 3)
+    planner = Planner(B16, outputs, sensitivities, TARGETS["rtx"].merging)
+    schedule = planner.schedule(price)
+    left = [B16.tokens - sum(schedule[: block + 1]) for block, count in enumerate(schedule) if count]
+    assert len(left) <= 4 and not any(tokens % 8 for tokens in left)
+    assert resolve_schedule(B16, outputs, schedule) == schedule
+
+
+def test_the_planner_avoids_the_blocks_that_bear_merging_badly():
+    def first_point(sensitivities):
+        schedule = Planner(B16, choose_outputs(B16), sensitivities, TARGETS["rtx"].merging).schedule(0.05)
+        return next(block for block, count in enumerate(schedule) if count)
+
+    assert (first_point([0.01] * 11), first_point([10] * 6 + [0.01] * 5)) == (0, 6)
 
 
 @pytest.mark.parametrize("family", ["vit", "siglip", "timm-average"])

@@ -8,6 +8,7 @@ import torch
 import vit_deploy
 from tests.export import test_fp16 as stress
 from tests.export.helpers import answers, cosines, export
+from tests.reference.tiny import FAMILIES
 from tests.runtime.rigs import standin
 from tests.torch_graph import TorchGraph
 from vit_deploy.metrics import relative_errors
@@ -35,6 +36,26 @@ def test_real_fp16_is_no_worse_than_the_simulation_says(change, other_photos, tm
     assert 0.5 * predicted < measured < 1.25 * predicted
 
 
+@pytest.mark.parametrize("change", [dict, stress.huge_residual, stress.huge_sums])
+def test_real_bf16_is_no_worse_than_the_simulation_says(change, other_photos, tmp_path, record_property):
+    source = stress.changed(change, tmp_path / "source")
+    with standin().standin_tensorrt():
+        result = export(source, tmp_path, precision="bf16", target="tensorrt", images=other_photos, min_cosine=0.99)
+    predicted, measured = (parity.outputs["embedding"].relative_error for parity in result.parity)
+    record_property("errors", (predicted, measured))
+    assert [parity.backend for parity in result.parity] == ["cpu", "tensorrt"]
+    assert 0.5 * predicted < measured < 1.25 * predicted
+
+
+def test_merging_on_the_gpu_passes_the_self_check_that_the_cpu_recorded(tiny, other_photos, tmp_path, record_property):
+    options = {"size": 64, "merge_tokens": "17,8", "min_cosine": 0.9, "images": other_photos}
+    with standin().standin_tensorrt():
+        result = export(tiny("siglip"), tmp_path, precision="fp16", target="tensorrt", **options)
+    errors = [parity.outputs["embedding"].relative_error for parity in result.parity]
+    record_property("errors", errors)
+    assert result.plan_info.ran_on and errors[-1] == pytest.approx(errors[0], rel=0.1)
+
+
 def test_tensor_cores_accumulate_as_the_simulation_does(tmp_path, monkeypatch, record_property):
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
     stacked = np.random.default_rng(0).normal(size=(3, 1024, 64)).astype(np.float16).astype(np.float32)
@@ -53,15 +74,18 @@ def test_tensor_cores_accumulate_as_the_simulation_does(tmp_path, monkeypatch, r
 
 @pytest.mark.parametrize("precision", ["int8", "fp8"])
 def test_calibrating_on_the_gpu_is_as_good_as_on_the_cpu(
-    tiny, photos, other_photos, precision, tmp_path, monkeypatch, record_property
+    photos, other_photos, precision, tmp_path, monkeypatch, record_property
 ):
+    source, options = FAMILIES["vit"](tmp_path / "source", hidden_size=64), {"size": 64, "min_cosine": 0.99}
+
     def error_of_an_export():
         with standin().standin_tensorrt() as device:
             if precision == "fp8" and float(device.gpus[0][1]) < 8.9:
                 pytest.skip("this GPU has no FP8")
-            result = export(tiny("vit"), tmp_path, precision=precision, calibration=photos, target="tensorrt")
+            result = export(source, tmp_path, precision=precision, calibration=photos, target="tensorrt", **options)
         assert result.plan_info.ran_on and result.parity[-1].backend == "tensorrt"
-        actual, expected = answers(result.onnx, tiny("vit"), sorted(other_photos.iterdir()))
+        assert result.quantization.attention_blocks == (0,)
+        actual, expected = answers(result.onnx, source, sorted(other_photos.iterdir()))
         return 1 - cosines(actual["embedding"], expected["embedding"]).mean()
 
     on_the_gpu = error_of_an_export()

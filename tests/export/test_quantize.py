@@ -16,6 +16,7 @@ from vit_deploy.errors import BadInput, CheckFailed, VitDeployError
 from vit_deploy.manifest import read_manifest
 
 LINEARS = [f"blocks.{block}.{name}" for block in (0, 1) for name in ("attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2")]
+ATTENTION = "blocks.0.attn.scores"  # in the last block only the class token asks, which stays in float
 
 
 @pytest.fixture(scope="module")
@@ -33,8 +34,8 @@ def constants(graph):
 
 
 @needs_rtx
-def test_qdq_is_symmetric_and_sits_on_the_linears_alone(int8):
-    assert layers(int8.onnx, "QuantizeLinear") == LINEARS
+def test_qdq_is_symmetric_and_sits_on_the_products_alone(int8):
+    assert layers(int8.onnx, "QuantizeLinear") == [LINEARS[0], *[ATTENTION] * 4, *LINEARS[1:]]
     graph, stored = nodes(int8.onnx), constants(int8.onnx)
     for node in nodes(int8.onnx, "DequantizeLinear"):
         scale, zero = (stored[name] for name in node.input[1:])
@@ -58,7 +59,8 @@ def test_it_is_judged_on_images_that_set_no_scales(int8):
     assert (int8.quantization.calibration_images, int8.quantization.held_out_images) == (32, 16)
     assert int8.parity[0].images == 16 and "held out" in int8.parity[0].image_set
     assert (int8.quantization.quantized_share, int8.quantization.kept_float) == (1, ())
-    assert [name for name, kind in read_manifest(int8.onnx).layer_precisions.items() if kind == "int8"] == LINEARS
+    precisions = read_manifest(int8.onnx).layer_precisions
+    assert {name for name in precisions if precisions[name] == "int8"} - {ATTENTION} == set(LINEARS)
 
 
 def test_the_same_images_under_other_names_give_the_same_graph(tiny, int8, photos, tmp_path, notes):
@@ -136,6 +138,23 @@ def test_the_search_keeps_only_the_harmful_layer_and_per_block_finds_it(photos, 
     first, second = vit_deploy.verify(loose.onnx, per_block=True).blocks
     assert (first.block, first.compared, second.compared) == ("blocks.0", "all tokens", "class token")
     assert first.relative_error < 0.03 and second.relative_error > 0.1
+
+
+def even_attention(weights):
+    """With 257 tokens each gets half a step of 1/127."""
+    weights["encoder.layer.0.attention.attention.query.weight"] *= 0.01
+
+
+@needs_rtx
+def test_the_softmax_scale_is_calibrated_and_attention_can_stay_in_float(photos, tmp_path):
+    source = with_weights(tmp_path / "source", even_attention)
+    options = {"precision": "int8", "calibration": photos, "size": 128}
+    result = export(source, tmp_path, **options)
+    graph = nodes(result.onnx)
+    softmax = next(node for node in graph if node.op_type == "Softmax")
+    scale = next(constants(result.onnx)[node.input[1]] for node in graph if softmax.output[0] in node.input)
+    assert numpy_helper.to_array(scale) < 0.51 / 127 and result.quantization.attention_blocks == (0,)
+    assert export(source, tmp_path, attention="float", **options).layers.attention_precisions[ATTENTION] == "fp16"
 
 
 def test_a_budget_that_needs_a_mostly_float_graph_recommends_float(tiny, photos, tmp_path):

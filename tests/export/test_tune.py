@@ -93,24 +93,31 @@ def test_it_says_when_plain_fp16_wins_on_a_gpu(tiny, photos, clock, tmp_path):
 
 
 @needs_rtx
-def test_with_no_gpu_it_ranks_by_work_and_falls_back_when_not_confirmed(tiny, photos, cli, tmp_path, monkeypatch):
+def test_with_no_gpu_it_ranks_by_estimates_and_falls_back_when_not_confirmed(tiny, photos, cli, tmp_path, monkeypatch):
     if gpu_for(TARGETS["rtx"]):
         pytest.skip("this machine has a GPU")
     tried, prove = [], steps.prove
 
     def first_fails(saved):
-        tried.append(saved.job.schedule)
+        tried.append((saved.job.precision.name, list(saved.job.schedule)))
         if len(tried) == 1:
             raise CheckFailed("It missed.")
         return prove(saved)
 
     monkeypatch.setattr(steps, "prove", first_fails)
+    monkeypatch.setattr(tuning, "_GENTLER", 1)  # two exports fewer
     options = "--images", photos, "--min-cosine", "0.98", "--target", "rtx", "--out", tmp_path / "vit", "--json"
-    report = json.loads(cli("tune", "--model", tiny("vit-headless").load_args["model"], *options).stdout)
-    assert not report["timed"] and "Nothing was timed" in report["verdict"]
-    assert sum(tried[0]) > sum(tried[1]) == sum(report["choice"]["merge_schedule"])
-    assert "missed on the held-out images" in [candidate["outcome"] for candidate in report["candidates"]]
-    assert re.search("not timed", Page(tmp_path / "vit.html").text) and (tmp_path / "vit.plan").exists()
+    model = "--model", tiny("vit-headless").load_args["model"], "--size", 96, "--batch", 32
+    report = json.loads(cli("tune", *model, *options).stdout)
+    assert not report["timed"] and "estimates for the L40S" in report["verdict"] and report["estimated_for"] == "L40S"
+    candidates = {(c["precision"], bool(c["merge_schedule"])): c for c in report["candidates"]}
+    assert set(candidates) == {(precision, merged) for precision in ("fp16", "int8") for merged in (False, True)}
+    assert all(c["latency_ms"] is None and c["estimated_ms"] > 0 for c in candidates.values())
+    assert tried[1] == (report["choice"]["precision"], report["choice"]["merge_schedule"]) != tried[0]
+    (missed,) = (c for c in candidates.values() if c["outcome"] == "missed on the held-out images")
+    assert missed["estimated_ms"] <= 1.03 * min(c["estimated_ms"] for c in candidates.values())
+    assert any("Name newer GPUs with --compute-capability" in note for note in report["exported"]["notes"])
+    assert re.search("not timed; estimated", Page(tmp_path / "vit.html").text) and (tmp_path / "vit.plan").exists()
 
 
 def test_it_leaves_merging_out_where_tensorrt_could_not_build_it(tiny, photos, clock, tmp_path, monkeypatch):

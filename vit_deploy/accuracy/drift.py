@@ -29,6 +29,8 @@ def measure_drift(
     for index, value in ends.items():
         cast = ir.node("Cast", [value], {"to": ir.DataType.FLOAT})
         probed.graph.append(cast)
+        if value.shape and isinstance(value.shape[0], int):  # tokens first, as for TensorRT
+            probed.graph.append(cast := ir.node("Transpose", cast.outputs, {"perm": [1, 0, 2]}))
         cast.outputs[0].name, cast.outputs[0].dtype = f"blocks.{index}", ir.DataType.FLOAT
         probed.graph.outputs.append(cast.outputs[0])
     run = scratch.open(with_rounding(probed, manifest.float_type), quantized_for_cpu=manifest.quantized_for_cpu)

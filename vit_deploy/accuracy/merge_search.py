@@ -1,27 +1,21 @@
-"""Searches for the merge schedule that removes the most work within an accuracy budget."""
+"""Searches for the merge schedule that saves the most time within an accuracy budget."""
 
+import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
+from vit_deploy import progress
 from vit_deploy.accuracy.check import AccuracyCheck, in_torch
-from vit_deploy.network.schedule import make_schedule
+from vit_deploy.network.planner import Planner, thinning
+from vit_deploy.network.schedule import blocks_that_can_merge
 from vit_deploy.network.vit import Network
 from vit_deploy.network.work import layer_work
+from vit_deploy.targets import MergingCosts
 
-
-class Shape(NamedTuple):
-    """From block `start` * n on, block b of n removes a share of its tokens in step with ((b + 1) / n) ** lateness."""
-
-    start: float
-    lateness: float
-
-
-_SHAPES = (Shape(1 / 6, 0.75), Shape(1 / 6, 0), Shape(0, 0.5), Shape(0, 1.5), Shape(1 / 3, 0.75), Shape(1 / 2, 0.75))
-_LEAST_MERGED = 0.03  # of a block's tokens; merging fewer takes about as long as it saves
-_LEAST_WORK = 0.25
-_COARSE_STEPS, _FINE_STEPS = 3, 6
+_PROBED_IMAGES, _PROBED_BLOCKS = 16, 12
+_PRICES = (0.3, 300)  # in units of the allowed error
+_STEPS = 7
 
 
 @dataclass(frozen=True)
@@ -29,8 +23,22 @@ class Trial:
     schedule: tuple[int, ...]
     multiply_adds: int
     mean_cosine: float
-    typical_error: float  # the geometric mean of 1 - cosine, which one bad image does not swing
     meets_budget: bool
+
+
+def planner_for(network: Network, check: AccuracyCheck, costs: MergingCosts) -> Planner:
+    """Measures what merging a third of the patches costs in each block. Models differ in this a hundredfold."""
+    arch, blocks = network.arch, blocks_that_can_merge(network.arch, network.outputs)
+    count = min(math.ceil(arch.patches / 3), arch.patches // 2)
+    if not count or not blocks:
+        return Planner(arch, network.outputs, (), costs)
+    probed, logs = np.linspace(0, blocks - 1, min(blocks, _PROBED_BLOCKS)).round().astype(int).tolist(), []
+    for block in progress.track(probed, "Finding where merging hurts least"):
+        run = in_torch(network.merged((*[0] * block, count)))
+        errors = check.errors(check.compare(run, f"Merging in block {block}", _PROBED_IMAGES))
+        typical = np.sqrt(errors.clip(min=1e-12)).mean() ** 2  # one bad image counts, but does not decide
+        logs.append(math.log(typical / thinning(arch, arch.tokens - count)))
+    return Planner(arch, network.outputs, np.exp(np.interp(range(blocks), probed, logs)).tolist(), costs)
 
 
 class ScheduleSearch:
@@ -38,36 +46,17 @@ class ScheduleSearch:
         self._network, self._check, self._min_cosine = network, check, min_cosine
         self.trials: dict[tuple[int, ...], Trial] = {}
 
-    def best_shape(self) -> Shape:
-        """Compare the shapes at equal work, near where the budget runs out."""
-        _, share = self._bisect(_SHAPES[0], _COARSE_STEPS)
-        trials = {shape: self.trial(self.schedule(shape, share)) for shape in _SHAPES}
-        reach = trials[_SHAPES[0]].multiply_adds * 1.01  # a very late shape may be unable to remove that much
-        able = [shape for shape, trial in trials.items() if trial.multiply_adds <= reach]
-        return min(able, key=lambda shape: trials[shape].typical_error)
-
-    def least_share(self, shape: Shape) -> float:
-        """The least share of the unmerged work at which this shape meets the budget."""
-        return self._bisect(shape, _FINE_STEPS)[0]
-
-    def schedule(self, shape: Shape, share: float) -> tuple[int, ...]:
-        """The gentlest schedule of this shape that leaves at most this share of the work, or else its harshest."""
-        arch, outputs = self._network.arch, self._network.outputs
-
-        def at(strength: float) -> tuple[int, ...]:
-            def wanted(block: int, left: int) -> int:
-                count = round(left * strength * ((block + 1) / arch.depth) ** shape.lateness)
-                return count if block >= int(shape.start * arch.depth) and count >= _LEAST_MERGED * left else 0
-
-            return make_schedule(arch, outputs, wanted)
-
-        if share >= 1:
-            return ()
-        gentle, harsh = 0.0, 16.0
-        for _ in range(24):
-            middle = (gentle + harsh) / 2
-            gentle, harsh = (gentle, middle) if self._work(at(middle)) <= share * self._work(()) else (middle, harsh)
-        return at(harsh)
+    def highest_price(self, planner: Planner) -> float:
+        """The highest at which the planner's schedule was seen to meet the budget; 0 if none did."""
+        low, high = (bound * (1 - self._min_cosine) for bound in _PRICES)
+        highest = 0.0
+        for _ in range(_STEPS):
+            middle = math.sqrt(low * high)
+            if self.trial(planner.schedule(middle)).meets_budget:
+                low = highest = middle
+            else:
+                high = middle
+        return highest
 
     def trial(self, schedule: tuple[int, ...]) -> Trial:
         if schedule not in self.trials:
@@ -75,20 +64,9 @@ class ScheduleSearch:
             comparisons = self._check.compare(
                 in_torch(self._network.merged(schedule)), f"Trying {work / self._work(()):.0%} of the work"
             )
-            errors = self._check.errors(comparisons)
-            typical = float(np.exp(np.log(errors.clip(min=1e-12)).mean()))
             meets = not self._check.misses(comparisons, self._min_cosine, confident=True)
-            self.trials[schedule] = Trial(schedule, work, 1 - float(errors.mean()), typical, meets)
+            self.trials[schedule] = Trial(schedule, work, 1 - float(self._check.errors(comparisons).mean()), meets)
         return self.trials[schedule]
-
-    def _bisect(self, shape: Shape, steps: int) -> tuple[float, float]:
-        """The least share known to meet the budget, and the middle of what is still unknown."""
-        missing, meeting = _LEAST_WORK, 1.0
-        for _ in range(steps):
-            middle = (missing + meeting) / 2
-            meets = self.trial(self.schedule(shape, middle)).meets_budget
-            missing, meeting = (missing, middle) if meets else (middle, meeting)
-        return meeting, (missing + meeting) / 2
 
     def _work(self, schedule: tuple[int, ...]) -> int:
         return sum(layer_work(self._network.arch, self._network.outputs, schedule).values())

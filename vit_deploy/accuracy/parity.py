@@ -11,7 +11,7 @@ from vit_deploy.files import printable
 from vit_deploy.metrics import TAIL_FACTOR, Parity, allowed_relative_error, relative_errors
 from vit_deploy.precisions import FloatType
 from vit_deploy.runtime.model import Model
-from vit_deploy.targets import CPU
+from vit_deploy.targets import CPU, TARGETS
 
 _SUSPECT_ACCURACY = 0.5
 SIMULATED_IMAGES = 128  # rounding is simulated on this many at most: it doubles the time, and adds little after that
@@ -58,6 +58,9 @@ def measure_parity(
         device=model.device_name,
         batch_sizes=tuple(sorted(errors_by_size)),
         accuracies=accuracies,
+        simulated=not TARGETS[model.backend].on_gpu
+        and bool(model.manifest and not model.manifest.float_type.runs_on_cpu),
+        rows=check.spread(None),
     )
 
 
@@ -76,6 +79,7 @@ def measure_rounded_parity(run: Run, float_type: FloatType, check: AccuracyCheck
         device=cpu_name(),
         batch_sizes=tuple(sorted(sizes)),
         simulated=True,
+        rows=check.spread(SIMULATED_IMAGES),
     )
 
 
@@ -113,9 +117,10 @@ def _parity(
     device: str,
     batch_sizes: tuple[int, ...],
     accuracies: tuple[float, float] | None = None,
-    simulated: bool = False,
+    simulated: bool,
+    rows: Sequence[int],
 ) -> Parity:
-    names = [printable(check.images.paths[row].name) for row in check.spread(SIMULATED_IMAGES if simulated else None)]
+    names = [printable(check.images.paths[row].name) for row in rows]
     return Parity(
         backend=backend,
         device=device,

@@ -5,6 +5,7 @@ import click
 from vit_deploy.cli.common import BACKENDS, PATH, Reply, build_options, command, labels_option, model_options
 from vit_deploy.cli.views import show_export
 from vit_deploy.precisions import PRECISIONS
+from vit_deploy.spec import ATTENTION_CHOICES
 
 
 @command
@@ -16,6 +17,9 @@ from vit_deploy.precisions import PRECISIONS
 @click.option("--images", type=PATH, help="Folder of images to check parity on.")
 @labels_option
 @click.option("--min-cosine", type=float, help="The accuracy budget.  [default: by precision]")
+@click.option(
+    "--attention", type=click.Choice(ATTENTION_CHOICES), default="auto", help="auto: 8 bits where that fuses."
+)
 @click.option("--keep-float", metavar="LAYERS", help="Layers not to quantize, such as blocks.5.mlp.fc2,blocks.0.")
 @click.option("--keep-fp32", metavar="LAYERS", help="Layers not to lower to FP16, such as 'blocks.*.attn.scores'.")
 @click.option("--input", type=click.Choice(["uint8", "float"]), default="uint8", help="float: normalised NCHW.")

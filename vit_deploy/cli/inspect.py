@@ -92,7 +92,7 @@ def _precision_rows(manifest: Manifest) -> Rows:
     for precision, layers in by_precision(manifest.layer_precisions).items():
         yield f"Layers in {precision}", layers
     for parity in manifest.parity:
-        where = f"{parity.backend}{', FP16 simulated' * parity.simulated_fp16}, {parity.images} images"
+        where = f"{parity.backend}{', rounding simulated' * parity.simulated_fp16}, {parity.images} images"
         for name, output in parity.outputs.items():
             budget = f"budget {parity.min_cosine}" if output.judged else "not judged"
             cosines = f"mean cosine {output.mean_cosine:.6f}, worst {output.worst_cosine:.6f}"

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 @click.option("--batch", type=click.IntRange(min=1), default=1, show_default=True, help="Batch size to time at.")
 @click.option("--out", default="vit", show_default=True, help="Writes OUT.onnx, OUT.html and, for TensorRT, OUT.plan.")
 @click.option("--target", type=click.Choice(["auto", *BACKENDS]), default="auto", show_default=True)
+@click.option("--compute-capability", metavar="LIST", help="TensorRT-RTX only: GPUs to build for, such as 8.9.")
 def tune(**options: Any) -> Reply:
     """Find the fastest precision and token merging within an accuracy budget."""
     import vit_deploy

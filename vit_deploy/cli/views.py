@@ -35,7 +35,7 @@ def show_export(result: "Exported") -> None:
 
 def show_parity(reports: Sequence["Parity"]) -> None:
     for parity in reports:
-        how = f"{parity.backend} ({parity.device})" + (", FP16 rounding simulated" if parity.simulated_fp16 else "")
+        how = f"{parity.backend} ({parity.device})" + (", rounding simulated" if parity.simulated_fp16 else "")
         echo(f"Parity with PyTorch FP32 on {how}: {'FAILED' if parity.failures else 'passed'}")
         echo(f"{parity.image_set}: {parity.images} images, at batch {', '.join(map(str, parity.batch_sizes))}")
         print_table(
@@ -65,6 +65,8 @@ def kernel_rows(layers: "EngineLayers | None") -> Iterator[tuple[str, str]]:
     yield "Kernels", f"{layers.count}: {counts or 'the plan was built without the detail that names precisions'}"
     for precision, names in by_precision(layers.linear_precisions).items():
         yield f"Linears run in {precision}", names
+    for precision, names in by_precision(layers.attention_precisions).items():
+        yield f"Attention in {precision}", names
     blocks = len(layers.fused_blocks) + len(layers.unfused_blocks)
     found = f"fused in {len(layers.fused_blocks)} of {blocks} blocks" if blocks else f"{layers.fused_attention} fused"
     yield "Attention", found + (f"; not in {', '.join(map(str, layers.unfused_blocks))}" * bool(layers.unfused_blocks))

@@ -34,7 +34,7 @@ def plan_capabilities(
         )
     target = library.target
     if requested:
-        named = tuple(sorted({_parse(text) for text in requested}, key=version_numbers))
+        named = normalised(requested)
         for capability in named:
             _check_buildable(library, capability, gpu)
             if lack := _lacks(target, capability, precision):
@@ -48,6 +48,10 @@ def plan_capabilities(
         return (gpu.compute_capability,)
     able = tuple(capability for capability in RTX_PORTABLE if not _lacks(target, capability, precision))
     return () if able == RTX_PORTABLE else able
+
+
+def normalised(capabilities: Sequence[str]) -> tuple[str, ...]:
+    return tuple(sorted(set(map(_parse, capabilities)), key=version_numbers))
 
 
 def rtx_enum(library: Library, capability: str) -> object | None:

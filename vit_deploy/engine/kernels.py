@@ -1,6 +1,7 @@
 """The kernels that TensorRT chose: from the log of a TensorRT-RTX build, which needs no GPU, or from an engine."""
 
 import json
+import math
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -22,6 +23,8 @@ _LOGGED_KERNEL = re.compile(
     r"Name: (.*?), LayerType: (\w+), Inputs: (.*?), Constants: (.*?), Outputs: (.*?), "
     r"TacticName: (.*?), .*?Metadata:(.*)"
 )
+_BYTES = {"Int64": 8, "Float": 4, "Int32": 4, "Half": 2, "BFloat16": 2}  # all others take one
+_BOOKKEEPING = ("reshape", "cast")  # of a dynamic batch's sizes; real ones are "kgen"
 _LOGGED_TENSOR = re.compile(r"Dimensions: \[(.*?)\].*?Datatype: (\w+)")
 
 
@@ -30,14 +33,57 @@ class _Tensor(NamedTuple):
     precision: str | None
 
 
+class Work(NamedTuple):
+    """Of one kernel, at one batch size."""
+
+    multiply_adds: float
+    precision: str | None
+    weight_bytes: int
+    tensor_bytes: int  # read and written
+    is_attention: bool = False
+
+
+def work_from_log(listing: str) -> tuple[Work, ...]:
+    """The batch must have been fixed, so that every dimension is a number."""
+
+    def shapes(text: str) -> list[tuple[list[int], int]]:
+        found = _LOGGED_TENSOR.findall(text)
+        return [([int(size) for size in re.findall(r"\d+", dims)], _BYTES.get(dtype, 1)) for dims, dtype in found]
+
+    def size(tensors: list[tuple[list[int], int]]) -> int:
+        return sum(math.prod(dims) * width for dims, width in tensors)
+
+    works = []
+    for kernel, row in zip(from_log(listing), _logged_rows(listing), strict=True):
+        inputs, constants, outputs = map(shapes, row[2:5])
+        operands = [dims for dims, _ in inputs], [dims for dims, _ in constants if sum(n > 1 for n in dims) > 1]
+        count = _multiply_adds(kernel.kind, *operands, outputs[0][0])
+        works.append(Work(count, kernel.precision, size(constants), size(inputs + outputs), kernel.kind == "attention"))
+    return tuple(works)
+
+
+def _multiply_adds(kind: str, inputs: list[list[int]], weights: list[list[int]], output: list[int]) -> float:
+    if kind == "attention":  # two products, each as deep as there are keys
+        return 2 * math.prod(output) * math.prod(max(inputs, key=math.prod)[-2:]) / output[-1]
+    if kind == "other":
+        return 0
+    # The sizes of a product's three matrices multiply to its work squared, however they are transposed.
+    sizes = math.prod(inputs[0]) * math.prod(weights[0] if weights else inputs[1]) * math.prod(output)
+    return math.sqrt(sizes / (1 if weights else math.prod(output[:-2])))
+
+
+def _logged_rows(listing: str) -> list[tuple[str, ...]]:
+    rows = _LOGGED_KERNEL.findall(listing)
+    return [row for row in rows if _LOGGED_TENSOR.search(row[4]) and row[1] not in _BOOKKEEPING]
+
+
 def from_log(listing: str) -> tuple[Kernel, ...]:
     def tensors(text: str) -> list[_Tensor]:
         return [_tensor(re.findall(r"-?\d+", dims), dtype) for dims, dtype in _LOGGED_TENSOR.findall(text)]
 
     return tuple(
         _kernel(name, kind, tactic, tensors(inputs), tensors(constants), metadata)
-        for name, kind, inputs, constants, outputs, tactic, metadata in _LOGGED_KERNEL.findall(listing)
-        if tensors(outputs)  # the rest is bookkeeping on the host
+        for name, kind, inputs, constants, _, tactic, metadata in _logged_rows(listing)
     )
 
 

@@ -20,6 +20,7 @@ class EngineLayers:
     fused_attention: int  # kernels that run a whole attention
     fused_blocks: tuple[int, ...]  # the blocks which those name
     unfused_blocks: tuple[int, ...]
+    attention_precisions: dict[str, str]  # of the fused ones, by layer
 
 
 def summarize(kernels: Sequence[Kernel]) -> EngineLayers | None:
@@ -39,6 +40,12 @@ def summarize(kernels: Sequence[Kernel]) -> EngineLayers | None:
         fused_attention=len(fused),
         fused_blocks=tuple(sorted(_blocks(fused))),
         unfused_blocks=tuple(sorted(_blocks(kernels) - _blocks(fused))),
+        attention_precisions={
+            in_block(block, ATTENTION): kernel.precision
+            for kernel in fused
+            if kernel.precision
+            for block in _blocks([kernel])
+        },
     )
 
 
@@ -47,7 +54,7 @@ def surprises(layers: EngineLayers, asked: Mapping[str, str]) -> Iterator[str]:
     narrow = {layer for layer, precision in asked.items() if precision != FLOAT32.precision}
     if unfused := [str(block) for block in layers.unfused_blocks if in_block(block, ATTENTION) in narrow]:
         yield f"Attention did not fuse in block {', '.join(unfused)}. It is right, but slower."
-    real = layers.linear_precisions
+    real = layers.linear_precisions | layers.attention_precisions
     if others := [f"{name} in {real[name]}" for name in real if asked.get(name, real[name]) != real[name]]:
         yield f"TensorRT runs these in another precision than the graph asks for: {', '.join(others)}."
 

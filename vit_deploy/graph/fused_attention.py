@@ -16,10 +16,12 @@ _TENSOR_CORE_DEPTH = 16  # products that one instruction adds before it rounds
 
 
 def attention_softmaxes(model: ir.Model, dtype: ir.DataType) -> list[ir.Node]:
+    """Those in float. The 8-bit kernel has its own arithmetic, which the Q/DQ nodes spell out."""
     return [
         node
         for node in model.graph
         if node.op_type == "Softmax" and layer_of(node).endswith(ATTENTION) and node.outputs[0].dtype == dtype
+        if node.successors()[0].op_type != "QuantizeLinear"
     ]
 
 

@@ -21,6 +21,8 @@ def narrowed(model: ir.Model, float_type: FloatType, keep_fp32: Collection[str])
     for node in list(graph):
         dtype = FLOAT if layer_of(node) in keep_fp32 else narrow
         if node.op_type == "Cast":  # takes either float type as it comes
+            if dtype == ir.DataType.BFLOAT16 and node.inputs[0] in graph.inputs:
+                continue  # TensorRT converts uint8 only to FP32 or FP16
             if node.attributes["to"].as_int() == FLOAT:
                 node.attributes["to"] = ir.AttrInt64("to", dtype)
         else:

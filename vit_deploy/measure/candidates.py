@@ -18,6 +18,7 @@ class Candidate:
     multiply_adds: int
     mean_cosine: float  # on the search's images
     latency_ms: float | None = None  # the median; None if it was not timed
+    estimated_ms: float | None = None  # from its kernels, where it could not be timed
     outcome: Outcome = "slower"
 
     @property
@@ -31,11 +32,11 @@ class Candidate:
 
     @property
     def cost(self) -> float:
-        return self.multiply_adds if self.latency_ms is None else self.latency_ms
+        return self.latency_ms or self.estimated_ms or self.multiply_adds
 
 
 def best_of(candidates: list[Candidate]) -> Candidate:
-    """The most accurate of those that are as fast as the fastest, to within timing noise."""
+    """The most accurate of those that are as fast as the fastest, to within noise."""
     least = min(candidate.cost for candidate in candidates)
-    margin = _WORTHWHILE_GAIN if candidates[0].latency_ms is not None else 1
-    return max((c for c in candidates if c.cost <= least * margin), key=lambda candidate: candidate.mean_cosine)
+    near = (candidate for candidate in candidates if candidate.cost <= least * _WORTHWHILE_GAIN)
+    return max(near, key=lambda candidate: candidate.mean_cosine)

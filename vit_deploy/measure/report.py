@@ -24,13 +24,13 @@ pre { background: #f4f5f7; padding: 1rem; white-space: pre-wrap; user-select: al
 
 
 def candidate_row(candidate: Candidate) -> tuple[str, ...]:
-    timed = candidate.latency_ms is not None
+    estimate = f"not timed; estimated {candidate.estimated_ms:.3g}" if candidate.estimated_ms else "not timed"
     return (
         candidate.name,
         f"{candidate.mean_cosine:.5f}",
         f"{candidate.multiply_adds / 1e9:.3g}",
-        f"{candidate.latency_ms:.4g}" if timed else "not timed",
-        "more work" if candidate.outcome == "slower" and not timed else candidate.outcome,
+        f"{candidate.latency_ms:.4g}" if candidate.latency_ms else estimate,
+        "likely slower" if candidate.outcome == "slower" and not candidate.latency_ms else candidate.outcome,
         ", ".join(map(str, candidate.merge_schedule)) or "-",
     )
 
@@ -78,19 +78,19 @@ def tune_page(
 
 
 def _plot(candidates: Sequence[Candidate], manifest: Manifest) -> str:
-    timed = [candidate for candidate in candidates if candidate.latency_ms is not None]
-    batch = manifest.batch.opt
+    batch, timed = manifest.batch.opt, any(candidate.latency_ms for candidate in candidates)
     points = [
         Point(
             f"{c.name} (chosen)" if c.outcome == "chosen" else c.name,
             c.mean_cosine,
-            1000 * batch / c.latency_ms if c.latency_ms else manifest.stock_multiply_adds / c.multiply_adds,
+            1000 * batch / c.cost,
             BLUE if c.outcome in ("chosen", "slower") else GREY,
             marked=c.outcome == "chosen",
         )
-        for c in timed or candidates
+        for c in candidates
+        if c.latency_ms or c.estimated_ms
     ]
-    title = f"Images per second at batch {batch}" if timed else "Times less work than the original (not timed)"
+    title = f"Images per second at batch {batch}" + ("" if timed else " (estimated, not timed)")
     return speed_against_accuracy(points, title, manifest.min_cosine)
 
 

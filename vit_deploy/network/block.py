@@ -6,8 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from vit_deploy.layer_names import ATTENTION, LINEARS
-from vit_deploy.network.layers import Activate, Linear, Norm, Residual, Scores, unpack
-from vit_deploy.network.merging import Merge, TokenWeights
+from vit_deploy.network.layers import (
+    Activate,
+    Linear,
+    Norm,
+    Residual,
+    Scores,
+    leading_tokens,
+)
+from vit_deploy.network.merging import Merge
 from vit_deploy.reference import vit
 from vit_deploy.spec import Architecture
 
@@ -31,6 +38,7 @@ class Block(nn.Module):
     def __init__(self, block: nn.Module, arch: Architecture, rows: int | None) -> None:
         super().__init__()
         assert isinstance(block, vit.Block)
+        self.rows, self.token_axis = rows, 1
         self.norm1 = Norm(block.norm1)
         self.attn = Attention(block.attn, arch, getattr(block.ls1, "gamma", None), rows)
         self.merge: Merge | None = None
@@ -47,12 +55,13 @@ class Block(nn.Module):
             FC2: Feed(FC1, takes_factor=self.mlp.act.activation == "swiglu", takes_offset=False),
         }
 
-    def forward(self, x: Tensor, weights: TokenWeights | None) -> tuple[Tensor, TokenWeights | None]:
-        update, packed, query = self.attn(self.norm1(x), weights.sizes if weights else None)
-        x = self.residual(x, update)
+    def forward(self, x: Tensor, sizes: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        # Normalised again, because a slice of the norm's result would split TensorRT's kernel in two.
+        asking = self.norm1(leading_tokens(x, self.rows, self.token_axis)) if self.rows else None
+        x = self.residual(x, self.attn(self.norm1(x), asking, sizes))
         if self.merge is not None:
-            x, weights = self.merge(x, weights, *unpack(packed, query)[:2])
-        return self.residual(x, self.mlp(self.norm2(x))), weights
+            x, sizes = self.merge(x, sizes)
+        return self.residual(x, self.mlp(self.norm2(x))), sizes
 
 
 class Attention(nn.Module):
@@ -60,7 +69,6 @@ class Attention(nn.Module):
 
     def __init__(self, attn: vit.Attention, arch: Architecture, layer_scale: Tensor | None, rows: int | None) -> None:
         super().__init__()
-        self.rows = rows
         scale = torch.ones(3 * arch.width)
         scale[: arch.width] = (arch.width // arch.heads) ** -0.5
         weight, bias = attn.qkv.weight.T * scale, attn.qkv.bias * scale
@@ -70,10 +78,8 @@ class Attention(nn.Module):
         self.scores: nn.Module = Scores(arch.heads)
         self.proj: nn.Module = Linear.of(attn.proj, layer_scale)
 
-    def forward(self, x: Tensor, sizes: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
-        packed = self.qkv(x)
-        query = None if self.query is None else self.query(x[:, : self.rows])
-        return self.proj(self.scores(packed, query, sizes)), packed, query
+    def forward(self, x: Tensor, asking: Tensor | None, sizes: Tensor | None) -> Tensor:
+        return self.proj(self.scores(self.qkv(x), self.query(asking) if self.query else None, sizes))
 
 
 class Mlp(nn.Module):

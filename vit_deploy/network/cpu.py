@@ -4,17 +4,19 @@ import torch
 from torch import Tensor
 
 from vit_deploy.layer_names import ATTENTION, in_block
-from vit_deploy.network.layers import Scores, onnx_op, unpack
+from vit_deploy.network.layers import Packed, Scores, onnx_op
 from vit_deploy.network.vit import Network
 
 
 class FusedScores(Scores):
     """Traces to one node, which saves four transposes and keeps each head's scores in the cache."""
 
-    def forward(self, packed: Tensor, query: Tensor | None, sizes: Tensor | None) -> Tensor:
+    def forward(self, packed: Packed, query: Tensor | None, sizes: Tensor | None) -> Tensor:
         if not torch.onnx.is_in_onnx_export():
             return super().forward(packed, query, sizes)
-        q, k, v = unpack(packed, query)
+        assert isinstance(packed, Tensor)
+        *rest, k, v = packed.split(packed.shape[2] // (3 if query is None else 2), dim=-1)
+        q = rest[0] if query is None else query
         inputs: list[Tensor | None] = [q, k, v]
         if sizes is not None:  # the kernel wants the bias once for each query
             inputs += [None, None, sizes.log().reshape(-1, 1, 1, k.shape[1]) + torch.zeros(q.shape[1], 1)]

@@ -7,6 +7,8 @@ from torch.nn import functional as F
 from vit_deploy.reference.vit import activate
 from vit_deploy.spec import Activation
 
+Packed = Tensor | tuple[Tensor, ...]  # side by side in one tensor, or apart
+
 
 class Linear(nn.Module):
     """Holds its weight as [in, out], so that the graph has a plain MatMul with no Transpose."""
@@ -61,38 +63,55 @@ class Scores(nn.Module):
     def __init__(self, heads: int) -> None:
         super().__init__()
         self.heads = heads
+        self.token_axis = 1
 
-    def forward(self, packed: Tensor, query: Tensor | None, sizes: Tensor | None) -> Tensor:
-        """`packed` is Q, K and V side by side; or K and V, if `query` is given."""
-        # Transposing them together and splitting afterwards costs TensorRT one copy kernel, not three.
-        parts = 3 if query is None else 2
-        *rest, k, v = split_heads(packed, parts * self.heads).transpose(1, 2).split(self.heads, dim=1)
-        q = rest[0] if query is None else split_heads(query, self.heads).transpose(1, 2)
+    def forward(self, packed: Packed, query: Tensor | None, sizes: Tensor | None) -> Tensor:
+        """`packed` is Q, K and V; or K and V, if `query` is given."""
+        q, k, v = self.by_head(packed, query)
         # A merged token counts for every patch in it; TensorRT fuses this as a mask.
         mixed = self.attend(q, k, v, None if sizes is None else sizes.log().reshape(-1, 1, 1, k.shape[2]))
-        return mixed.transpose(1, 2).reshape(-1, q.shape[2], self.heads * q.shape[3])
+        leading = (-1, q.shape[2]) if self.token_axis else (q.shape[2], -1)
+        return mixed.permute((0, 2, 1, 3) if self.token_axis else (2, 0, 1, 3)).reshape(
+            *leading, self.heads * q.shape[3]
+        )
+
+    def by_head(self, packed: Packed, query: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        def split(x: Tensor, heads: int) -> Tensor:
+            # -1 for the batch keeps the shape a constant: no shape arithmetic, and no example batch frozen in.
+            if self.token_axis:
+                return x.reshape(-1, x.shape[1], heads, x.shape[2] // heads).transpose(1, 2)
+            return x.reshape(x.shape[0], -1, heads, x.shape[2] // heads).permute(1, 2, 0, 3)
+
+        if isinstance(packed, Tensor):  # transposed together, they cost TensorRT one copy kernel and not three
+            *rest, k, v = split(packed, (3 if query is None else 2) * self.heads).split(self.heads, dim=1)
+        else:
+            *rest, k, v = (split(part, self.heads) for part in packed)
+        return rest[0] if query is None else split(query, self.heads), k, v
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
-        scores = q @ k.transpose(2, 3)
-        return (scores if bias is None else scores + bias).softmax(-1) @ v
+        return attention_weights(q, k.transpose(2, 3), bias) @ v
 
 
 class Residual(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.token_axis = 1
+
     def forward(self, stream: Tensor, update: Tensor) -> Tensor:
-        if update.shape[1] < stream.shape[1]:
-            stream = stream[:, : update.shape[1]]
-        return stream + update
+        return leading_tokens(stream, update.shape[self.token_axis], self.token_axis) + update
 
 
-def unpack(packed: Tensor, query: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Q, K and V, each [batch, tokens, width]."""
-    *rest, k, v = packed.split(packed.shape[2] // (3 if query is None else 2), dim=-1)
-    return rest[0] if query is None else query, k, v
+def attention_weights(q: Tensor, keys: Tensor, bias: Tensor | None) -> Tensor:
+    return (q @ keys if bias is None else q @ keys + bias).softmax(-1)
 
 
-def split_heads(x: Tensor, heads: int) -> Tensor:
-    # -1 for the batch keeps the shape a constant: no shape arithmetic, and no example batch frozen in.
-    return x.reshape(-1, x.shape[1], heads, x.shape[2] // heads)  # [batch, tokens, heads, head]
+def leading_tokens(x: Tensor, count: int, token_axis: int) -> Tensor:
+    return x if count == x.shape[token_axis] else x[:, :count] if token_axis else x[:count]
+
+
+def image_first(x: Tensor, token_axis: int) -> Tensor:
+    """And back again."""
+    return x if token_axis else x.transpose(0, 1)
 
 
 def onnx_op(

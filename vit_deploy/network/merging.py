@@ -1,68 +1,93 @@
 """Token merging (after Bolya et al., "Token Merging: Your ViT But Faster"), with static shapes and standard operators.
 
 The paper pairs odd tokens with even ones by their keys. Here any token may join any other, and the attention that a
-token gets decides which ones go and how much each counts. That loses far less for the same work.
+token gets decides which ones go and how much each counts. That loses far less for the same work. The result is one
+matrix that the tokens are multiplied by, which takes a GPU far fewer kernels than moving them about.
 """
-
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from vit_deploy.network.layers import onnx_op, split_heads
+from vit_deploy.network.layers import Linear, image_first, leading_tokens, onnx_op
 from vit_deploy.network.work import compared_channels
+from vit_deploy.reference import vit
 from vit_deploy.spec import Architecture
 
 _TINY = 1e-12
-_TIE_BREAK = 1e-6  # a few FP32 steps
-_PREFIX_COST = 1e5  # above that of any patch
-
-
-class TokenWeights(NamedTuple):
-    """What each token stands for, once some have been merged. Both are [batch, tokens, 1]."""
-
-    sizes: Tensor  # in patches
-    importance: Tensor  # its share of the attention, in this block and fading back through the earlier ones
+_CLOSEST = 1e-3  # FP16 cannot tell smaller distances apart
+_SCORE_LIMIT = 30.0  # keeps exponentials inside FP32
+_TIE_BREAK = 1e-5  # a few FP32 steps at that limit
+_PREFIX_COST = 1e3  # above that of any patch
+_SHARPNESS = 128.0  # a token that is as near to two is shared, so rounding changes little
+_LENGTHENING = 0.7
 
 
 class Merge(nn.Module):
-    """The submodules stay in FP32: FP16 is too coarse to rank similarities, and too narrow for sums of squares."""
+    """`sizes`, [batch, tokens, 1], counts the patches in each; None is all ones."""
 
-    def __init__(self, arch: Architecture, count: int, *, by_class_token: bool) -> None:
+    def __init__(self, block: vit.Block, arch: Architecture, count: int, *, by_class_token: bool) -> None:
         super().__init__()
-        self.weigh = Weigh(arch.heads, by_class_token)
-        self.choose = Choose(arch, count)
-        self.blend = Blend()
+        self.describe = Describe(compared_channels(arch))
+        self.weigh = Weigh(block, arch, by_class_token)
+        self.match = Product()
+        self.choose = Choose(arch.prefix_tokens, count)
+        self.blend = Product()
+        self.token_axis = 1
 
-    def forward(self, x: Tensor, weights: TokenWeights | None, q: Tensor, k: Tensor) -> tuple[Tensor, TokenWeights]:
-        importance = self.weigh(weights, q.detach(), k.detach())
-        members, belongs, sources = self.choose(x.detach(), importance)
-        groups, weights = self.blend(rows(x, members), weights, importance, members, belongs, sources)
-        return rows(torch.cat([x, groups], dim=1), sources), weights
+    def forward(self, x: Tensor, sizes: Tensor | None) -> tuple[Tensor, Tensor]:
+        scores, x = self.weigh(x.detach(), sizes), image_first(x, self.token_axis)
+        features = self.describe(x.detach())
+        shares, sizes = self.choose(self.match(features, features.transpose(1, 2)), scores, sizes)
+        return image_first(self.blend(shares, x), self.token_axis), sizes
 
 
-class Weigh(nn.Module):
-    """The attention of the class token, or of the mean token. It is computed apart, so that attention stays fused."""
+class Product(nn.Module):
+    def forward(self, left: Tensor, right: Tensor) -> Tensor:
+        return left @ right
+
+
+class Describe(nn.Module):
+    """Vectors whose products are correlations."""
 
     needs_fp32 = True
 
-    def __init__(self, heads: int, by_class_token: bool) -> None:
+    def __init__(self, channels: int) -> None:
         super().__init__()
-        self.heads, self.by_class_token = heads, by_class_token
+        self.channels = channels
 
-    def forward(self, weights: TokenWeights | None, q: Tensor, k: Tensor) -> Tensor:
-        if self.by_class_token:
-            query = q[:, :1]
-        elif weights is None:
-            query = q.mean(1, keepdim=True)
+    def forward(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x[..., : self.channels], (self.channels,), eps=_TINY) * self.channels**-0.5
+
+
+class Weigh(nn.Module):
+    """The score that the class token, or the mean token, would now give each token in this block, over all heads.
+
+    The norm, Q and K fold into one matrix. Reading the block's own Q and K would cost TensorRT three more kernels.
+    """
+
+    needs_fp32 = True
+    offset: Tensor
+
+    def __init__(self, block: vit.Block, arch: Architecture, by_class_token: bool) -> None:
+        super().__init__()
+        self.by_class_token, self.token_axis = by_class_token, 1
+        norm, qkv, width = block.norm1, block.attn.qkv, arch.width
+        to_query, to_key = (weight - weight.mean(1, True) for weight in (qkv.weight * norm.weight).split(width)[:2])
+        to_key = to_key / (width * arch.heads) ** 0.5  # the attention's scale, and the mean over the heads
+        self.probe = Linear(to_query.T @ to_key, None)
+        self.register_buffer("offset", (qkv.weight[:width] @ norm.bias + qkv.bias[:width]) @ to_key)
+
+    def forward(self, x: Tensor, sizes: Tensor | None) -> Tensor:
+        axis, lengths = self.token_axis, ((x * x).mean(-1, keepdim=True) + _TINY).sqrt()
+        if self.by_class_token:  # dividing after the product saves a kernel
+            probe = self.probe(leading_tokens(x, 1, axis)) / leading_tokens(lengths, 1, axis)
+        elif sizes is None:
+            probe = self.probe((x / lengths).mean(axis, keepdim=True))
         else:
-            query = weights.sizes.transpose(1, 2) @ q / weights.sizes.sum(1, keepdim=True)
-        scores = split_heads(k * query, self.heads).sum(-1)  # [batch, tokens, heads]
-        if weights is not None:
-            scores = scores + weights.sizes.log()
-        attention = scores.softmax(1).mean(-1, keepdim=True)
-        return attention.clamp(min=_TINY) if weights is None else (attention + weights.importance) * 0.5
+            shares = image_first(sizes / sizes.sum(1, keepdim=True), axis)
+            probe = self.probe((x * (shares / lengths)).sum(axis, keepdim=True))
+        return image_first((x * (probe + self.offset)).sum(-1, keepdim=True) / lengths, axis)
 
 
 class Choose(nn.Module):
@@ -74,60 +99,32 @@ class Choose(nn.Module):
 
     needs_fp32 = True
 
-    def __init__(self, arch: Architecture, count: int) -> None:
+    def __init__(self, first: int, count: int) -> None:
         super().__init__()
-        self.count, self.first, self.channels = count, arch.prefix_tokens, compared_channels(arch)
+        self.first, self.count = first, count
 
-    def forward(self, x: Tensor, importance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """There is one group for each token that leaves; those that join the same token have equal groups.
+    def forward(self, similarity: Tensor, scores: Tensor, sizes: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Each token's share in each one that stays, [batch, tokens - count, tokens], and the new sizes."""
+        tokens = similarity.shape[1]
+        positions = torch.arange(tokens, dtype=torch.float32, device=similarity.device)
+        prefix = (self.first - positions).clamp(min=0) * _PREFIX_COST  # it leads the result, in order
+        scores = (scores - scores[:, -1:]).clamp(-_SCORE_LIMIT, _SCORE_LIMIT)
+        importance = scores if sizes is None else scores + sizes.log()
+        rank = importance + (_TIE_BREAK * positions - prefix)[:, None]
+        barred = (rank >= rank.transpose(1, 2)).float() * 4
+        distance = (1 - (similarity - barred).amax(-1)).clamp(min=_CLOSEST)
+        kept = (distance.log() + importance.reshape(-1, tokens) + prefix).topk(tokens - self.count).indices
 
-        members [batch, 2 count]: the tokens that are joined, then those that leave.
-        belongs [batch, count, 2 count]: 1 where a member counts in a group.
-        sources [batch, tokens - count]: where each remaining token is, among the tokens followed by the groups.
-        """
-        tokens, count, first, channels = x.shape[1], self.count, self.first, self.channels
-        positions = torch.arange(tokens, dtype=torch.float32, device=x.device)
-        features = F.layer_norm(x[..., :channels], (channels,), eps=_TINY)
-        similarity = features @ features.transpose(1, 2)  # the correlation times `channels`
-        rank = importance * ((positions >= first) * (1 + _TIE_BREAK * positions))[:, None]  # 0 for the prefix
-        barred = (rank >= rank.transpose(1, 2)).float() * (4 * channels)
-        distance = channels - (similarity - barred).amax(-1, keepdim=True)
-        cost = (distance * rank).reshape(-1, tokens) + (first - positions).clamp(min=0) * _PREFIX_COST
-        kept, leaving = cost.topk(tokens).indices.split([tokens - count, count], dim=1)  # the prefix leads, in order
-
-        patches = kept[:, first:]
-        joined = patches.gather(1, (rows(features, leaving) @ rows(features, patches).transpose(1, 2)).argmax(-1))
-        targets, remaining = joined.float(), kept.float()
-        slots = torch.arange(2 * count, device=x.device)
-        once = ((slots[:count, None] == slots) | (slots >= count)).float()  # a token joined twice counts once
-        belongs = (targets[:, :, None] == torch.cat([targets, targets], dim=1)[:, None]).float() * once
-        in_group = (remaining[:, :, None] == targets[:, None]).float() * (tokens + positions[:count])
-        return torch.cat([joined, leaving], dim=1), belongs, torch.maximum(remaining, in_group.amax(-1)).long()
-
-
-class Blend(nn.Module):
-    """Averages each group, and gives the average its members' length: a shorter one would be swayed more later."""
-
-    needs_fp32 = True
-
-    def forward(
-        self,
-        x: Tensor,
-        weights: TokenWeights | None,
-        importance: Tensor,
-        members: Tensor,
-        belongs: Tensor,
-        sources: Tensor,
-    ) -> tuple[Tensor, TokenWeights]:
-        sizes = importance * 0 + 1 if weights is None else weights.sizes  # ones_like would ask for the batch size
-        both = torch.cat([sizes, importance], dim=2)
-        of_members = rows(both, members)
-        member_sizes, member_importance = of_members.split(1, dim=2)
-        pull = belongs * (member_sizes * member_importance).sqrt().transpose(1, 2)
-        shares = pull / pull.sum(-1, keepdim=True)
-        groups = shares @ x
-        totals = rows(torch.cat([both, belongs @ of_members], dim=1), sources)
-        return groups * (shares @ _lengths(x) / _lengths(groups)), TokenWeights(*totals.split(1, dim=2))
+        nearness = rows(similarity, kept)
+        own = (kept.float()[..., None] == positions).float() * 8
+        closed = (positions[: tokens - self.count, None] < self.first).float() * 4
+        belongs = ((nearness + own - closed) * _SHARPNESS).softmax(1)
+        members = belongs if sizes is None else belongs * sizes.transpose(1, 2)
+        weights = members * (0.5 * scores).exp().transpose(1, 2)
+        total = weights.sum(-1, keepdim=True)
+        # An average is shorter than its members, by about this much, and a shorter token would be swayed more later.
+        likeness = ((weights * nearness).sum(-1, keepdim=True) / total).clamp(min=0.25)
+        return weights / (total * likeness**_LENGTHENING), members.sum(-1, keepdim=True)
 
 
 def rows(x: Tensor, indices: Tensor) -> Tensor:
@@ -135,7 +132,3 @@ def rows(x: Tensor, indices: Tensor) -> Tensor:
     if torch.onnx.is_in_onnx_export():
         return onnx_op("GatherND", [x, indices[..., None]], (*indices.shape, x.shape[2]), x.dtype, batch_dims=1)
     return x.gather(1, indices[..., None].expand(-1, -1, x.shape[2]))
-
-
-def _lengths(x: Tensor) -> Tensor:
-    return (x * x).sum(-1, keepdim=True).clamp(min=_TINY).sqrt()

@@ -14,10 +14,14 @@ def merging_obstacle(arch: Architecture, target: Target) -> str | None:
     return None
 
 
-def make_schedule(arch: Architecture, outputs: Outputs, wanted: Callable[[int, int], int]) -> tuple[int, ...]:
+def blocks_that_can_merge(arch: Architecture, outputs: Outputs) -> int:
+    return arch.depth - (rows_needed(arch, outputs) is not None)
+
+
+def _granted(arch: Architecture, outputs: Outputs, wanted: Callable[[int, int], int]) -> tuple[int, ...]:
     """Ask `wanted(block, patches left)` for each block that can merge, and grant at most half of those patches."""
     schedule, left = [], arch.patches
-    for block in range(arch.depth - (rows_needed(arch, outputs) is not None)):
+    for block in range(blocks_that_can_merge(arch, outputs)):
         schedule.append(min(wanted(block, left), left // 2))
         left -= schedule[-1]
     return tuple(schedule) if any(schedule) else ()
@@ -41,7 +45,7 @@ def resolve_schedule(arch: Architecture, outputs: Outputs, counts: Sequence[int]
             )
         return count
 
-    schedule = make_schedule(arch, outputs, literally if len(counts) > 1 else lambda block, left: counts[0])
+    schedule = _granted(arch, outputs, literally if len(counts) > 1 else lambda block, left: counts[0])
     if not schedule:
         raise BadInput(
             "`merge_tokens` would merge nothing: the last block computes only the class token, and a block needs two "

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 
 from vit_deploy.layer_names import in_block
 from vit_deploy.network.block import Block, Mlp
-from vit_deploy.network.layers import Linear, Norm
+from vit_deploy.network.layers import Linear, Norm, image_first
 from vit_deploy.network.merging import Merge
 from vit_deploy.network.work import blocks_needed, reads_class_token, rows_needed
 from vit_deploy.reference import vit
@@ -44,12 +44,14 @@ class Network(nn.Module):
         self.pooler = nn.Sequential(Linear.of(model.pooler), nn.Tanh()) if model.pooler else nn.Identity()
         self.projection = Linear.of(model.projection) if isinstance(model.projection, nn.Linear) else nn.Identity()
         self.head = Linear.of(model.head) if model.head else None
+        self._originals = [block for block in model.blocks if isinstance(block, vit.Block)]  # not submodules
         self.schedule: tuple[int, ...] = ()
+        self.token_axis = 1  # of the tensors between the blocks
         self.eval()
 
     def with_layers(self, layers: Mapping[str, nn.Module | None]) -> "Network":
         """A copy that shares this one's tensors, with these layers in place of its own."""
-        network = copy.deepcopy(self, {id(tensor): tensor for tensor in self.buffers()})
+        network = copy.deepcopy(self, {id(shared): shared for shared in (*self.buffers(), self._originals)})
         for name, layer in layers.items():
             holder, _, attribute = name.rpartition(".")
             setattr(network.get_submodule(holder), attribute, layer)
@@ -57,10 +59,14 @@ class Network(nn.Module):
 
     def merged(self, schedule: Sequence[int]) -> "Network":
         """A copy whose blocks each remove so many tokens."""
-        counts = [*schedule, *[0] * len(self.blocks)][: len(self.blocks)]
-        by_class_token = reads_class_token(self.arch, self.outputs)
-        merges = [Merge(self.arch, count, by_class_token=by_class_token) if count else None for count in counts]
-        network = self.with_layers({in_block(index, "merge"): merge for index, merge in enumerate(merges)})
+        by_class_token, device = reads_class_token(self.arch, self.outputs), self.patch_embed.weight.device
+        merges: dict[int, Merge | None] = dict.fromkeys(range(len(self.blocks)))
+        for index, count in enumerate(schedule):
+            if count:
+                merges[index] = Merge(self._originals[index], self.arch, count, by_class_token=by_class_token).to(
+                    device
+                )
+        network = self.with_layers({in_block(index, "merge"): merge for index, merge in merges.items()})
         network.schedule = tuple(schedule) if any(schedule) else ()
         return network
 
@@ -68,18 +74,18 @@ class Network(nn.Module):
         return frozenset(name for name, layer in self.named_modules() if getattr(layer, "needs_fp32", False))
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        x, weights = self.norm_pre(self.patch_embed(pixels)), None
+        x, sizes = self.norm_pre(image_first(self.patch_embed(pixels), self.token_axis)), None
         results = {}
         for index, block in enumerate(self.blocks):
-            x, weights = block(x, weights)
+            x, sizes = block(x, sizes)
             if index == self.outputs.token_block:
-                results["tokens"] = self.tokens(x)
-        names = self.outputs.names
+                results["tokens"] = self.tokens(image_first(x, self.token_axis))
+        x, names = image_first(x, self.token_axis), self.outputs.names
         if "tokens" in names and self.outputs.token_block is None:
             results["tokens"] = self.tokens(self.norm(x) if self.arch.norm_tokens else x)
         head_pools = self.arch.head_pools if "logits" in names else ()
         pools = dict.fromkeys([*head_pools, *([self.outputs.pool] if "embedding" in names else [])])
-        pooled = {kind: self._pooled(x, weights.sizes if weights else None, kind) for kind in pools}
+        pooled = {kind: self._pooled(x, sizes, kind) for kind in pools}
         if "embedding" in names:
             results["embedding"] = self.projection(pooled[self.outputs.pool])
         if self.head is not None and head_pools:

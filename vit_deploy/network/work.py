@@ -6,7 +6,7 @@ from vit_deploy.layer_names import ATTENTION, LINEARS, in_block
 from vit_deploy.spec import Architecture, Outputs
 
 _ROWS_READ = {"cls": 1, "raw_cls": 1, "pooler": 1, "dist": 2, "cls_dist_mean": 2}
-_COMPARED_CHANNELS = 256  # more find no better matches
+_COMPARED_CHANNELS = 256  # more find hardly better matches
 
 
 def _pools(arch: Architecture, outputs: Outputs) -> list[str]:
@@ -48,13 +48,10 @@ def layer_work(
     work = {"patch_embed": arch.patches * 3 * arch.patch_size**2 * width}
     tokens = arch.tokens
     for index in range(depth):
-        rows = (rows_needed(arch, outputs) if index == depth - 1 else None) or tokens
         merged = schedule[index] if index < len(schedule) else 0
-        block = _block_work(arch, tokens, rows, rows - merged)
+        block = block_work(arch, outputs, index, tokens, merged)
         if copies := sum((neuron_copies or {}).get(in_block(index, part), 0) for part in LINEARS):
-            block["mlp.copies"] = 2 * (rows - merged) * width * copies
-        if merged:
-            block["merge"] = _merge_work(arch, tokens, merged)
+            block["mlp.copies"] = 2 * block[LINEARS[-1]] // arch.mlp_width * copies
         work |= {in_block(index, name): count for name, count in block.items()}
         tokens -= merged
     if "attention" in _pools(arch, outputs):
@@ -64,6 +61,12 @@ def layer_work(
     if "logits" in outputs.names:
         work["head"] = _head_work(arch)
     return work
+
+
+def block_work(arch: Architecture, outputs: Outputs, index: int, tokens: int, merged: int = 0) -> dict[str, int]:
+    rows = (rows_needed(arch, outputs) if index == blocks_needed(arch, outputs) - 1 else None) or tokens
+    work = _block_work(arch, tokens, rows, rows - merged)
+    return work | {"merge": _merge_work(arch, tokens, merged)} if merged else work
 
 
 def linear_work(arch: Architecture, outputs: Outputs, schedule: Sequence[int] = ()) -> dict[str, int]:
@@ -93,8 +96,7 @@ def _block_work(arch: Architecture, keys: int, queries: int, mlp_rows: int) -> d
 
 
 def _merge_work(arch: Architecture, tokens: int, merged: int) -> int:
-    pairs = tokens**2 + merged * (tokens - merged - arch.prefix_tokens)
-    return pairs * compared_channels(arch) + (tokens + 2 * merged**2) * arch.width
+    return tokens**2 * compared_channels(arch) + ((tokens - merged) * tokens + arch.width) * arch.width
 
 
 def _head_work(arch: Architecture) -> int:

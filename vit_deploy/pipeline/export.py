@@ -40,6 +40,7 @@ def export(
     max_batch: int | None = None,
     opt_batch: int | None = None,
     compute_capability: Listed = None,
+    attention: str = "auto",
 ) -> Exported:
     """Write `out`.onnx and, for TensorRT, `out`.plan. If they miss the budget, raise and write nothing.
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from vit_deploy.accuracy.check import AccuracyCheck
 from vit_deploy.accuracy.images import ImageSet, Split
 from vit_deploy.accuracy.labels import read_labels
+from vit_deploy.network.fusion import block_obstacles, target_obstacle
 from vit_deploy.precisions import FloatType, Precision
 from vit_deploy.reference.checkpoint import Checkpoint
 from vit_deploy.spec import BatchProfile, Outputs, TensorSpec
@@ -25,6 +26,7 @@ class ExportJob:
     schedule: tuple[int, ...] = ()
     keep_float: tuple[str, ...] = ()
     may_keep_more_float: bool = True
+    attention: str = "auto"
     keep_fp32: tuple[str, ...] = ()
     capabilities: tuple[str, ...] = ()
     images: ImageSet  # that judge the result
@@ -42,6 +44,14 @@ class ExportJob:
     @property
     def labels(self) -> tuple[str, ...]:
         return self.checkpoint.labels if "logits" in self.outputs.names else ()
+
+    @property
+    def attention_blocks(self) -> list[int]:
+        """Those whose attention may be quantized."""
+        if self.attention == "float" or target_obstacle(self.target, self.precision):
+            return []
+        obstacles = block_obstacles(self.checkpoint.model.arch, self.outputs, self.schedule, self.precision)
+        return [block for block, obstacle in obstacles.items() if not obstacle]
 
     def check(self, images: ImageSet) -> AccuracyCheck:
         return self._checks.setdefault(images, AccuracyCheck(self.checkpoint, self.input, self.outputs, images))

@@ -52,6 +52,7 @@ class Options:
     max_batch: int | None = None
     opt_batch: int | None = None
     compute_capability: Listed = None
+    attention: str = "auto"
 
 
 def require_export_extra() -> None:

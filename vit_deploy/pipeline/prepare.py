@@ -1,6 +1,6 @@
 """The start of `export` and `tune`: checks everything that can be checked before any long step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from time import perf_counter
@@ -10,14 +10,16 @@ from vit_deploy import progress
 from vit_deploy.accuracy.images import MIN_IMAGES, ImageSet, Split, check_count, hold_out, unseen_images, usable_images
 from vit_deploy.accuracy.labels import labelled_folder
 from vit_deploy.engine.builder import batch_profile, check_target
+from vit_deploy.engine.capabilities import normalised
 from vit_deploy.errors import BadInput
 from vit_deploy.files import staging
+from vit_deploy.network.fusion import block_obstacles, target_obstacle
 from vit_deploy.network.schedule import merging_obstacle, resolve_schedule
 from vit_deploy.pipeline import options as parse
 from vit_deploy.pipeline.options import Options
 from vit_deploy.precisions import PRECISIONS
 from vit_deploy.runtime.choice import choose_target
-from vit_deploy.spec import OUTPUT_NAMES, Preprocessing
+from vit_deploy.spec import ATTENTION_CHOICES, OUTPUT_NAMES, Preprocessing
 
 if TYPE_CHECKING:
     from vit_deploy.pipeline.job import ExportJob
@@ -37,6 +39,8 @@ def prepare(options: Options, *, search_images: int | None = None) -> Iterator["
     precision = PRECISIONS[options.precision or target.default]
     min_cosine = parse.budget(options.min_cosine, precision, any(counts))
     check_target(target, precision, capabilities)
+    if options.attention == "quantized":
+        _require_fusion([target_obstacle(target, precision)])
     parse.require_export_extra()
 
     from vit_deploy.pipeline.job import ExportJob
@@ -61,6 +65,13 @@ def prepare(options: Options, *, search_images: int | None = None) -> Iterator["
         if any(counts) and (obstacle := merging_obstacle(arch, target)):
             raise BadInput(f"{obstacle} Use a smaller `size`, or leave out `merge_tokens`.")
         schedule = resolve_schedule(arch, outputs, counts)
+        if (most := target.merging.most_points) and (points := sum(map(bool, schedule))) > most:
+            progress.note(
+                f"Merging in {points} blocks costs a GPU about ten kernels in each. The same tokens merged in up to "
+                f"{most} blocks are likely to be faster; tune finds them."
+            )
+        if options.attention == "quantized":
+            _require_fusion(block_obstacles(arch, outputs, schedule, precision).values())
         split = hold_out(usable_images(calibration, checkpoint.preprocessing, least)) if calibration else None
         job = ExportJob(
             checkpoint=checkpoint,
@@ -72,8 +83,9 @@ def prepare(options: Options, *, search_images: int | None = None) -> Iterator["
             batch=batch,
             schedule=schedule,
             keep_float=tuple(parse.listed(options.keep_float)),
+            attention=options.attention,
             keep_fp32=tuple(parse.listed(options.keep_fp32)),
-            capabilities=tuple(capabilities),
+            capabilities=normalised(capabilities),
             images=_images_to_judge(images, split, checkpoint.preprocessing),
             split=split,
             folder=staged,
@@ -88,6 +100,7 @@ def _check_choices(options: Options) -> None:
         parse.check_choice("precision", options.precision, tuple(PRECISIONS))
     if options.pool is not None:
         parse.check_choice("pool", options.pool, ("cls", "mean"))
+    parse.check_choice("attention", options.attention, ATTENTION_CHOICES)
     parse.check_choice("input", options.input, ("uint8", "float"))
     for name in parse.listed(options.outputs):
         parse.check_choice("outputs", name, OUTPUT_NAMES)
@@ -105,6 +118,11 @@ def _check_calibration(options: Options) -> None:
         raise BadInput(f"`calibration` is for {' or '.join(quantized)}. To check parity on your images, use `images`.")
     elif parse.listed(options.keep_float):
         raise BadInput(f"`keep_float` is for {' or '.join(quantized)}. To keep layers out of FP16, use `keep_fp32`.")
+
+
+def _require_fusion(obstacles: Iterable[str | None]) -> None:
+    if obstacle := next(filter(None, obstacles), None):
+        raise BadInput(f"`attention='quantized'` cannot be had: {obstacle}.\nUse `attention='auto'` or 'float'.")
 
 
 def _images_to_judge(images: ImageSet | None, split: Split | None, preprocessing: Preprocessing) -> ImageSet:

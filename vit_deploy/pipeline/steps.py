@@ -3,7 +3,6 @@
 import ctypes
 import gc
 import platform
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from time import perf_counter
@@ -15,6 +14,7 @@ from vit_deploy import __version__, files, progress
 from vit_deploy.accuracy.check import BATCH, chunks
 from vit_deploy.accuracy.images import ImageSet
 from vit_deploy.accuracy.parity import measure_parity, measure_rounded_parity
+from vit_deploy.accuracy.simulated import simulated_model
 from vit_deploy.engine.layers import summarize
 from vit_deploy.errors import BadInput, CheckFailed
 from vit_deploy.graph import lower as lowering
@@ -22,9 +22,12 @@ from vit_deploy.graph import simplify as simplifying
 from vit_deploy.graph import storage
 from vit_deploy.graph import trace as tracing
 from vit_deploy.graph.narrow import with_rounding
+from vit_deploy.layer_names import ATTENTION, block_and_part, in_block
 from vit_deploy.manifest import Checksum, Manifest, Quantization, SelfCheck, oldest_format, write_manifest
+from vit_deploy.measure.estimate import card_for, gain_from_8_bits
 from vit_deploy.metrics import MERGED_MIN_COSINE, Parity, allowed_relative_error
 from vit_deploy.network.cpu import fuse_for_cpu
+from vit_deploy.network.tensorrt import arrange_for_tensorrt
 from vit_deploy.network.vit import Network
 from vit_deploy.network.work import layer_work, linear_work, stock_work
 from vit_deploy.pipeline.exported import Exported
@@ -43,6 +46,7 @@ from vit_deploy.spec import TensorSpec
 from vit_deploy.targets import CPU
 
 _MAX_TOLERANCE = 0.7  # an unrelated answer has a relative error of about 1.4
+_WORTHWHILE_GAIN = 1.1  # less is within the error of an estimate
 
 
 @dataclass(frozen=True)
@@ -79,25 +83,39 @@ def quantize(network: Network, job: ExportJob) -> tuple[Network, Quantization | 
         return network, None
     assert job.split is not None
     work, fitting = linear_work(network.arch, job.outputs, job.schedule), job.split.fitting.paths
-    asked = select_layers("keep_float", job.keep_float, list(work))
-    if len(asked) == len(work):
+    layers = [name for name in layer_work(network.arch, job.outputs) if name in work or name.endswith(ATTENTION)]
+    asked = select_layers("keep_float", job.keep_float, layers)
+    if asked >= work.keys():
         raise BadInput("`keep_float` leaves nothing to quantize. Use a `precision` that is not quantized.")
-    calibration = calibrate(network.to(torch_device()), fitting, format_for(job.precision, job.target))
-    held_out = job.check(job.split.held_out)
-    kept = least_to_keep_float(calibration, fitting, held_out, job.min_cosine, asked, search=job.may_keep_more_float)
+    format, held_out = format_for(job.precision, job.target), job.check(job.split.held_out)
+    calibration = calibrate(network.to(torch_device()), fitting, format, job.attention_blocks)
+    kept = least_to_keep_float(
+        calibration,
+        fitting,
+        held_out,
+        job.min_cosine,
+        asked & {*work, *calibration.attention},
+        search=job.may_keep_more_float,
+        attention_stays=job.attention == "quantized",
+    )
     return quantized(calibration, kept), Quantization(
         calibration_images=len(fitting),
         held_out_images=len(held_out),
         quantized_share=sum(count for name, count in work.items() if name not in kept) / sum(work.values()),
-        kept_float=tuple(name for name in work if name in kept),
+        kept_float=tuple(name for name in layers if name in kept),
         neuron_copies={name: len(copies) for name, copies in calibration.neuron_copies(kept).items()},
+        attention_blocks=tuple(block_and_part(name)[0] for name in calibration.attention_in_8_bits(kept)),
     )
 
 
 def trace(network: Network, job: ExportJob) -> Graph:
-    fuses = job.precision.quantized_type and job.target.integer_operators
+    network = network.cpu()
+    if job.target.builder:
+        network = arrange_for_tensorrt(network)
+    elif job.precision.quantized_type and job.target.integer_operators:
+        network = fuse_for_cpu(network)
     with progress.task("Tracing"):
-        model = tracing.trace(fuse_for_cpu(network.cpu()) if fuses else network.cpu())
+        model = tracing.trace(network)
         storage.Scratch(job.folder).store(model)
     return Graph(model, _kept_in_fp32(network, job))
 
@@ -149,7 +167,7 @@ def save(graph: Graph, quantization: Quantization | None, job: ExportJob) -> Sav
         batch=job.batch,
         target=job.target.name,
         precision=job.precision.name,
-        layer_precisions=_layer_precisions(graph, quantization.kept_float if quantization else None, job),
+        layer_precisions=_layer_precisions(graph, quantization, job),
         quantization=quantization,
         merge_schedule=job.schedule,
         multiply_adds=sum(layer_work(arch, job.outputs, job.schedule, copies).values()),
@@ -167,9 +185,14 @@ def prove(saved: Saved) -> Proof:
     job = saved.job
     photos, backend = job.check(ImageSet.of(None)), CPU if job.target.builder else job.target
     rows = range(len(photos))
-    with open_model(saved.path, saved.manifest, backend=backend.name) as model:
+    opens = backend.on_gpu or job.float_type.runs_on_cpu
+    with (
+        open_model(saved.path, saved.manifest, backend=backend.name)
+        if opens
+        else simulated_model(saved.path, saved.manifest, job.folder)
+    ) as model:
         parity, answers = [_parity(model, job)], [model.run(photos.inputs(rows))]
-    if job.float_type.is_narrow and not backend.on_gpu:
+    if job.float_type.is_narrow and opens and not backend.on_gpu:
         with storage.reopened(saved.path, job.folder) as (graph, scratch):
             run = scratch.open(with_rounding(graph, job.float_type))
             rounded = measure_rounded_parity(run, job.float_type, job.check(job.images), job.min_cosine)
@@ -202,6 +225,8 @@ def publish(saved: Saved, proof: Proof, plan: Plan | None) -> Exported:
         progress.note(f"{published_plan} is from an earlier export. Delete it, or build it again.")
     if caution := job.target.cautions.get(job.precision.name):
         progress.note(caution)
+    if plan and job.precision.quantized_type:
+        _caution_against_8_bits(plan, job)
     in_fp32 = [layer for layer, precision in manifest.layer_precisions.items() if precision == FLOAT32.precision]
     return Exported(
         onnx=job.destination,
@@ -223,18 +248,29 @@ def publish(saved: Saved, proof: Proof, plan: Plan | None) -> Exported:
     )
 
 
+def _caution_against_8_bits(plan: Plan, job: ExportJob) -> None:
+    card = card_for(plan.info.compute_capabilities, plan.info.gpu)
+    gain = gain_from_8_bits(job.checkpoint.model.arch, job.precision.name, job.batch.opt, card)
+    if gain < _WORTHWHILE_GAIN:
+        progress.note(
+            f"At batch {job.batch.opt}, {job.precision} is likely to be no faster than FP16: an estimated {gain:.2f}x "
+            f"on the {card.name}. It gains at a larger `opt_batch`. On your GPU, tune times both."
+        )
+
+
 def _kept_in_fp32(network: Network, job: ExportJob) -> frozenset[str]:
     layers = [name for name, _ in network.named_modules() if name]
     return network.always_fp32() | select_layers("keep_fp32", job.keep_fp32, layers)
 
 
-def _layer_precisions(graph: Graph, kept_float: Collection[str] | None, job: ExportJob) -> dict[str, PrecisionName]:
+def _layer_precisions(graph: Graph, quantization: Quantization | None, job: ExportJob) -> dict[str, PrecisionName]:
     layers = map(tracing.layer_of, graph.model.graph)
     precisions = {layer: (FLOAT32 if layer in graph.in_fp32 else job.float_type).precision for layer in layers}
-    if kept_float is None:
+    if quantization is None:
         return precisions
-    linears = linear_work(job.checkpoint.model.arch, job.outputs).keys() - set(kept_float)
-    return precisions | dict.fromkeys(sorted(linears), job.precision.name)
+    linears = linear_work(job.checkpoint.model.arch, job.outputs).keys() - set(quantization.kept_float)
+    attention = [in_block(block, ATTENTION) for block in quantization.attention_blocks]
+    return precisions | dict.fromkeys([*sorted(linears), *attention], job.precision.name)
 
 
 def _release_memory() -> None:

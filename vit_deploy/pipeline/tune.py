@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,15 +11,16 @@ from vit_deploy import progress
 from vit_deploy.accuracy.images import ImageSet
 from vit_deploy.accuracy.labels import labelled_folder
 from vit_deploy.engine.builder import check_target
-from vit_deploy.engine.gpus import gpu_for
+from vit_deploy.engine.gpus import RTX_PORTABLE, gpu_for
 from vit_deploy.errors import BadInput, VitDeployError, naming_lack_of_memory, require
 from vit_deploy.files import StrPath, write_atomically
 from vit_deploy.manifest import manifest_path, parse_manifest
 from vit_deploy.measure.candidates import Candidate
+from vit_deploy.measure.estimate import Card, card_for
 from vit_deploy.measure.report import tune_page
 from vit_deploy.metrics import MERGED_MIN_COSINE
 from vit_deploy.pipeline.exported import Exported
-from vit_deploy.pipeline.options import Listed, Options, Weights, image_size
+from vit_deploy.pipeline.options import Listed, Options, Weights, compute_capabilities, image_size
 from vit_deploy.pipeline.prepare import prepare
 from vit_deploy.precisions import PRECISIONS, Precision
 from vit_deploy.targets import Target
@@ -33,6 +34,7 @@ class Tuned:
     choice: Candidate
     candidates: tuple[Candidate, ...]
     timed: bool
+    estimated_for: str | None  # the card whose published rates ranked the candidates, if they were not timed
     batch: int
     command: str  # the export that reproduces the choice
     report: Path
@@ -54,6 +56,7 @@ def tune(
     head_input: str | None = None,
     class_names: StrPath | None = None,
     size: Listed = None,
+    compute_capability: Listed = None,
 ) -> Tuned:
     """Write the winner as `export` would, and a report at `out`.html. If nothing meets the budget, raise."""
     table = None if labels is None else Path(labels)
@@ -73,21 +76,23 @@ def tune(
         class_names=class_names,
         size=size,
         opt_batch=batch,
+        compute_capability=compute_capability,
     )
     with prepare(options, search_images=MIN_IMAGES) as prepared:
         require("matplotlib", "export")
         from vit_deploy.pipeline import tuning
 
         job = prepared.with_labels(table, ImageSet.of(apart or searched)) if table else prepared
-        timed = not job.target.builder or gpu_for(job.target) is not None
-        finalists = [tuning.Finalist(found) for found in tuning.search(job, _precisions(job.target, timed))]
-        if timed:
-            finalists = tuning.timed([tuning.exported(finalist.candidate, job) for finalist in finalists], job)
+        timed = _can_time(job.target, job.capabilities)
+        card = None if timed else card_for(job.capabilities)
+        found = list(tuning.search(job, _precisions(job.target, job.capabilities, timed)))
+        finalists = [tuning.exported(candidate, job) for candidate in found]
+        finalists = [tuning.estimated(each, card) for each in finalists] if card else tuning.timed(finalists, job)
         candidates, exported = tuning.publish_best(finalists, job)
 
     choice = next(candidate for candidate in candidates if candidate.outcome == "chosen")
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else "MODEL"
-    command, verdict = _command(name, options, job.target, choice), _verdict(choice, candidates[0], batch, timed)
+    command, verdict = _command(name, options, job.target, choice), _verdict(choice, candidates[0], batch, card)
     manifest, report = parse_manifest(manifest_path(exported.plan or exported.onnx)), exported.onnx.with_suffix(".html")
     page = tune_page(name, verdict, candidates, command, manifest, len(tuning.search_split(job).held_out.paths))
     write_atomically(report, page.encode(errors="replace"))
@@ -96,6 +101,7 @@ def tune(
         choice=choice,
         candidates=tuple(candidates),
         timed=timed,
+        estimated_for=card.name if card else None,
         batch=batch,
         command=command,
         report=report,
@@ -103,18 +109,21 @@ def tune(
     )
 
 
-def _precisions(target: Target, timed: bool) -> list[Precision]:
+def _can_time(target: Target, capabilities: Sequence[str]) -> bool:
+    gpu = gpu_for(target)
+    return not target.builder or bool(gpu and (not capabilities or gpu.compute_capability in capabilities))
+
+
+def _precisions(target: Target, capabilities: Sequence[str], timed: bool) -> list[Precision]:
     """The plain one first."""
     precisions = [PRECISIONS[target.default]]
-    if not timed:
-        progress.note("With no GPU to time on, INT8 and FP8 are left out: they do no fewer multiply-adds than FP16.")
-        return precisions
     for precision in (PRECISIONS[name] for name in target.precisions if PRECISIONS[name].quantized_type):
         try:
-            check_target(target, precision)
+            check_target(target, precision, capabilities if timed else capabilities or RTX_PORTABLE)
             precisions.append(precision)
         except VitDeployError as error:
-            progress.note(f"Leaving {precision.name} out. {str(error).splitlines()[0]}")
+            cure = "" if timed or capabilities else " Name newer GPUs with `compute_capability`."
+            progress.note(f"Leaving {precision.name} out. {str(error).splitlines()[0]}{cure}")
     return precisions
 
 
@@ -133,6 +142,7 @@ def _command(model: str, options: Options, target: Target, choice: Candidate) ->
         "--merge-tokens": ",".join(map(str, _unambiguous(choice.merge_schedule))),
         "--min-cosine": options.min_cosine,
         "--opt-batch": options.opt_batch,
+        "--compute-capability": ",".join(compute_capabilities(options.compute_capability)),
         "--out": options.out,
     }
     return shlex.join(["vit-deploy", "export", *(str(word) for pair in flags.items() if pair[1] for word in pair)])
@@ -142,14 +152,13 @@ def _unambiguous(schedule: tuple[int, ...]) -> tuple[int, ...]:
     return (*schedule, 0) if len(schedule) == 1 else schedule  # one number would mean every block
 
 
-def _verdict(choice: Candidate, plain: Candidate, batch: int, timed: bool) -> str:
-    untimed = "" if timed else " Nothing was timed, as there is no GPU here: candidates were ranked by counted work."
+def _verdict(choice: Candidate, plain: Candidate, batch: int, card: Card | None) -> str:
+    untimed = (
+        f" Nothing was timed, as there is no such GPU here: these are estimates for the {card.name}." if card else ""
+    )
     if choice.is_plain:
         return f"Plain {choice.name} wins: nothing else within the budget is clearly faster.{untimed}"
-    if choice.latency_ms and plain.latency_ms:
-        return (
-            f"{choice.name} wins: {choice.latency_ms:.3g} ms at batch {batch}, "
-            f"{plain.latency_ms / choice.latency_ms:.2f}x the speed of plain {plain.name}."
-        )
-    saved = 1 - choice.multiply_adds / plain.multiply_adds
-    return f"{choice.name} wins, with {saved:.0%} fewer multiply-adds than plain {plain.name}.{untimed}"
+    took = f"{'an estimated ' if card else ''}{choice.cost:.3g} ms at batch {batch}"
+    if plain.latency_ms or plain.estimated_ms:
+        took += f", {plain.cost / choice.cost:.2f}x the speed of plain {plain.name}"
+    return f"{choice.name} wins: {took}.{untimed}"

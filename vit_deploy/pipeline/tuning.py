@@ -1,4 +1,4 @@
-"""`tune`'s steps: find each precision's finalists, export and time them, and prove the winner."""
+"""`tune`'s steps: find each precision's finalists, export them, time or estimate them, and prove the winner."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -9,10 +9,12 @@ from tempfile import mkdtemp
 
 from vit_deploy import progress
 from vit_deploy.accuracy.images import ImageSet, Split
-from vit_deploy.accuracy.merge_search import ScheduleSearch, Shape
+from vit_deploy.accuracy.merge_search import ScheduleSearch, planner_for
+from vit_deploy.engine.builder import kernel_work
 from vit_deploy.engine.gpus import gpu_for
 from vit_deploy.errors import CheckFailed, VitDeployError
 from vit_deploy.measure.candidates import Candidate, best_of
+from vit_deploy.measure.estimate import Card
 from vit_deploy.measure.timing import interleave, steady_medians
 from vit_deploy.network.schedule import merging_obstacle
 from vit_deploy.network.vit import Network
@@ -32,7 +34,7 @@ _SEARCH_IMAGES = 128
 _SCALE_IMAGES = 64
 _ROUNDS = 20  # finalists differ by a few percent, less than a shared machine drifts in one long round
 _SEARCH_MARGIN = 0.95  # of the allowed error, so that the winner is likely to be confirmed at the first try
-_GENTLER = 0.04  # more work, for the finalist that stands by in case it is not
+_GENTLER = 0.6  # of its price, for the finalist that stands by in case it is not
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ def search_split(job: ExportJob) -> Split:
 def search(job: ExportJob, precisions: Sequence[Precision]) -> Iterator[Candidate]:
     """For each precision: unmerged, merged as far as the budget allows, and a little less."""
     split, budget = search_split(job), 1 - _SEARCH_MARGIN * (1 - job.min_cosine)
-    shape: Shape | None = None  # where merging hurts least depends on the model, not on the precision
+    planner = None  # where merging hurts least depends on the model, not on the precision
     if obstacle := merging_obstacle(job.checkpoint.model.arch, job.target):
         progress.note(f"Leaving token merging out. {obstacle}")
     for precision in precisions:
@@ -63,9 +65,9 @@ def search(job: ExportJob, precisions: Sequence[Precision]) -> Iterator[Candidat
         trials = ScheduleSearch(network, job.check(split.held_out), budget)
         schedules: list[tuple[int, ...]] = [()]
         if not obstacle and trials.trial(()).meets_budget:
-            shape = shape or trials.best_shape()
-            share = trials.least_share(shape)
-            schedules += [trials.schedule(shape, share + _GENTLER), trials.schedule(shape, share)]
+            planner = planner or planner_for(network, job.check(split.held_out), job.target.merging)
+            price = trials.highest_price(planner)
+            schedules += [planner.schedule(_GENTLER * price), planner.schedule(price)]
         for trial in map(trials.trial, dict.fromkeys(schedules)):
             yield Candidate(
                 precision=precision.name,
@@ -118,6 +120,15 @@ def timed(finalists: Sequence[Finalist], job: ExportJob) -> list[Finalist]:
     return [replace(f, candidate=replace(f.candidate, latency_ms=latencies.get(f.candidate))) for f in finalists]
 
 
+def estimated(finalist: Finalist, card: Card) -> Finalist:
+    if not (saved := finalist.saved):
+        return finalist
+    job = saved.job
+    capability = job.capabilities[0] if job.capabilities else card.compute_capability
+    kernels = kernel_work(saved.path, job.target, job.precision, capability, job.batch.opt)
+    return replace(finalist, candidate=replace(finalist.candidate, estimated_ms=card.milliseconds(kernels)))
+
+
 def publish_best(finalists: Sequence[Finalist], job: ExportJob) -> tuple[list[Candidate], Exported]:
     """The best one that holds on the job's images, and what became of each."""
     candidates = [finalist.candidate for finalist in finalists]
@@ -125,10 +136,8 @@ def publish_best(finalists: Sequence[Finalist], job: ExportJob) -> tuple[list[Ca
     while standing := [candidate for candidate in candidates if candidate.outcome == "slower"]:
         position = candidates.index(winner := best_of(standing))
         progress.inform(f"Confirming {winner.name} on {len(job.images.paths)} held-out images.")
-        finalist = finalists[position] if finalists[position].saved else exported(winner, job)
-        candidates[position] = finalist.candidate
-        if finalist.saved is None:
-            continue
+        finalist = finalists[position]
+        assert finalist.saved is not None
         try:
             proof = steps.prove(finalist.saved)
             plan = steps.prove_plan(finalist.plan, finalist.saved, proof)
@@ -146,9 +155,11 @@ def _unmerged(job: ExportJob, split: Split, budget: float) -> tuple[Network, tup
     network = steps.rewrite(job).to(torch_device())
     if not job.precision.quantized_type:
         return network, ()
-    calibration = calibrate(network, split.fitting.paths, format_for(job.precision, job.target))
+    calibration = calibrate(network, split.fitting.paths, format_for(job.precision, job.target), job.attention_blocks)
     try:
         kept = least_to_keep_float(calibration, split.fitting.paths, job.check(split.held_out), budget)
     except CheckFailed:  # its trial will say by how much
         kept = frozenset()
-    return quantized(calibration, kept), tuple(name for name in calibration.rounded if name in kept)
+    return quantized(calibration, kept), tuple(
+        name for name in (*calibration.rounded, *calibration.attention) if name in kept
+    )

@@ -1,5 +1,6 @@
 """`verify`: proves an artefact on this machine, by its self-check and against the original model."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,9 +15,9 @@ from vit_deploy.images import find_images
 from vit_deploy.manifest import Manifest, SourceCheck, read_manifest
 from vit_deploy.metrics import FEW_CLASSES, BlockDrift, Parity
 from vit_deploy.photos import BUILT_IN
-from vit_deploy.pipeline.options import Weights, load_reference
+from vit_deploy.pipeline.options import Weights, load_reference, require_export_extra
 from vit_deploy.runtime import selfcheck
-from vit_deploy.runtime.loading import open_model
+from vit_deploy.runtime.loading import backend_named, open_model
 from vit_deploy.runtime.model import Model
 from vit_deploy.spec import Outputs
 from vit_deploy.targets import TARGETS
@@ -63,7 +64,7 @@ def verify(
     folder = labelled_folder(table, None if images is None else Path(images))
     paths = [] if folder is None else find_images([folder])
     classes = None if table is None else read_labels(table, paths, manifest.labels)
-    with open_model(path, manifest, backend=backend, device=device) as opened:
+    with _open(path, manifest, backend, device) as opened:
         result = _self_checked(path, opened)
         try:
             checkpoint = load_reference(manifest, model, weights)
@@ -72,6 +73,16 @@ def verify(
                 raise
             return replace(result, parity_not_measured=str(error))
         return _compared(result, opened, manifest, checkpoint, folder, classes, per_block)
+
+
+def _open(path: Path, manifest: Manifest, backend: str | None, device: int) -> AbstractContextManager[Model]:
+    target = backend_named(backend)
+    if manifest.plan or manifest.float_type.runs_on_cpu or (target and target.on_gpu):
+        return open_model(path, manifest, backend=backend, device=device)
+    require_export_extra()
+    from vit_deploy.accuracy.simulated import simulated_model
+
+    return simulated_model(path, manifest)
 
 
 def _self_checked(path: Path, model: Model) -> Verified:
@@ -118,7 +129,9 @@ def _compared(
         parity.append(measure_parity(model, check, budget, classes))
     except CheckFailed as failure:  # the runtime refuses to return NaN
         failures.append(str(failure))
-    hides_rounding = manifest.float_type.is_narrow and not TARGETS[model.backend].on_gpu
+    hides_rounding = (
+        manifest.float_type.is_narrow and manifest.float_type.runs_on_cpu and not TARGETS[model.backend].on_gpu
+    )
     if hides_rounding or per_block:
         with storage.reopened(_graph_of(result.engine, manifest)) as (graph, scratch):
             if hides_rounding:

@@ -18,11 +18,11 @@ _COMPENSATED = 0.5  # the share of weight-rounding harm that error compensation 
 # Clipping is far worse than its squared error suggests: it hits many tokens of an image at once, all in one direction,
 # and hits the very features that the image is recognised by. New images also reach further than those seen.
 _CLIP_CAUTION = 100.0
-_HEADROOM = 1.15
+HEADROOM = 1.15
 _SHIFT_FRACTIONS = (1, 0.5, 0.25, 0)
 _FP16_NOISE = 2.1e-4**2  # the mean squared relative error of rounding to FP16
 _FINEST_STEP = 2.0**-14  # TensorRT multiplies by its reciprocal, which has to fit FP16
-_FP8_HEADROOM = 2.0  # costs a float format nothing
+FP8_HEADROOM = 2.0  # costs a float format nothing
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def balance_linear_input(weight: Tensor, seen: Statistics, format: Format, *, ce
     highest, lowest = seen.highest[:, steady], seen.lowest[:, steady]
     centre = (highest + lowest) / 2 if centred else zeros
     spread = _floored(torch.maximum(highest - centre, centre - lowest))
-    reach = torch.cat([seen.highest - centre[:, None], centre[:, None] - seen.lowest], dim=1) * _HEADROOM
+    reach = torch.cat([seen.highest - centre[:, None], centre[:, None] - seen.lowest], dim=1) * HEADROOM
     importance = weight.square() @ seen.sensitivity
     pull = _floored(importance.sqrt())
     magnitude = weight.abs()
@@ -58,7 +58,7 @@ def balance_linear_input(weight: Tensor, seen: Statistics, format: Format, *, ce
         if best is None or harm < best[0]:
             best = harm, divisor, limit
     assert best is not None
-    return Balance(centre, best[1], InputGrid(_scale(best[2] / HIGHEST_CODE, format)))
+    return Balance(centre, best[1], InputGrid(input_scale(best[2] / HIGHEST_CODE, format)))
 
 
 def balance_gelu_output(weight: Tensor, seen: Statistics, format: Format) -> Balance:
@@ -66,7 +66,7 @@ def balance_gelu_output(weight: Tensor, seen: Statistics, format: Format) -> Bal
     ones, zeros = torch.ones_like(seen.mean), torch.zeros_like(seen.mean)
     if not format.is_integer:
         return _fp8_balance(seen, zeros, format)
-    floor, tails = min(float(seen.lowest.min()), 0.0), seen.highest * _HEADROOM
+    floor, tails = min(float(seen.lowest.min()), 0.0), seen.highest * HEADROOM
     importance = weight.square() @ seen.sensitivity
     rounding, clipping = float(importance @ seen.active_share) / 12, importance * _clip_weight(seen)
     # The bias takes the shift back. FP16 rounds it once, and the product that it cancels before and after scaling.
@@ -74,7 +74,7 @@ def balance_gelu_output(weight: Tensor, seen: Statistics, format: Format) -> Bal
     options = []
     for fraction in (1,) if format.for_cpu else _SHIFT_FRACTIONS:
         widest = max(float(tails.max()) - floor, -floor, 1e-6) / (HIGHEST_CODE - fraction * LOWEST_CODE)
-        for scale in {_scale(widest * 0.9**step, format, short=True) for step in range(30)}:
+        for scale in {input_scale(widest * 0.9**step, format, short=True) for step in range(30)}:
             zero_code = round(fraction * (LOWEST_CODE - floor / scale))
             if zero_code >= HIGHEST_CODE or (LOWEST_CODE - zero_code - 0.5) * scale > floor:
                 continue
@@ -120,7 +120,7 @@ def _clip_weight(seen: Statistics) -> float:
 def _fp8_balance(seen: Statistics, centre: Tensor, format: Format) -> Balance:
     reach = float(torch.maximum(seen.highest[:, 0] - centre, centre - seen.lowest[:, 0]).max())
     return Balance(
-        centre, torch.ones_like(centre), InputGrid(_scale(_FP8_HEADROOM * reach / format.weight_limit, format))
+        centre, torch.ones_like(centre), InputGrid(input_scale(FP8_HEADROOM * reach / format.weight_limit, format))
     )
 
 
@@ -129,5 +129,5 @@ def _floored(values: Tensor) -> Tensor:
     return values.clamp(min=max(float(values.max()) * 1e-4, 1e-20))
 
 
-def _scale(step: float, format: Format, *, short: bool = False) -> float:
+def input_scale(step: float, format: Format, *, short: bool = False) -> float:
     return float(format.valid_scale(torch.tensor(step if format.for_cpu else max(step, _FINEST_STEP)), short=short))

@@ -10,28 +10,41 @@ from torch import Tensor, nn
 
 from vit_deploy import progress
 from vit_deploy.accuracy.check import full_fp32
-from vit_deploy.layer_names import in_block
-from vit_deploy.network.block import Block, Feed
+from vit_deploy.layer_names import ATTENTION, block_and_part, in_block
+from vit_deploy.network.block import PROJ, Block, Feed
 from vit_deploy.network.layers import Linear, Norm
 from vit_deploy.network.vit import Network
+from vit_deploy.quantize.attention import AttentionScales, QuantizedScores, calibrate_attention
 from vit_deploy.quantize.balance import Balance, balance_gelu_output, balance_linear_input
 from vit_deploy.quantize.formats import Format
 from vit_deploy.quantize.linear import QuantizedLinear, Rounded, repeat_columns
 from vit_deploy.quantize.rounding import round_weights
-from vit_deploy.quantize.statistics import Statistics, gather, observe
+from vit_deploy.quantize.statistics import Statistics, first_order_harm, gather, observe
 
 
 @dataclass(frozen=True)
 class Calibration:
     network: Network  # in float, with the smoothing folded in, which changes none of its answers
     rounded: Mapping[str, Rounded]  # by layer
+    attention: Mapping[str, AttentionScales]  # of the blocks in which it may be quantized
+    format: Format
+
+    def attention_in_8_bits(self, kept_float: Collection[str]) -> list[str]:
+        """It fuses only with a quantized projection after it."""
+        return [name for name in self.attention if not {name, projection_after(name)} & set(kept_float)]
 
     def neuron_copies(self, kept_float: Collection[str]) -> dict[str, tuple[int, ...]]:
         """By the layer that reads them."""
         return {name: r.grid.copies for name, r in self.rounded.items() if r.grid.copies and name not in kept_float}
 
 
-def calibrate(network: Network, paths: Sequence[Path], format: Format) -> Calibration:
+def projection_after(attention: str) -> str:
+    return in_block(block_and_part(attention)[0], PROJ)
+
+
+def calibrate(
+    network: Network, paths: Sequence[Path], format: Format, attention_blocks: Sequence[int] = ()
+) -> Calibration:
     """The result takes `network` over: a copy would double the memory."""
     feeds = _feeds(network)
     statistics = gather(network, {name: _linear(network, name) for name in feeds}, paths)
@@ -48,11 +61,12 @@ def calibrate(network: Network, paths: Sequence[Path], format: Format) -> Calibr
             for reader in (name, *feed.other_readers):
                 _read_balanced(_linear(network, reader), balance)
             rounded[name] = _rounded(linear, seen, balance, format)
-    return Calibration(network, {name: rounded[name] for name in feeds})
+    attention = calibrate_attention(network, [in_block(index, ATTENTION) for index in attention_blocks], paths, format)
+    return Calibration(network, {name: rounded[name] for name in feeds}, attention, format)
 
 
 def quantized(calibration: Calibration, kept_float: Collection[str]) -> Network:
-    """A network with every linear layer but these in 8 bits."""
+    """A network with every layer but these in 8 bits."""
     network, feeds = calibration.network, _feeds(calibration.network)
     repeated = {feeds[reader].source: copies for reader, copies in calibration.neuron_copies(kept_float).items()}
     layers: dict[str, nn.Module] = {}
@@ -63,6 +77,9 @@ def quantized(calibration: Calibration, kept_float: Collection[str]) -> Network:
             layers[name] = Linear(repeat_columns(linear.weight, copies), repeat_columns(linear.bias, copies))
         else:
             layers[name] = QuantizedLinear(rounded.with_output_copies(copies))
+    for name in calibration.attention_in_8_bits(kept_float):
+        scores = QuantizedScores(network.arch.heads, calibration.attention[name], calibration.format)
+        layers[name] = scores.to(network.patch_embed.weight.device)
     return network.with_layers(layers)
 
 
@@ -72,16 +89,14 @@ def measure_harm(calibration: Calibration, paths: Sequence[Path]) -> dict[str, f
 
     def add(name: str, layer: QuantizedLinear, x: Tensor, y: Tensor, gradient: Tensor) -> None:
         error = layer(repeat_columns(x, calibration.rounded[name].grid.copies)) - y
-        by_token = (error * gradient).sum(2)
-        # Summing an image's tokens first sees errors that push them all one way; the other estimate is steadier.
-        harm[name] += float(by_token.sum(1).square().sum() + by_token.square().sum()) / (2 * len(paths))
+        harm[name] += first_order_harm(error, gradient) / len(paths)
 
     observers = {
         calibration.network.get_submodule(name): partial(add, name, QuantizedLinear(rounded))
         for name, rounded in calibration.rounded.items()
     }
     observe(calibration.network, observers, paths, "Ranking the layers")
-    return harm
+    return harm | {name: scales.harm for name, scales in calibration.attention.items()}
 
 
 def _feeds(network: Network) -> dict[str, Feed]:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from vit_deploy.accuracy.check import AccuracyCheck, in_torch
 from vit_deploy.errors import CheckFailed
-from vit_deploy.network.work import linear_work
-from vit_deploy.quantize.calibration import Calibration, measure_harm, quantized
+from vit_deploy.network.work import layer_work
+from vit_deploy.quantize.calibration import Calibration, measure_harm, projection_after, quantized
 
 MAX_FLOAT_SHARE = 0.5
 _RANKING_IMAGES = 24
@@ -22,10 +22,14 @@ def least_to_keep_float(
     keep_float: Collection[str] = (),
     *,
     search: bool = True,
+    attention_stays: bool = False,
 ) -> frozenset[str]:
     """`keep_float`, and with `search` as few more layers as hold the budget on the check's images."""
     network = calibration.network
-    work = linear_work(network.arch, network.outputs, network.schedule)
+    every = layer_work(network.arch, network.outputs, network.schedule)
+    work = {name: every[name] for name in (*calibration.rounded, *calibration.attention)}
+    linears = {name: every[name] for name in calibration.rounded}
+    fixed = {*calibration.attention, *map(projection_after, calibration.attention)} if attention_stays else set()
 
     @cache
     def misses(kept: frozenset[str]) -> list[str]:
@@ -37,17 +41,19 @@ def least_to_keep_float(
         raise CheckFailed(f"At 95% confidence on {len(check)} held-out images, {misses(kept)[0]}.")
     if misses(kept):
         harm = measure_harm(calibration, fitting[:_RANKING_IMAGES])
-        ranked = sorted(work.keys() - kept, key=lambda name: (-harm[name] / work[name], name))
-        room = MAX_FLOAT_SHARE * sum(work.values()) - sum(work[name] for name in kept)
-        most = sum(total <= room for total in accumulate(work[name] for name in ranked))
-        if remaining := misses(kept.union(ranked[:most])):
+        ranked = sorted(work.keys() - kept - fixed, key=lambda name: (-harm[name] / work[name], name))
+        room = MAX_FLOAT_SHARE * sum(linears.values()) - sum(linears.get(name, 0) for name in kept)
+        totals = accumulate(linears.get(name, 0) for name in ranked)
+        ranked = [name for name, total in zip(ranked, totals, strict=True) if total <= room or name not in linears]
+        if remaining := misses(kept.union(ranked)):
             raise CheckFailed(
                 f"No mostly quantized graph meets the budget: with up to half of the work in float, {remaining[0]} "
                 f"(at 95% confidence, on {len(check)} held-out images).\n"
                 "Use a `precision` that is not quantized, a lower `min_cosine`, "
-                f"{'less `merge_tokens`, ' if network.schedule else ''}or more calibration images."
+                + "`attention='auto'`, " * attention_stays
+                + f"{'less `merge_tokens`, ' if network.schedule else ''}or more calibration images."
             )
-        too_few, enough = 0, most
+        too_few, enough = 0, len(ranked)
         while enough - too_few > 1:
             middle = (too_few + enough) // 2
             too_few, enough = (middle, enough) if misses(kept.union(ranked[:middle])) else (too_few, middle)

@@ -17,9 +17,8 @@ from vit_deploy.accuracy.check import full_fp32
 from vit_deploy.images import stream_batches, to_model_input
 from vit_deploy.network.vit import Network
 
-Observer = Callable[
-    [Tensor, Tensor, Tensor], None
-]  # a layer's input, output and output gradient: [image, token, channel]
+# Gets a layer's input, output and output gradient, each [image, token, channel], and then its other inputs.
+Observer = Callable[..., None]
 
 _GRADIENT_IMAGES = 48  # moments settle soon and cost four times as much as extremes, which keep growing
 _TAIL = 16  # images whose extremes are kept, for each channel
@@ -97,8 +96,10 @@ def gather(network: Network, layers: Mapping[str, nn.Module], paths: Sequence[Pa
 
 
 def observe(network: Network, observers: Mapping[nn.Module, Observer], paths: Sequence[Path], description: str) -> None:
-    def on_forward(observer: Observer, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-        output.register_hook(partial(observer, inputs[0].detach(), output.detach()))
+    def on_forward(observer: Observer, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        x, y = inputs[0].detach(), output.detach()
+        others = inputs[1:]
+        output.register_hook(lambda gradient: observer(x, y, gradient, *others))
 
     generator = torch.Generator().manual_seed(0)
     with ExitStack() as hooks, torch.enable_grad(), full_fp32():
@@ -110,6 +111,13 @@ def observe(network: Network, observers: Mapping[nn.Module, Observer], paths: Se
             probes = [_probe(outputs[name].flatten(1), generator) for name in network.outputs.judged]
             torch.stack(probes).sum().backward()
             del outputs, probes  # or their hooks would hold this batch's activations through the next one
+
+
+def first_order_harm(error: Tensor, gradient: Tensor) -> float:
+    """Summed over the images."""
+    by_token = (error * gradient).sum(2)
+    # Summing an image's tokens first sees errors that push them all one way; the other estimate is steadier.
+    return float(by_token.sum(1).square().sum() + by_token.square().sum()) / 2
 
 
 def _see_extremes(found: Statistics, _: nn.Module, inputs: tuple[Tensor]) -> None:

@@ -114,7 +114,8 @@ def _open_plan(path: Path, manifest: Manifest | None, backend: Target | None, de
         gpu = require_gpu(device)
     except MachineLacks as error:
         raise MachineLacks(
-            f"{path} needs an NVIDIA GPU. {error}\n{graph} is the same model, and runs on a CPU."
+            f"{path} needs an NVIDIA GPU. {error}"
+            + f"\n{graph} is the same model, and runs on a CPU." * (not manifest or manifest.float_type.runs_on_cpu)
         ) from error
     return TensorRtBackend(path, library_for(info, backend), gpu, info)
 

@@ -149,6 +149,11 @@ class CpuBackend(Backend):
         require_onnxruntime()
 
     def __init__(self, path: Path, manifest: Manifest | None, device: int, threads: int | None) -> None:
+        if manifest and not manifest.float_type.runs_on_cpu:
+            raise MachineLacks(
+                f"{path} is in {manifest.precision.upper()}, which ONNX Runtime cannot run on a CPU.\n"
+                "Use a TensorRT backend, or export in another `precision`. verify simulates it."
+            )
         self._session = session(path, threads=threads, fuse_qdq=fuses_qdq(manifest))
         signature = Signature(path, self._session, manifest)
         self.device_name = cpu_name()

@@ -1,0 +1,42 @@
+"""In which blocks TensorRT can fuse 8-bit attention."""
+
+from collections.abc import Sequence
+
+from vit_deploy.engine.gpus import gpu_for
+from vit_deploy.engine.library import version_numbers
+from vit_deploy.network.work import blocks_needed, rows_needed
+from vit_deploy.precisions import Precision
+from vit_deploy.spec import Architecture, Outputs
+from vit_deploy.targets import Target
+
+
+def target_obstacle(target: Target, precision: Precision) -> str | None:
+    limits = precision.attention
+    if limits is None:
+        return f"{precision} has no 8-bit attention"
+    if not target.builder:
+        return f"only TensorRT fuses 8-bit attention, and the target is {target.name}"
+    newest = None if target.builds_anywhere else limits.newest_gpu
+    if newest and (gpu := gpu_for(target)) and version_numbers(gpu.compute_capability) > version_numbers(newest):
+        return f"{precision} attention is known to fuse up to compute capability {newest}, not on {gpu}"
+    return None
+
+
+def block_obstacles(
+    arch: Architecture, outputs: Outputs, schedule: Sequence[int], precision: Precision
+) -> dict[int, str | None]:
+    """For each block in which every token asks, the limit that it breaks."""
+    limits, head = precision.attention, arch.width // arch.heads
+    assert limits is not None
+
+    def obstacle(tokens: int) -> str | None:
+        if head not in limits.head_sizes:
+            return f"{precision} attention fuses at head sizes {', '.join(map(str, limits.head_sizes))}, not {head}"
+        if limits.most_tokens and tokens > limits.most_tokens:
+            return f"{precision} attention fuses up to {limits.most_tokens} tokens, not {tokens}"
+        if tokens < limits.fewest_tokens:
+            return f"{precision} attention fuses from {limits.fewest_tokens} tokens up, not {tokens}"
+        return None
+
+    full_blocks = blocks_needed(arch, outputs) - (rows_needed(arch, outputs) is not None)
+    return {block: obstacle(arch.tokens - sum(schedule[:block])) for block in range(full_blocks)}
