@@ -14,9 +14,9 @@ from vit_deploy.spec import Architecture
 
 @dataclass(frozen=True)
 class Constants:
-    kernel_us: float = 5.0
-    arithmetic: float = 0.45  # the share of the published rate that kernels reach
-    memory: float = 0.8
+    kernel_us: float = 7.0
+    arithmetic: float = 0.3  # the share of the published rate that kernels reach
+    memory: float = 1.0
 
 
 FITTED = Constants()
