@@ -33,7 +33,8 @@ from vit_deploy.network.work import layer_work, stock_work
 from vit_deploy.photos import PHOTOS
 from vit_deploy.pipeline.export import run_steps
 from vit_deploy.pipeline.job import ExportJob
-from vit_deploy.pipeline.options import choose_outputs, input_spec
+from vit_deploy.pipeline.options import input_spec
+from vit_deploy.pipeline.outputs import choose_outputs
 from vit_deploy.precisions import PRECISIONS
 from vit_deploy.reference.checkpoint import Checkpoint, normalise, torch_device
 from vit_deploy.reference.loading import load_checkpoint

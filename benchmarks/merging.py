@@ -14,21 +14,22 @@ from torch.nn import functional as F
 from benchmarks.study import table
 from vit_deploy.accuracy.check import AccuracyCheck, in_torch
 from vit_deploy.accuracy.images import ImageSet
-from vit_deploy.network.layers import Scores
+from vit_deploy.network.layers import Scores, Trail
 from vit_deploy.network.merging import Merge, rows
 from vit_deploy.network.schedule import resolve_schedule
 from vit_deploy.network.vit import Network
 from vit_deploy.network.work import layer_work, stock_work
-from vit_deploy.pipeline.options import choose_outputs, input_spec, whole_numbers
+from vit_deploy.pipeline.options import input_spec, whole_numbers
+from vit_deploy.pipeline.outputs import choose_outputs
 from vit_deploy.reference.loading import load_checkpoint
 
 ATTEND = Scores.forward
 
 
-def drop_least_attended(merge, x, sizes):
+def drop_least_attended(merge, x, trail):
     attention = merge.weigh(x, None)[..., 0]
     attention[:, : merge.choose.first] = torch.inf
-    return rows(x, attention.topk(x.shape[1] - merge.choose.count).indices), None
+    return rows(x, attention.topk(x.shape[1] - merge.choose.count).indices), Trail()
 
 
 def remember_keys(scores, packed, query, sizes):
@@ -36,10 +37,10 @@ def remember_keys(scores, packed, query, sizes):
     return ATTEND(scores, packed, query, sizes)
 
 
-def merge_as_the_paper(merge, x, sizes):
+def merge_as_the_paper(merge, x, trail):
     """Every second patch is matched to the other patch with the most similar key, and the best matches merge."""
     first, count = merge.choose.first, merge.choose.count
-    sizes = torch.ones_like(x[..., :1]) if sizes is None else sizes
+    sizes = torch.ones_like(x[..., :1]) if trail.sizes is None else trail.sizes
     sums = torch.cat([x * sizes, sizes], dim=2)
     keys = F.normalize(remember_keys.latest, dim=-1)
     likeness, partners = (keys[:, first + 1 :: 2] @ keys[:, first::2].transpose(1, 2)).max(-1)
@@ -48,7 +49,7 @@ def merge_as_the_paper(merge, x, sizes):
     joins = F.one_hot(partners.gather(1, leaving), keys[:, first::2].shape[1]).transpose(1, 2).float()
     movable, fixed = sums[:, first + 1 :: 2], sums[:, first::2]
     sums = torch.cat([sums[:, :first], rows(movable, staying), fixed + joins @ rows(movable, leaving)], dim=1)
-    return sums[..., :-1] / sums[..., -1:], sums[..., -1:]
+    return sums[..., :-1] / sums[..., -1:], Trail(sums[..., -1:])
 
 
 def main():

@@ -101,6 +101,7 @@ class Manifest:
     layer_precisions: dict[str, PrecisionName] = field(default_factory=dict)
     quantization: Quantization | None = None
     merge_schedule: tuple[int, ...] = ()  # tokens removed in each block
+    stream_scale: int = 1  # what the residual stream is divided by
     multiply_adds: int  # per image
     stock_multiply_adds: int  # of the unmodified model
     simplified: bool
@@ -131,9 +132,10 @@ class Manifest:
         return TARGETS[self.target].float_type(PRECISIONS[self.precision])
 
 
-def oldest_format(arch: Architecture) -> int:
+def oldest_format(arch: Architecture, outputs: Outputs) -> int:
     """The oldest format that holds it: an older runtime then opens what it can, and asks for an upgrade if not."""
-    return 2 if {"raw_cls", "pooler"} & set(arch.head_pools) else 1
+    newer = {"raw_cls", "pooler"} & set(arch.head_pools) or arch.zero_shot or outputs.token_blocks or outputs.module
+    return 2 if newer else 1
 
 
 def manifest_path(artefact: Path) -> Path:

@@ -125,8 +125,8 @@ class Comparison:
         self._squared_error += float(np.square(a - b).sum())
         self._actual_spread.add(a)
         self._expected_spread.add(b)
+        self.few_classes = a.shape[1] < FEW_CLASSES and self.name != "embedding"
         if self.name == "logits":
-            self.few_classes = a.shape[1] < FEW_CLASSES
             self.top1 += a.argmax(1).tolist()
             self.expected_top1 += b.argmax(1).tolist()
 
@@ -180,7 +180,7 @@ class Comparison:
         scale = spread.total if spread.total > 1e-9 * spread.size else spread.size
         error = math.sqrt(self._squared_error / max(scale, 1e-30))
         if error > allowed:
-            return [f"logits have an error of {error:.4f} of their spread over the images, over {allowed:.4f}"]
+            return [f"{self.name} has an error of {error:.4f} of its spread over the images, over {allowed:.4f}"]
         return []
 
 

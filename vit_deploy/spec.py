@@ -1,5 +1,6 @@
 """What a model is, without its weights: architecture, preprocessing and origin. Stored in every manifest."""
 
+import re
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal, TypeGuard
@@ -27,6 +28,18 @@ OUTPUT_NAMES = ("logits", "embedding", "tokens")
 
 
 @dataclass(frozen=True, kw_only=True)
+class Rotary:
+    """Q and K of each patch turn by its row in half of their channel pairs, and by its column in the rest."""
+
+    base: float  # the frequencies run from 1 down towards 1 / base
+    centred: bool = False  # a coordinate runs from -2 pi to 2 pi over the image; otherwise it counts patches
+    offset: float = 0  # the first patch's count
+    grid: tuple[int, int] | None = None  # counts are stretched to span this grid
+    columns_first: bool = False
+    interleaved: bool = False  # neighbouring channels are paired; otherwise the halves of a head
+
+
+@dataclass(frozen=True, kw_only=True)
 class Architecture:
     image_size: tuple[int, int]  # height, width
     patch_size: int
@@ -46,6 +59,17 @@ class Architecture:
     classes: int | None = None
     head_pools: tuple[Pool, ...] = ("cls",)  # concatenated, they feed the head
     scoring: Scoring = "softmax"
+    rms_norm: bool = False  # in place of every layer norm
+    rotary: Rotary | None = None
+    qk_norm: bool = False  # on each head's Q and K
+    patch_norm: bool = False  # ahead of the positions, as in AIMv2
+    attention_norm: bool = False  # ahead of proj, as in EVA-02
+    mlp_norm: bool = False  # ahead of fc2, likewise
+    final_norm: bool = True
+    pool_heads: int | None = None  # of attention pooling, if not the blocks'
+    pool_mlp_width: int | None = None  # likewise; 0 for no MLP
+    projection_bias: bool = False
+    zero_shot: bool = False  # what the head reads is first projected, and brought to unit length
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -88,6 +112,8 @@ class Source:
     weights_in_memory: bool = False  # a state dict was passed in as a Python object
     head_input: str | None = None  # as the user gave it
     preprocessor_changes: dict[str, Any] | None = None  # a preset file's; None where a release did not record them
+    templates: tuple[str, ...] = ()  # that made a zero-shot head of the labels
+    own_preprocessing: bool = False  # the user gave it, so no library has it
     weight_hash: str  # SHA-256 of the FP32 parameters as loaded, before positions are resized
 
 
@@ -99,6 +125,24 @@ class Outputs:
     judged: tuple[str, ...]
     pool: Pool  # of the embedding
     token_block: int | None = None  # `tokens` is this block's raw output; None for the source's own last tokens
+    token_blocks: tuple[int, ...] = ()  # the same for several, whose outputs are `tokens_2` and so on
+    module: "ModuleReads | None" = None  # set where the user's own module makes the outputs
+
+    @property
+    def tapped(self) -> dict[int, str]:
+        """The outputs that are blocks' raw patch tokens."""
+        single = {} if self.token_block is None else {self.token_block: "tokens"}
+        return single | {block: f"tokens_{block}" for block in self.token_blocks}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModuleReads:
+    """What a user's module takes from its backbone."""
+
+    blocks: tuple[int, ...]
+    prefix: bool  # of the last of those
+    patches: bool  # likewise
+    names: tuple[str, ...]  # of the tensors that it returns, in order
 
 
 @dataclass(frozen=True)
@@ -117,3 +161,8 @@ class BatchProfile:
 def is_whole_number(value: object) -> TypeGuard[int]:
     """NumPy's too, and not True."""
     return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def names_code(model: object) -> bool:
+    """Whether it is `module:name`. A Windows drive has one letter."""
+    return isinstance(model, str) and bool(re.fullmatch(r"[^\W\d][\w.]+:[^\W\d][\w.]*", model))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,16 @@ class AccuracyCheck:
             if not np.isfinite(values).all():
                 raise BadInput(f"The original model's {name} holds NaN or infinity even in FP32. Check its weights.")
         return answers
+
+    @cached_property
+    def stream_peak(self) -> float:
+        """The largest value that leaves any block."""
+        peak = 0.0
+        for row in range(len(self)):
+            taps: list[torch.Tensor] = []
+            self._remembered[row] = {name: rows[0] for name, rows in self.reference(self.pixels([row]), taps).items()}
+            peak = max(peak, *(float(tokens.abs().max()) for tokens in taps))
+        return peak
 
     def expected(self, rows: Sequence[int], pixels: Pixels) -> Arrays:
         answers = {row: self._remembered[row] for row in rows if row in self._remembered}

@@ -43,7 +43,7 @@ def measure_drift(
         check.reference(pixels, taps)
         tapped = run(check.model_input(pixels))
         for index in ends:
-            actual, expected = tapped[f"blocks.{index}"], taps[index].cpu().numpy()
+            actual, expected = tapped[f"blocks.{index}"] * manifest.stream_scale, taps[index].cpu().numpy()
             if actual.shape == expected.shape:
                 compared[index] = "all tokens"
             elif manifest.architecture.class_token:  # the others were merged, or not computed

@@ -108,6 +108,12 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     Console(width=None if on_a_terminal else 400).print(table)
 
 
+def _json(text: str) -> object:
+    import json
+
+    return json.loads(text)
+
+
 def _options(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     return lambda function: functools.reduce(lambda wrapped, option: option(wrapped), reversed(options), function)
 
@@ -124,7 +130,7 @@ run_options = _options(
 )
 
 reference_options = _options(
-    click.option("--model", help="The original model, if it is no longer where the manifest says."),
+    click.option("--model", help="The original model, if it has moved or is module:name."),
     click.option("--weights", type=PATH, help="The original weights file, likewise."),
 )
 
@@ -135,7 +141,7 @@ build_options = _options(
 )
 
 model_options = _options(
-    click.option("--model", required=True, help="A preset, a preset file, a folder or a Hugging Face id."),
+    click.option("--model", required=True, help="A preset, a preset file, a folder, a Hugging Face id or module:name."),
     click.option("--weights", type=PATH, help="Your own weights for that model."),
     click.option(
         "--head-input",
@@ -144,4 +150,7 @@ model_options = _options(
     ),
     click.option("--class-names", type=PATH, help="A file that names the classes."),
     click.option("--size", metavar="H[xW]", help="Input size, such as 224 or 224x336.  [default: as the source]"),
+    click.option("--preprocessing", metavar="JSON", type=_json, help='Your own, such as {"mean": 0.5, "std": 0.5}.'),
+    click.option("--zero-shot", type=PATH, help="A file of labels, of which the text tower makes the head."),
+    click.option("--template", multiple=True, help="Words a label; may be repeated.  [default: a photo of a {}.]"),
 )

@@ -25,7 +25,7 @@ from vit_deploy.spec import ATTENTION_CHOICES
 @click.option("--input", type=click.Choice(["uint8", "float"]), default="uint8", help="float: normalised NCHW.")
 @click.option("--outputs", metavar="NAMES", help="Any of logits, embedding, tokens.  [default: logits,embedding]")
 @click.option("--pool", type=click.Choice(["cls", "mean"]), help="How to make the embedding.  [default: as the source]")
-@click.option("--token-block", type=int, help="Take tokens from this block: 0 is the first, -2 the last but one.")
+@click.option("--token-block", metavar="N[,N]", help="Blocks to take tokens from: 0 is the first, -1 the last.")
 @click.option("--merge-tokens", metavar="R", help="Tokens to merge away in each block: one number, or one per block.")
 @build_options
 def export(**options: Any) -> Reply:

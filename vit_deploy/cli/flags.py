@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-_OPTION = re.compile(r"""`([a-z0-9_]+)(?:=True|=['"]([^`]*)['"]|=([0-9]+))?`""")
+_OPTION = re.compile(r"""`([a-z0-9_]+)(?:=True|=['"]([^`]*)['"]|=(-?[0-9]+))?`""")
 _PROSE = ("notes", "failures", "detail", "not_opened", "not_checked", "parity_not_measured", "speedup_not_measured")
 
 

@@ -12,9 +12,12 @@ from vit_deploy.network.layers import (
     Norm,
     Residual,
     Scores,
+    Trail,
     leading_tokens,
+    norm_like,
 )
 from vit_deploy.network.merging import Merge
+from vit_deploy.network.rotary import Aim, channel_order
 from vit_deploy.reference import vit
 from vit_deploy.spec import Architecture
 
@@ -48,20 +51,24 @@ class Block(nn.Module):
 
     def linears(self) -> dict[str, Feed]:
         """The layers that can be quantized, in order."""
-        return {
-            QKV: Feed("norm1", other_readers=(QUERY,) if self.attn.query else ()),
+        centred = self.norm1.bias is not None
+        feeds = {
+            QKV: Feed("norm1", takes_offset=centred, other_readers=(QUERY,) if self.attn.query else ()),
             PROJ: Feed(QKV),  # attention's weights sum to one, so an offset passes through it
-            FC1: Feed("norm2"),
+            FC1: Feed("norm2", takes_offset=centred),
             FC2: Feed(FC1, takes_factor=self.mlp.act.activation == "swiglu", takes_offset=False),
         }
+        inner = {PROJ: "attn.norm", FC2: "mlp.norm"}
+        normed = {name: norm for name, norm in inner.items() if isinstance(self.get_submodule(norm), Norm)}
+        return feeds | {name: Feed(norm, takes_offset=centred) for name, norm in normed.items()}
 
-    def forward(self, x: Tensor, sizes: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def forward(self, x: Tensor, trail: Trail) -> tuple[Tensor, Trail]:
         # Normalised again, because a slice of the norm's result would split TensorRT's kernel in two.
         asking = self.norm1(leading_tokens(x, self.rows, self.token_axis)) if self.rows else None
-        x = self.residual(x, self.attn(self.norm1(x), asking, sizes))
+        x = self.residual(x, self.attn(self.norm1(x), asking, trail))
         if self.merge is not None:
-            x, sizes = self.merge(x, sizes)
-        return self.residual(x, self.mlp(self.norm2(x))), sizes
+            x, trail = self.merge(x, trail)
+        return self.residual(x, self.mlp(self.norm2(x))), trail
 
 
 class Attention(nn.Module):
@@ -69,17 +76,23 @@ class Attention(nn.Module):
 
     def __init__(self, attn: vit.Attention, arch: Architecture, layer_scale: Tensor | None, rows: int | None) -> None:
         super().__init__()
-        scale = torch.ones(3 * arch.width)
-        scale[: arch.width] = (arch.width // arch.heads) ** -0.5
-        weight, bias = attn.qkv.weight.T * scale, attn.qkv.bias * scale
+        scale, columns = torch.ones(3 * arch.width), torch.arange(3 * arch.width).reshape(3, arch.heads, -1)
+        scale[: arch.width] = 1 if arch.qk_norm else (arch.width // arch.heads) ** -0.5
+        columns[:2] = columns[:2, :, channel_order(arch)]
+        weight, bias = attn.qkv.weight[columns.flatten()].T * scale, attn.qkv.bias[columns.flatten()] * scale
         first = arch.width if rows else 0
         self.query = Linear(weight[:, :first], bias[:first]) if rows else None
         self.qkv: nn.Module = Linear(weight[:, first:], bias[first:])
+        self.aim = Aim(attn, arch) if arch.rotary or arch.qk_norm else None
         self.scores: nn.Module = Scores(arch.heads)
+        self.norm = norm_like(attn.norm)
         self.proj: nn.Module = Linear.of(attn.proj, layer_scale)
 
-    def forward(self, x: Tensor, asking: Tensor | None, sizes: Tensor | None) -> Tensor:
-        return self.proj(self.scores(self.qkv(x), self.query(asking) if self.query else None, sizes))
+    def forward(self, x: Tensor, asking: Tensor | None, trail: Trail) -> Tensor:
+        packed, query = self.qkv(x), self.query(asking) if self.query else None
+        if self.aim:
+            packed, query = self.aim(packed, query, trail.turns)
+        return self.proj(self.norm(self.scores(packed, query, trail.sizes)))
 
 
 class Mlp(nn.Module):
@@ -87,7 +100,8 @@ class Mlp(nn.Module):
         super().__init__()
         self.fc1: nn.Module = Linear.of(mlp.fc1)
         self.act = Activate(mlp.activation)
+        self.norm = norm_like(mlp.norm)
         self.fc2: nn.Module = Linear.of(mlp.fc2, layer_scale)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.fc2(self.act(self.fc1(x)))
+        return self.fc2(self.norm(self.act(self.fc1(x))))

@@ -14,8 +14,8 @@ class FusedScores(Scores):
     def forward(self, packed: Packed, query: Tensor | None, sizes: Tensor | None) -> Tensor:
         if not torch.onnx.is_in_onnx_export():
             return super().forward(packed, query, sizes)
-        assert isinstance(packed, Tensor)
-        *rest, k, v = packed.split(packed.shape[2] // (3 if query is None else 2), dim=-1)
+        parts = 3 if query is None else 2
+        *rest, k, v = packed.split(packed.shape[2] // parts, dim=-1) if isinstance(packed, Tensor) else packed
         q = rest[0] if query is None else query
         inputs: list[Tensor | None] = [q, k, v]
         if sizes is not None:  # the kernel wants the bias once for each query

@@ -30,6 +30,8 @@ def block_obstacles(
     assert limits is not None
 
     def obstacle(tokens: int) -> str | None:
+        if arch.attention_norm:
+            return f"{precision} attention fuses only straight into a projection, and this model has a norm between"
         if head not in limits.head_sizes:
             return f"{precision} attention fuses at head sizes {', '.join(map(str, limits.head_sizes))}, not {head}"
         if limits.most_tokens and tokens > limits.most_tokens:

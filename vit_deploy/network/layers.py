@@ -1,5 +1,7 @@
 """The layers of the network that is traced. Their module names become the graph's layer names."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -8,6 +10,14 @@ from vit_deploy.reference.vit import activate
 from vit_deploy.spec import Activation
 
 Packed = Tensor | tuple[Tensor, ...]  # side by side in one tensor, or apart
+
+
+class Trail(NamedTuple):
+    """What travels beside the tokens, so that merging loses track of nothing."""
+
+    sizes: Tensor | None = None  # [batch, tokens, 1], the patches in each; None until the first merge
+    turns: tuple[Tensor, ...] = ()  # rotary cosines and sines, [batch or 1, tokens, head]
+    homes: Tensor | None = None  # [batch, tokens, original tokens], where an output needs the originals back
 
 
 class Linear(nn.Module):
@@ -35,17 +45,29 @@ class Linear(nn.Module):
 class Norm(nn.Module):
     needs_fp32 = True  # sums of squares overflow at ordinary values
     weight: Tensor
-    bias: Tensor
+    bias: Tensor | None  # an RMS norm has none
 
     def __init__(self, norm: nn.Module) -> None:
         super().__init__()
-        assert isinstance(norm, nn.LayerNorm)
+        assert isinstance(norm, nn.LayerNorm | nn.RMSNorm) and norm.eps is not None
         self.eps = norm.eps
         self.register_buffer("weight", norm.weight.detach().clone())
-        self.register_buffer("bias", norm.bias.detach().clone())
+        self.register_buffer("bias", norm.bias.detach().clone() if isinstance(norm, nn.LayerNorm) else None)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.bias is None:
+            return x / ((x * x).mean(-1, keepdim=True) + self.eps).sqrt() * self.weight
         return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
+
+
+def norm_like(layer: nn.Module) -> nn.Module:
+    return nn.Identity() if isinstance(layer, nn.Identity) else Norm(layer)
+
+
+def scale_output(layer: nn.Module, factor: float) -> None:
+    """With new tensors, as the old may be shared."""
+    assert isinstance(layer, Linear | Norm)
+    layer.weight, layer.bias = layer.weight * factor, None if layer.bias is None else layer.bias * factor
 
 
 class Activate(nn.Module):

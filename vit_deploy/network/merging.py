@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from vit_deploy.network.layers import Linear, image_first, leading_tokens, onnx_op
+from vit_deploy.network.layers import Linear, Trail, image_first, leading_tokens, onnx_op
 from vit_deploy.network.work import compared_channels
 from vit_deploy.reference import vit
 from vit_deploy.spec import Architecture
@@ -24,22 +24,25 @@ _LENGTHENING = 0.7
 
 
 class Merge(nn.Module):
-    """`sizes`, [batch, tokens, 1], counts the patches in each; None is all ones."""
-
-    def __init__(self, block: vit.Block, arch: Architecture, count: int, *, by_class_token: bool) -> None:
+    def __init__(
+        self, block: vit.Block, arch: Architecture, count: int, *, by_class_token: bool, reversible: bool = False
+    ) -> None:
         super().__init__()
         self.describe = Describe(compared_channels(arch))
         self.weigh = Weigh(block, arch, by_class_token)
         self.match = Product()
         self.choose = Choose(arch.prefix_tokens, count)
         self.blend = Product()
-        self.token_axis = 1
+        self.reversible, self.token_axis = reversible, 1
 
-    def forward(self, x: Tensor, sizes: Tensor | None) -> tuple[Tensor, Tensor]:
-        scores, x = self.weigh(x.detach(), sizes), image_first(x, self.token_axis)
+    def forward(self, x: Tensor, trail: Trail) -> tuple[Tensor, Trail]:
+        scores, x = self.weigh(x.detach(), trail.sizes), image_first(x, self.token_axis)
         features = self.describe(x.detach())
-        shares, sizes = self.choose(self.match(features, features.transpose(1, 2)), scores, sizes)
-        return image_first(self.blend(shares, x), self.token_axis), sizes
+        shares, sizes, kept, belongs = self.choose(self.match(features, features.transpose(1, 2)), scores, trail.sizes)
+        # A merged token is where the token that the others joined was.
+        turns = [F.embedding(kept, table[0]) if trail.sizes is None else rows(table, kept) for table in trail.turns]
+        homes = None if not self.reversible else belongs if trail.homes is None else belongs @ trail.homes
+        return image_first(self.blend(shares, x), self.token_axis), Trail(sizes, tuple(turns), homes)
 
 
 class Product(nn.Module):
@@ -64,6 +67,7 @@ class Weigh(nn.Module):
     """The score that the class token, or the mean token, would now give each token in this block, over all heads.
 
     The norm, Q and K fold into one matrix. Reading the block's own Q and K would cost TensorRT three more kernels.
+    Rotary positions are left out.
     """
 
     needs_fp32 = True
@@ -73,10 +77,18 @@ class Weigh(nn.Module):
         super().__init__()
         self.by_class_token, self.token_axis = by_class_token, 1
         norm, qkv, width = block.norm1, block.attn.qkv, arch.width
-        to_query, to_key = (weight - weight.mean(1, True) for weight in (qkv.weight * norm.weight).split(width)[:2])
+        weights, bias = qkv.weight[: 2 * width] * norm.weight, qkv.bias[: 2 * width]
+        if isinstance(norm, nn.LayerNorm):
+            weights, bias = weights - weights.mean(1, True), bias + qkv.weight[: 2 * width] @ norm.bias
+        if arch.qk_norm:  # as it would act on an average token
+            lengths = (weights.square().sum(1) + bias.square()).reshape(2, arch.heads, -1).mean(2, True).sqrt()
+            gains = torch.stack([part.get_parameter("weight") for part in (block.attn.q_norm, block.attn.k_norm)])
+            factors = (gains[:, None] / (lengths + _TINY)).flatten()
+            weights, bias = weights * factors[:, None], bias * factors
+        to_query, to_key = weights.split(width)
         to_key = to_key / (width * arch.heads) ** 0.5  # the attention's scale, and the mean over the heads
         self.probe = Linear(to_query.T @ to_key, None)
-        self.register_buffer("offset", (qkv.weight[:width] @ norm.bias + qkv.bias[:width]) @ to_key)
+        self.register_buffer("offset", bias[:width] @ to_key)
 
     def forward(self, x: Tensor, sizes: Tensor | None) -> Tensor:
         axis, lengths = self.token_axis, ((x * x).mean(-1, keepdim=True) + _TINY).sqrt()
@@ -103,8 +115,8 @@ class Choose(nn.Module):
         super().__init__()
         self.first, self.count = first, count
 
-    def forward(self, similarity: Tensor, scores: Tensor, sizes: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Each token's share in each one that stays, [batch, tokens - count, tokens], and the new sizes."""
+    def forward(self, similarity: Tensor, scores: Tensor, sizes: Tensor | None) -> tuple[Tensor, ...]:
+        """For the tokens that stay: every token's weight in them, their sizes, their indices, and who joins them."""
         tokens = similarity.shape[1]
         positions = torch.arange(tokens, dtype=torch.float32, device=similarity.device)
         prefix = (self.first - positions).clamp(min=0) * _PREFIX_COST  # it leads the result, in order
@@ -124,7 +136,7 @@ class Choose(nn.Module):
         total = weights.sum(-1, keepdim=True)
         # An average is shorter than its members, by about this much, and a shorter token would be swayed more later.
         likeness = ((weights * nearness).sum(-1, keepdim=True) / total).clamp(min=0.25)
-        return weights / (total * likeness**_LENGTHENING), members.sum(-1, keepdim=True)
+        return weights / (total * likeness**_LENGTHENING), members.sum(-1, keepdim=True), kept, belongs
 
 
 def rows(x: Tensor, indices: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from vit_deploy.network.work import block_work
+from vit_deploy.network.work import block_work, blocks_needed
 from vit_deploy.spec import Architecture, Outputs
 from vit_deploy.targets import MergingCosts
 
@@ -27,7 +27,7 @@ class Planner:
 
     def schedule(self, price: float) -> tuple[int, ...]:
         """The best one if saving all of the network's time were worth an error of `price`."""
-        arch, costs = self.arch, self.costs
+        arch, costs, depth = self.arch, self.costs, blocks_needed(self.arch, self.outputs)
         step = costs.multiple * math.ceil(arch.tokens / costs.multiple / _MOST_LEVELS)
 
         @cache
@@ -35,12 +35,12 @@ class Planner:
             products = sum(block_work(arch, self.outputs, block, tokens, merged).values())
             return products + costs.point * work(0, tokens, 0) if merged else products
 
-        worth = price / sum(work(block, arch.tokens, 0) for block in range(arch.depth))
+        worth = price / sum(work(block, arch.tokens, 0) for block in range(depth))
 
         @cache
         def best(block: int, tokens: int, points: int) -> tuple[float, tuple[int, ...]]:
             if block == len(self.sensitivities):
-                return worth * sum(work(later, tokens, 0) for later in range(block, arch.depth)), ()
+                return worth * sum(work(later, tokens, 0) for later in range(block, depth)), ()
             fewest = tokens - (tokens - arch.prefix_tokens) // 2
             ways = []
             for left in (tokens, *(range(math.ceil(fewest / step) * step, tokens, step) if points else ())):

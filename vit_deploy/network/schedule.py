@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from vit_deploy.errors import BadInput
-from vit_deploy.network.work import rows_needed
+from vit_deploy.network.work import blocks_needed, rows_needed
 from vit_deploy.spec import Architecture, Outputs
 from vit_deploy.targets import Target
 
@@ -15,7 +15,7 @@ def merging_obstacle(arch: Architecture, target: Target) -> str | None:
 
 
 def blocks_that_can_merge(arch: Architecture, outputs: Outputs) -> int:
-    return arch.depth - (rows_needed(arch, outputs) is not None)
+    return blocks_needed(arch, outputs) - (rows_needed(arch, outputs) is not None)
 
 
 def _granted(arch: Architecture, outputs: Outputs, wanted: Callable[[int, int], int]) -> tuple[int, ...]:
@@ -31,7 +31,7 @@ def resolve_schedule(arch: Architecture, outputs: Outputs, counts: Sequence[int]
     """One number holds for every block, as far as the tokens last. A list is taken literally."""
     if not any(counts):
         return ()
-    if "tokens" in outputs.names:
+    if outputs.tapped or ("tokens" in outputs.names and not outputs.module):
         raise BadInput("`merge_tokens` removes patch tokens, so it cannot go with the tokens output. Drop one of them.")
     if len(counts) > arch.depth:
         raise BadInput(f"`merge_tokens` lists {len(counts)} blocks, and this model has {arch.depth}.")

@@ -29,14 +29,20 @@ def arrange_for_tensorrt(network: Network) -> Network:
             layer.token_axis = 0  # type: ignore[assignment]
     for block in network.blocks:
         assert isinstance(block, Block)
-        if isinstance(block.attn.qkv, Linear):  # an 8-bit product needs a kernel after it anyway, for its scales
-            _fold_biases_into_weights(block, block.attn.qkv)
+        qkv = block.attn.qkv
+        if not isinstance(qkv, Linear) or qkv.bias is None:  # an 8-bit product needs a kernel after it anyway
+            continue
+        if not qkv.bias.any():
+            block.attn.qkv = SeparateProducts(qkv.weight, len(qkv.weight))
+        elif block.norm1.bias is not None:
+            _fold_biases_into_weights(block, qkv)
     return network
 
 
 def _fold_biases_into_weights(block: Block, qkv: Linear) -> None:
     """A normalised token sums to zero, so one channel follows from the others. It is freed to hold a constant 1."""
     norm = block.norm1
+    assert norm.bias is not None
     gain, offset = norm.weight.double(), norm.bias.double()
     # With the channel that contributes least, no row of the weights grows to more than twice its length.
     spare = int((gain.abs() * qkv.weight.norm(dim=1)).argmin())

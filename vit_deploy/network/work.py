@@ -10,28 +10,31 @@ _COMPARED_CHANNELS = 256  # more find hardly better matches
 
 
 def _pools(arch: Architecture, outputs: Outputs) -> list[str]:
-    return [
-        *(arch.head_pools if "logits" in outputs.names else ()),
-        *([outputs.pool] if "embedding" in outputs.names else ()),
-    ]
+    names = set(outputs.names) - set(outputs.module.names if outputs.module else ())
+    return [*(arch.head_pools if "logits" in names else ()), *([outputs.pool] if "embedding" in names else ())]
 
 
 def blocks_needed(arch: Architecture, outputs: Outputs) -> int:
-    if outputs.names == ("tokens",) and outputs.token_block is not None:
-        return outputs.token_block + 1
+    made = (*outputs.tapped.values(), *(outputs.module.names if outputs.module else ()))
+    if set(outputs.names) <= set(made):
+        return max([*outputs.tapped, *(outputs.module.blocks if outputs.module else ())]) + 1
     return arch.depth
 
 
 def rows_needed(arch: Architecture, outputs: Outputs) -> int | None:
     """How many leading tokens of the last block are read; None if all are."""
-    pools = _pools(arch, outputs)
-    reads_last_tokens = "tokens" in outputs.names and outputs.token_block in (None, arch.depth - 1)
-    if reads_last_tokens or not pools or any(kind not in _ROWS_READ for kind in pools):
+    rows, last = [_ROWS_READ.get(kind) for kind in _pools(arch, outputs)], blocks_needed(arch, outputs) - 1
+    if outputs.module:
+        if last in outputs.module.blocks:
+            rows.append(None if outputs.module.patches else arch.prefix_tokens)
+    elif last in outputs.tapped or ("tokens" in outputs.names and outputs.token_block is None):
         return None
-    return max(_ROWS_READ[kind] for kind in pools)
+    return None if None in rows else max(filter(None, rows), default=None)
 
 
 def reads_class_token(arch: Architecture, outputs: Outputs) -> bool:
+    if outputs.module:
+        return arch.class_token and outputs.module.prefix
     return any(kind in _ROWS_READ for kind in _pools(arch, outputs))
 
 
@@ -43,7 +46,7 @@ def compared_channels(arch: Architecture) -> int:
 def layer_work(
     arch: Architecture, outputs: Outputs, schedule: Sequence[int] = (), neuron_copies: Mapping[str, int] | None = None
 ) -> dict[str, int]:
-    """Multiply-adds of each matrix product in the rewritten network, merging's own included."""
+    """Multiply-adds of each matrix product in the rewritten network, merging's included and a user's layers not."""
     width, depth = arch.width, blocks_needed(arch, outputs)
     work = {"patch_embed": arch.patches * 3 * arch.patch_size**2 * width}
     tokens = arch.tokens
@@ -54,11 +57,11 @@ def layer_work(
             block["mlp.copies"] = 2 * block[LINEARS[-1]] // arch.mlp_width * copies
         work |= {in_block(index, name): count for name, count in block.items()}
         tokens -= merged
-    if "attention" in _pools(arch, outputs):
-        work["attn_pool"] = 2 * tokens * arch.heads * width + 2 * width * width + 2 * width * arch.mlp_width
-    if "embedding" in outputs.names and arch.projection:
+    if "attention" in (pools := _pools(arch, outputs)):
+        work["attn_pool"] = 2 * tokens * (arch.pool_heads or arch.heads) * width + _pool_work(arch)
+    if pools and arch.projection and ("embedding" in outputs.names or arch.zero_shot):
         work["projection"] = width * arch.projection
-    if "logits" in outputs.names:
+    if "logits" in outputs.names and not outputs.module:
         work["head"] = _head_work(arch)
     return work
 
@@ -79,7 +82,7 @@ def stock_work(arch: Architecture) -> int:
     width = arch.width
     total = arch.patches * 3 * arch.patch_size**2 * width + _head_work(arch) + width * (arch.projection or 0)
     if "attention" in (arch.pool, *arch.head_pools):
-        total += 2 * arch.tokens * width * (width + 1) + 2 * width * (width + arch.mlp_width)
+        total += 2 * arch.tokens * width * (width + 1) + _pool_work(arch)
     return total + arch.depth * sum(_block_work(arch, arch.tokens, arch.tokens, arch.tokens).values())
 
 
@@ -99,5 +102,11 @@ def _merge_work(arch: Architecture, tokens: int, merged: int) -> int:
     return tokens**2 * compared_channels(arch) + ((tokens - merged) * tokens + arch.width) * arch.width
 
 
+def _pool_work(arch: Architecture) -> int:
+    return 2 * arch.width * (arch.width + (arch.mlp_width if arch.pool_mlp_width is None else arch.pool_mlp_width))
+
+
 def _head_work(arch: Architecture) -> int:
+    if arch.zero_shot:
+        return (arch.projection or arch.width) * (arch.classes or 0)
     return arch.width * (len(arch.head_pools) * (arch.classes or 0) + arch.width * ("pooler" in arch.head_pools))

@@ -1,6 +1,6 @@
 """`export`: from a checkpoint to artefacts that have met their accuracy budget."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from vit_deploy import progress
@@ -35,16 +35,19 @@ def export(
     input: str = "uint8",
     outputs: Listed = None,
     pool: str | None = None,
-    token_block: int | None = None,
+    token_block: Listed = None,
     merge_tokens: Listed = None,
     max_batch: int | None = None,
     opt_batch: int | None = None,
     compute_capability: Listed = None,
     attention: str = "auto",
+    preprocessing: Mapping[str, Any] | None = None,
+    zero_shot: StrPath | Sequence[str] | None = None,
+    template: str | Sequence[str] | None = None,
 ) -> Exported:
     """Write `out`.onnx and, for TensorRT, `out`.plan. If they miss the budget, raise and write nothing.
 
-    `model` is a preset, a preset file, a folder, a Hugging Face id, or a loaded transformers or timm model.
+    `model` is a preset, a preset file, a folder, a Hugging Face id, or any module around a supported backbone.
     The other arguments are the options of `vit-deploy export`; a list may be a sequence or comma-separated text.
     """
     with prepare(Options(**locals())) as job:

@@ -1,5 +1,6 @@
 """One export, with every option checked and resolved."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -40,6 +41,14 @@ class ExportJob:
     @property
     def float_type(self) -> FloatType:
         return self.target.float_type(self.precision)
+
+    @property
+    def stream_scale(self) -> int:
+        """The power of two that brings the residual stream inside the float type, with room for other images."""
+        if not self.float_type.limits:
+            return 1
+        excess = 2 * self.check(ImageSet.of(None)).stream_peak / self.float_type.limits[0]
+        return 2 ** math.ceil(math.log2(excess)) if excess > 1 else 1
 
     @property
     def labels(self) -> tuple[str, ...]:

@@ -14,10 +14,10 @@ from vit_deploy import progress
 from vit_deploy.errors import BadInput, require
 from vit_deploy.files import StrPath
 from vit_deploy.manifest import Manifest
-from vit_deploy.metrics import FEW_CLASSES, MERGED_MIN_COSINE, WORST_COSINE
+from vit_deploy.metrics import MERGED_MIN_COSINE, WORST_COSINE
 from vit_deploy.precisions import Precision
 from vit_deploy.runtime.ort import require_onnxruntime
-from vit_deploy.spec import OUTPUT_NAMES, Architecture, Outputs, Pool, TensorSpec, is_whole_number
+from vit_deploy.spec import Architecture, TensorSpec, is_whole_number
 
 if TYPE_CHECKING:
     from vit_deploy.reference.checkpoint import Checkpoint
@@ -47,12 +47,15 @@ class Options:
     input: str = "uint8"
     outputs: Listed = None
     pool: str | None = None
-    token_block: int | None = None
+    token_block: Listed = None
     merge_tokens: Listed = None
     max_batch: int | None = None
     opt_batch: int | None = None
     compute_capability: Listed = None
     attention: str = "auto"
+    preprocessing: Mapping[str, Any] | None = None
+    zero_shot: StrPath | Sequence[str] | None = None
+    template: str | Sequence[str] | None = None
 
 
 def require_export_extra() -> None:
@@ -122,39 +125,6 @@ def input_spec(arch: Architecture, kind: str) -> TensorSpec:
     if kind == "float":
         return TensorSpec("pixel_values", "float32", (3, *arch.image_size))
     return TensorSpec("pixels", "uint8", (*arch.image_size, 3))
-
-
-def choose_outputs(
-    arch: Architecture, asked: Collection[str] = (), pool: str | None = None, token_block: int | None = None
-) -> Outputs:
-    if "logits" in asked and not arch.classes:
-        raise BadInput("This checkpoint has no classifier (one trained linear layer). Use `outputs='embedding'`.")
-    judged = set(asked) or {"logits" if arch.classes else "embedding"}
-    if "logits" in judged and (arch.classes or 0) < FEW_CLASSES:
-        judged.add("embedding")  # cosine says little about a few logits
-    names = judged if asked else judged | {"embedding"}
-    if token_block is not None:
-        if "tokens" not in names:
-            raise BadInput("`token_block` chooses where the tokens output comes from. Add tokens to `outputs`.")
-        if not is_whole_number(token_block) or not -arch.depth <= token_block < arch.depth:
-            raise BadInput(f"`token_block` must be from 0 to {arch.depth - 1}, or negative to count from the end.")
-        token_block = int(token_block) % arch.depth
-    if pool is not None and "embedding" not in names:
-        raise BadInput("`pool` chooses how the embedding is made. Add embedding to `outputs`.")
-    return Outputs(
-        names=tuple(name for name in OUTPUT_NAMES if name in names),
-        judged=tuple(name for name in OUTPUT_NAMES if name in judged),
-        pool=_pool(arch, pool),
-        token_block=token_block,
-    )
-
-
-def _pool(arch: Architecture, pool: str | None) -> Pool:
-    if pool == "cls" and not arch.class_token:
-        raise BadInput("This model has no class token. Leave `pool` out, or use `pool='mean'`.")
-    if pool is None or (pool == "mean" and arch.pool in ("mean_then_norm", "raw_mean")):
-        return arch.pool
-    return "cls" if pool == "cls" else "mean"
 
 
 def select_layers(option: str, patterns: Sequence[str], layers: Sequence[str]) -> frozenset[str]:

@@ -1,6 +1,7 @@
 """The start of `export` and `tune`: checks everything that can be checked before any long step."""
 
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from time import perf_counter
@@ -17,12 +18,14 @@ from vit_deploy.network.fusion import block_obstacles, target_obstacle
 from vit_deploy.network.schedule import merging_obstacle, resolve_schedule
 from vit_deploy.pipeline import options as parse
 from vit_deploy.pipeline.options import Options
+from vit_deploy.pipeline.outputs import choose_outputs, outputs_of_module
 from vit_deploy.precisions import PRECISIONS
 from vit_deploy.runtime.choice import choose_target
-from vit_deploy.spec import ATTENTION_CHOICES, OUTPUT_NAMES, Preprocessing
+from vit_deploy.spec import ATTENTION_CHOICES, OUTPUT_NAMES, Outputs, Preprocessing, names_code
 
 if TYPE_CHECKING:
     from vit_deploy.pipeline.job import ExportJob
+    from vit_deploy.reference.checkpoint import Checkpoint
 
 
 @contextmanager
@@ -59,9 +62,12 @@ def prepare(options: Options, *, search_images: int | None = None) -> Iterator["
                 class_names=options.class_names,
                 size=size,
                 head_input=options.head_input,
+                preprocessing=options.preprocessing,
+                zero_shot=options.zero_shot,
+                templates=options.template,
             )
         arch = checkpoint.model.arch
-        outputs = parse.choose_outputs(arch, parse.listed(options.outputs), options.pool, options.token_block)
+        outputs = _outputs(checkpoint, options)
         if any(counts) and (obstacle := merging_obstacle(arch, target)):
             raise BadInput(f"{obstacle} Use a smaller `size`, or leave out `merge_tokens`.")
         schedule = resolve_schedule(arch, outputs, counts)
@@ -102,8 +108,24 @@ def _check_choices(options: Options) -> None:
         parse.check_choice("pool", options.pool, ("cls", "mean"))
     parse.check_choice("attention", options.attention, ATTENTION_CHOICES)
     parse.check_choice("input", options.input, ("uint8", "float"))
-    for name in parse.listed(options.outputs):
-        parse.check_choice("outputs", name, OUTPUT_NAMES)
+    if isinstance(options.model, str | os.PathLike) and not names_code(options.model):  # a module names its own
+        for name in parse.listed(options.outputs):
+            parse.check_choice("outputs", name, OUTPUT_NAMES)
+    if options.preprocessing is not None and not isinstance(options.preprocessing, Mapping):
+        raise BadInput('`preprocessing` takes keys and values, such as {"size": 224, "mean": 0.5, "std": 0.5}.')
+    if options.template and options.zero_shot is None:
+        raise BadInput("`template` words the labels of `zero_shot`. Add those, or leave it out.")
+    if options.zero_shot is not None and options.class_names is not None:
+        raise BadInput("The labels of `zero_shot` are the class names. Leave `class_names` out.")
+
+
+def _outputs(checkpoint: "Checkpoint", options: Options) -> Outputs:
+    arch, asked = checkpoint.model.arch, parse.listed(options.outputs)
+    if checkpoint.own is None:
+        return choose_outputs(arch, asked, options.pool, options.token_block)
+    if options.pool is not None or options.token_block is not None:
+        raise BadInput("`pool` and `token_block` are not for a module of your own, whose forward makes the outputs.")
+    return outputs_of_module(arch, checkpoint.own, asked)
 
 
 def _check_calibration(options: Options) -> None:

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import platform
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from time import perf_counter
@@ -38,6 +39,7 @@ from vit_deploy.precisions import FLOAT32, PrecisionName
 from vit_deploy.quantize.calibration import calibrate, quantized
 from vit_deploy.quantize.formats import format_for
 from vit_deploy.quantize.search import least_to_keep_float
+from vit_deploy.reference import own_module
 from vit_deploy.reference.checkpoint import torch_device
 from vit_deploy.runtime import selfcheck
 from vit_deploy.runtime.loading import open_model
@@ -75,7 +77,7 @@ class Proof:
 def rewrite(job: ExportJob) -> Network:
     network = Network(job.checkpoint, job.input, job.outputs).merged(job.schedule)
     _kept_in_fp32(network, job)  # a misspelt name fails now, ahead of the slow steps
-    return network
+    return network.with_stream_divided(job.stream_scale)
 
 
 def quantize(network: Network, job: ExportJob) -> tuple[Network, Quantization | None]:
@@ -114,7 +116,7 @@ def trace(network: Network, job: ExportJob) -> Graph:
         network = arrange_for_tensorrt(network)
     elif job.precision.quantized_type and job.target.integer_operators:
         network = fuse_for_cpu(network)
-    with progress.task("Tracing"):
+    with progress.task("Tracing"), own_module.tracing(network.own.module) if network.own else nullcontext():
         model = tracing.trace(network)
         storage.Scratch(job.folder).store(model)
     return Graph(model, _kept_in_fp32(network, job))
@@ -153,7 +155,7 @@ def save(graph: Graph, quantization: Quantization | None, job: ExportJob) -> Sav
     shapes = {value.name: tuple(value.shape or ())[1:] for value in graph.model.graph.outputs}
     copies = quantization.neuron_copies if quantization else None
     manifest = Manifest(
-        format_version=oldest_format(arch),
+        format_version=oldest_format(arch, job.outputs),
         written_by=__version__,
         checksum=Checksum.of(path),
         external_data={file.name: Checksum.of(file) for file in external},
@@ -170,6 +172,7 @@ def save(graph: Graph, quantization: Quantization | None, job: ExportJob) -> Sav
         layer_precisions=_layer_precisions(graph, quantization, job),
         quantization=quantization,
         merge_schedule=job.schedule,
+        stream_scale=job.stream_scale,
         multiply_adds=sum(layer_work(arch, job.outputs, job.schedule, copies).values()),
         stock_multiply_adds=stock_work(arch),
         simplified=graph.simplified,

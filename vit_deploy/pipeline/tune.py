@@ -1,5 +1,6 @@
 """`tune`: the fastest precision and merge schedule that meets the budget on the user's images."""
 
+import json
 import os
 import shlex
 from collections.abc import Mapping, Sequence
@@ -57,6 +58,9 @@ def tune(
     class_names: StrPath | None = None,
     size: Listed = None,
     compute_capability: Listed = None,
+    preprocessing: Mapping[str, Any] | None = None,
+    zero_shot: StrPath | None = None,
+    template: str | Sequence[str] | None = None,
 ) -> Tuned:
     """Write the winner as `export` would, and a report at `out`.html. If nothing meets the budget, raise."""
     table = None if labels is None else Path(labels)
@@ -77,6 +81,9 @@ def tune(
         size=size,
         opt_batch=batch,
         compute_capability=compute_capability,
+        preprocessing=preprocessing,
+        zero_shot=zero_shot,
+        template=template,
     )
     with prepare(options, search_images=MIN_IMAGES) as prepared:
         require("matplotlib", "export")
@@ -134,6 +141,8 @@ def _command(model: str, options: Options, target: Target, choice: Candidate) ->
         "--weights": "WEIGHTS" if isinstance(options.weights, Mapping) else options.weights,
         "--head-input": options.head_input,
         "--class-names": options.class_names,
+        "--zero-shot": options.zero_shot,
+        "--preprocessing": options.preprocessing and json.dumps(dict(options.preprocessing)),
         "--size": size and "{}x{}".format(*size),
         "--target": target.name,
         "--precision": choice.precision,
@@ -145,7 +154,9 @@ def _command(model: str, options: Options, target: Target, choice: Candidate) ->
         "--compute-capability": ",".join(compute_capabilities(options.compute_capability)),
         "--out": options.out,
     }
-    return shlex.join(["vit-deploy", "export", *(str(word) for pair in flags.items() if pair[1] for word in pair)])
+    templates = [options.template] if isinstance(options.template, str) else options.template or ()
+    pairs = [*flags.items(), *(("--template", template) for template in templates)]
+    return shlex.join(["vit-deploy", "export", *(str(word) for pair in pairs if pair[1] for word in pair)])
 
 
 def _unambiguous(schedule: tuple[int, ...]) -> tuple[int, ...]:

@@ -13,6 +13,7 @@ from vit_deploy.accuracy.merge_search import ScheduleSearch, planner_for
 from vit_deploy.engine.builder import kernel_work
 from vit_deploy.engine.gpus import gpu_for
 from vit_deploy.errors import CheckFailed, VitDeployError
+from vit_deploy.layer_names import ATTENTION
 from vit_deploy.measure.candidates import Candidate, best_of
 from vit_deploy.measure.estimate import Card
 from vit_deploy.measure.timing import interleave, steady_medians
@@ -61,18 +62,20 @@ def search(job: ExportJob, precisions: Sequence[Precision]) -> Iterator[Candidat
     if obstacle := merging_obstacle(job.checkpoint.model.arch, job.target):
         progress.note(f"Leaving token merging out. {obstacle}")
     for precision in precisions:
-        network, kept = _unmerged(replace(job, precision=precision), split, budget)
+        (plain, plain_kept), (network, kept) = _unmerged(replace(job, precision=precision), split, budget)
         trials = ScheduleSearch(network, job.check(split.held_out), budget)
-        schedules: list[tuple[int, ...]] = [()]
+        unmerged = trials if plain is network else ScheduleSearch(plain, job.check(split.held_out), budget)
+        found = [(unmerged.trial(()), plain_kept)]
         if not obstacle and trials.trial(()).meets_budget:
             planner = planner or planner_for(network, job.check(split.held_out), job.target.merging)
             price = trials.highest_price(planner)
-            schedules += [planner.schedule(_GENTLER * price), planner.schedule(price)]
-        for trial in map(trials.trial, dict.fromkeys(schedules)):
+            schedules = dict.fromkeys(planner.schedule(share * price) for share in (_GENTLER, 1))
+            found += [(trials.trial(schedule), kept) for schedule in schedules if schedule]
+        for trial, keep_float in found:
             yield Candidate(
                 precision=precision.name,
                 merge_schedule=trial.schedule,
-                keep_float=kept,
+                keep_float=keep_float,
                 multiply_adds=trial.multiply_adds,
                 mean_cosine=trial.mean_cosine,
                 outcome="slower" if trial.meets_budget else "missed the budget",
@@ -150,16 +153,19 @@ def publish_best(finalists: Sequence[Finalist], job: ExportJob) -> tuple[list[Ca
     raise CheckFailed(f"No candidate meets a cosine of {job.min_cosine}. {last_failure}\nLower `min_cosine`.")
 
 
-def _unmerged(job: ExportJob, split: Split, budget: float) -> tuple[Network, tuple[str, ...]]:
-    """The network in the job's precision, and the layers that it keeps in float."""
+def _unmerged(job: ExportJob, split: Split, budget: float) -> list[tuple[Network, tuple[str, ...]]]:
+    """The network in the job's precision and the layers that it keeps in float: as it stands, and for merging."""
     network = steps.rewrite(job).to(torch_device())
     if not job.precision.quantized_type:
-        return network, ()
+        return [(network, ())] * 2
     calibration = calibrate(network, split.fitting.paths, format_for(job.precision, job.target), job.attention_blocks)
     try:
         kept = least_to_keep_float(calibration, split.fitting.paths, job.check(split.held_out), budget)
     except CheckFailed:  # its trial will say by how much
         kept = frozenset()
-    return quantized(calibration, kept), tuple(
-        name for name in (*calibration.rounded, *calibration.attention) if name in kept
-    )
+    plain = quantized(calibration, kept), tuple(n for n in (*calibration.rounded, *calibration.attention) if n in kept)
+    if not calibration.attention or not calibration.format.is_integer:
+        return [plain] * 2
+    # The error of INT8 attention buys more time when it is spent on merging.
+    linears = tuple(name for name in calibration.rounded if name in kept)
+    return [plain, (quantized(calibration, {*linears, *calibration.attention}), (*linears, f"blocks.*.{ATTENTION}"))]

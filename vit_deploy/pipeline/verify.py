@@ -1,5 +1,6 @@
 """`verify`: proves an artefact on this machine, by its self-check and against the original model."""
 
+import math
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -146,9 +147,10 @@ def _compared(
 def _outputs_for_the_photographs(manifest: Manifest) -> Outputs:
     """A head of a few classes may give all six the same answer, which leaves no spread to judge its logits by."""
     outputs = manifest.outputs
-    if (manifest.architecture.classes or 0) >= FEW_CLASSES or manifest.parity[0].image_set == BUILT_IN:
+    if manifest.parity[0].image_set == BUILT_IN:
         return outputs
-    return replace(outputs, judged=tuple(name for name in outputs.judged if name != "logits"))
+    few = {tensor.name for tensor in manifest.output_tensors if math.prod(tensor.shape) < FEW_CLASSES} - {"embedding"}
+    return replace(outputs, judged=tuple(name for name in outputs.judged if name not in few))
 
 
 def _budget_for_the_photographs(manifest: Manifest) -> float:

@@ -121,9 +121,10 @@ def _rounded(linear: Linear, seen: Statistics, balance: Balance, format: Format)
 
 def _fold_into_source(network: Network, feed: Feed, balance: Balance, statistics: Mapping[str, Statistics]) -> None:
     source, columns = network.get_submodule(feed.source), slice(-len(balance.divisor), None)
-    assert isinstance(source, Norm | Linear) and source.bias is not None
+    assert isinstance(source, Norm | Linear)
     source.weight[..., columns] /= balance.divisor
-    source.bias[columns] = (source.bias[columns] - balance.centre) / balance.divisor
+    if source.bias is not None:
+        source.bias[columns] = (source.bias[columns] - balance.centre) / balance.divisor
     if feed.source in statistics:
         statistics[feed.source].sensitivity[columns] *= balance.divisor.square()
 

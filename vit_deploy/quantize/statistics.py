@@ -91,14 +91,14 @@ def gather(network: Network, layers: Mapping[str, nn.Module], paths: Sequence[Pa
         for name, found in statistics.items():
             hooks.enter_context(layers[name].register_forward_pre_hook(partial(_see_extremes, found)))
         for batch in _batches(network, paths[_GRADIENT_IMAGES:], "Calibrating on the remaining images"):
-            network(batch)
+            network.backbone(batch)
     return statistics
 
 
 def observe(network: Network, observers: Mapping[nn.Module, Observer], paths: Sequence[Path], description: str) -> None:
     def on_forward(observer: Observer, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        x, y = inputs[0].detach(), output.detach()
-        others = inputs[1:]
+        (first, *others), y = inputs, output.detach()
+        x = first.detach() if isinstance(first, Tensor) else torch.cat(first, dim=2).detach()
         output.register_hook(lambda gradient: observer(x, y, gradient, *others))
 
     generator = torch.Generator().manual_seed(0)
@@ -107,10 +107,9 @@ def observe(network: Network, observers: Mapping[nn.Module, Observer], paths: Se
         for layer, observer in observers.items():
             hooks.enter_context(layer.register_forward_hook(partial(on_forward, observer)))
         for batch in _batches(network, paths, description):
-            outputs = dict(zip(network.outputs.names, network(batch), strict=True))
-            probes = [_probe(outputs[name].flatten(1), generator) for name in network.outputs.judged]
+            probes = [_probe(guide.flatten(1), generator) for guide in network.guides(batch)]
             torch.stack(probes).sum().backward()
-            del outputs, probes  # or their hooks would hold this batch's activations through the next one
+            del probes  # or their hooks would hold this batch's activations through the next one
 
 
 def first_order_harm(error: Tensor, gradient: Tensor) -> float:

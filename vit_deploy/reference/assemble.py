@@ -13,11 +13,12 @@ from vit_deploy import progress
 from vit_deploy.errors import BadInput
 from vit_deploy.reference import lacks
 from vit_deploy.reference.description import Description, Resampling
-from vit_deploy.reference.unwrap import Tensors, locate_part, some
+from vit_deploy.reference.unwrap import Tensors, fuse_if_complete, locate_part, some
 from vit_deploy.reference.vit import ViT
 from vit_deploy.spec import Architecture
 
 MAX_TOKENS = 16_384
+LUMA = (0.299, 0.587, 0.114)  # the shares of red, green and blue in Pillow's grey
 _MAX_DEPTH = 256
 _OTHER_CONFIG = "Name a `model` whose config fits the weights, or change its settings in a preset file."
 _FRESH_DEVIATION = 0.02  # of a new head, in transformers and timm
@@ -34,6 +35,11 @@ def assemble(description: Description, tensors: Tensors, size: tuple[int, int]) 
     state = tensors.values
     arch = _as_stored(description, state, size)
     _split_attention_pool(state)
+    _fill_absent_parts(description, tensors)
+    if not description.positions and "pos_embed" not in state:
+        state["pos_embed"] = torch.zeros(1, description.prefix_positions + arch.patches, arch.width)
+    if description.pools_without_query:
+        state |= {"attn_pool.q.weight": torch.eye(arch.width), "attn_pool.q.bias": torch.zeros(arch.width)}
     for name, shape in (shapes := _expected_shapes(description, arch)).items():
         has_none = name.endswith(".bias") and name.removesuffix(".bias").endswith(description.no_bias)
         if has_none and state.setdefault(name, torch.zeros(shape)).any():
@@ -53,6 +59,8 @@ def assemble(description: Description, tensors: Tensors, size: tuple[int, int]) 
     if "head_dist.weight" in state:  # the mean of two heads is one head on both tokens
         state["head.weight"] = torch.cat([state["head.weight"], state.pop("head_dist.weight")], dim=1) / 2
         state["head.bias"] = (state["head.bias"] + state.pop("head_dist.bias")) / 2
+    if description.grey:
+        state["patch_embed.weight"] = state["patch_embed.weight"] * torch.tensor(LUMA)[:, None, None]
     _join_prefix(description, state)
     weight_hash = _hash(state)
 
@@ -90,7 +98,7 @@ def _as_stored(description: Description, state: dict[str, Tensor], size: tuple[i
 
     arch = replace(arch, classes=rows("head.weight"))
     if description.may_project and (not arch.classes or "projection.weight" in state):  # classifiers drop it
-        arch = replace(arch, projection=rows("projection.weight"))
+        arch = replace(arch, projection=rows("projection.weight"), projection_bias="projection.bias" in state)
     if arch.classes and "head.weight" in state and ("dist_token", 1) in description.prefix:
         arch = replace(arch, head_pools=("cls", "dist") if "head_dist.weight" in state else arch.head_pools)
     if "pos_embed" in state:
@@ -107,6 +115,19 @@ def _split_attention_pool(state: dict[str, Tensor]) -> None:
             state[f"attn_pool.q.{kind}"], state[f"attn_pool.kv.{kind}"] = query.clone(), rest.clone()
 
 
+def _fill_absent_parts(description: Description, tensors: Tensors) -> None:
+    """Some models give Q and V a bias, and K none."""
+    for name in list(tensors.values):
+        if name.endswith(".bias") and name in tensors.values:
+            for part in locate_part(name)[1]:
+                if part not in tensors.values and part.removesuffix(".bias").endswith(description.no_bias):
+                    tensors.values[part], tensors.keys[part] = (
+                        torch.zeros_like(tensors.values[name]),
+                        tensors.keys[name],
+                    )
+            fuse_if_complete(tensors, name)
+
+
 def _empty(arch: Architecture) -> ViT:
     with torch.device("meta"):
         return ViT(arch)
@@ -116,6 +137,8 @@ def _expected_shapes(description: Description, arch: Architecture) -> dict[str, 
     shapes = {name: tuple(tensor.shape) for name, tensor in _empty(arch).state_dict().items() if name != "prefix"}
     shapes |= {name: (1, count, arch.width) for name, count in description.prefix}
     shapes["pos_embed"] = (1, description.prefix_positions + arch.patches, arch.width)
+    if description.grey:
+        shapes["patch_embed.weight"] = (arch.width, 1, arch.patch_size, arch.patch_size)
     if arch.classes and arch.head_pools == ("cls", "dist"):
         shapes |= {"head.weight": (arch.classes, arch.width), "head_dist.weight": (arch.classes, arch.width)}
         shapes["head_dist.bias"] = (arch.classes,)
@@ -151,7 +174,7 @@ def _cure(missing: list[str], unknown: list[str]) -> str:
     if any(name.startswith("pooler.") for name in missing):
         return "These weights have no pooler. Use another `head_input`."
     if unknown and not any(name.startswith(("blocks.", "norm", "patch_embed.", "attn_pool.")) for name in unknown):
-        return "A head must be one linear layer. To export the embedding, save the model without those layers."
+        return "A head in `weights` must be one linear layer. For any other, give `model` your module, as module:name."
     if missing and all(name.startswith("head.") for name in missing):
         return "The config of `model` promises a head. Save the weights with theirs, or name a model that has none."
     return _OTHER_CONFIG

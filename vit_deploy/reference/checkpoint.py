@@ -3,9 +3,10 @@
 import copy
 from dataclasses import dataclass
 from functools import cache, cached_property
+from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vit_deploy import progress
 from vit_deploy.cpus import available_cpus
@@ -15,6 +16,9 @@ from vit_deploy.manifest import SourceCheck
 from vit_deploy.reference.vit import ViT
 from vit_deploy.spec import Preprocessing, Source
 
+if TYPE_CHECKING:
+    from vit_deploy.reference.own_module import OwnModule
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -23,11 +27,18 @@ class Checkpoint:
     labels: tuple[str, ...]  # one per class; empty without a head
     source: Source
     source_check: SourceCheck | None = None
+    grey: bool = False  # the source takes one channel, which `model` makes of three
+    own: "OwnModule | None" = None  # the user's module, whose backbone `model` is
+
+    @property
+    def original(self) -> nn.Module:
+        """What artefacts are judged against. It is called as `ViT` is."""
+        return self.own.judge if self.own else self.model
 
     @cached_property
-    def accelerated(self) -> ViT:
-        """The model on `torch_device()`: itself, or one copy on the GPU."""
-        return self.model if torch_device().type == "cpu" else copy.deepcopy(self.model).to(torch_device())
+    def accelerated(self) -> nn.Module:
+        """The original on `torch_device()`: itself, or one copy on the GPU."""
+        return self.original if torch_device().type == "cpu" else copy.deepcopy(self.original).to(torch_device())
 
 
 @cache

@@ -29,6 +29,7 @@ class Layout:
     trunk: str = ""  # an optional last part of that prefix which the head does not share
     renames: tuple[tuple[str, str], ...] = ()  # regular expressions, applied in order
     unused: str = "$^"  # tensors that no output depends on
+    transposed: str = "$^"  # weights that are stored as [in, out]
 
     def rename(self, key: str) -> str | None:
         key = key.removeprefix(self.trunk)
@@ -52,14 +53,18 @@ class Resampling:
 class Description:
     family: str
     layout: Layout
+    makers_layout: Layout | None = None  # of the original release, where the library has another
     architecture: Architecture  # at the size of the stored positions; the weights decide `classes` and `projection`
     # Learned tokens ahead of the patches, as (tensor, count), and how many of them have a stored position.
     prefix: tuple[tuple[str, int], ...] = (("cls_token", 1),)
     prefix_positions: int = 1
+    positions: bool = True  # whether a table of them is stored at all
+    grey: bool = False  # it takes one channel
     resampling: Resampling = Resampling()
     defines_head: bool = True  # whether the config says what a head reads
     required: tuple[str, ...] = ()  # of `head.weight` and `projection.weight`, those that the config promises
     may_project: bool = False
+    pools_without_query: bool = False  # attention pooling asks with its learned token as it is
     no_bias: tuple[str, ...] = ()  # ends of the names of layers that have none
     labels: tuple[str, ...] = ()
     imagenet: bool = False  # timm's tag says that it was trained on ImageNet, whose names its configs leave out
@@ -70,7 +75,7 @@ def unsupported(what: str, lack: str | None = None) -> BadInput:
     why = f" It has {lack}, which our ViT does not implement." if lack else ""
     return BadInput(
         f"{what} is not supported, and is never approximated.{why}\n"
-        "Supported: ViT, DeiT, DINOv2, CLIP and SigLIP from transformers, and plain ViTs from timm and torchvision."
+        "The manual's page on models lists what is supported."
     )
 
 
@@ -88,6 +93,12 @@ def pair(size: int | Sequence[int]) -> tuple[int, int]:
     if len(size) != 2:
         raise BadInput(f"A size is one number, or a height and a width, not {list(size)}.")
     return size[0], size[1]
+
+
+def is_grey(channels: int, setting: str) -> bool:
+    if channels not in (1, 3):
+        raise unsupported(f"{setting} = {channels} (images are RGB or grey)")
+    return channels == 1
 
 
 def square_patch(size: int | Sequence[int]) -> int:

@@ -11,10 +11,10 @@ from vit_deploy.reference.weights import Stored
 from vit_deploy.spec import HEAD_INPUTS, Pool
 
 _OF_THE_MODEL = re.compile(
-    r"(patch_embed|blocks|norm(_pre|_before_pooling)?|fc_norm|attn_pool|projection|pooler|head_dist)\.|.*pre_logits\."
+    r"(patch_(embed|norm)|blocks|norm(_pre|_before_pooling)?|fc_norm|attn_pool|projection|pooler|head_dist)\.|.*pre_logits\."
     r"|(head\.weight|head\.bias|pos_embed)$"
 )
-_FOR_TRAINING = re.compile(r"(?<![a-z])(loss|criterion|metrics?)(?![a-z])", re.IGNORECASE)
+FOR_TRAINING = re.compile(r"(?<![a-z])(loss|criterion|metrics?)(?![a-z])", re.IGNORECASE)
 _MEANINGS: dict[Pool, str] = {
     "cls": "the class token",
     "raw_cls": "the class token",
@@ -37,7 +37,7 @@ def split_own_head(chosen: Chosen, description: Description, *, wanted: bool = T
     if wanted and "head.weight" not in names.values() and len(layers) == 1:
         (parts,) = layers.values()
         head = parts if _fits(parts, model, description) else {}
-    for_training = [key for key in loose if _FOR_TRAINING.search(key)]
+    for_training = [key for key in loose if FOR_TRAINING.search(key)]
     if left_out := [key for key in (*chosen.beside, *for_training) if key not in head]:
         why = " They are not one linear layer on its output, so there are no logits."
         headless = layers and wanted and not head and "head.weight" not in names.values()
@@ -49,7 +49,7 @@ def _layers(stored: Stored) -> dict[str, Stored]:
     layers: dict[str, Stored] = {}
     for key, read in stored.items():
         layer, _, part = key.rpartition(".")
-        if part in ("weight", "bias") and not _FOR_TRAINING.search(key):
+        if part in ("weight", "bias") and not FOR_TRAINING.search(key):
             layers.setdefault(layer, {})[key] = read
     return layers
 

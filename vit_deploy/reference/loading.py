@@ -1,103 +1,60 @@
-"""From what the user names to a `Checkpoint`."""
+"""From what the user names to a `Checkpoint`: a library's model, or a module of their own around one."""
 
-import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from importlib.util import find_spec
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import torch
+from torch import nn
 
-from vit_deploy import imagenet, progress
-from vit_deploy.errors import BadInput, CheckFailed, MachineLacks
+from vit_deploy import progress
+from vit_deploy.errors import BadInput, MachineLacks
 from vit_deploy.files import StrPath, printable
 from vit_deploy.manifest import Manifest, SourceCheck
-from vit_deploy.reference import heads, origins, runs
-from vit_deploy.reference.assemble import assemble, check_size
-from vit_deploy.reference.checkpoint import Checkpoint, limit_threads
+from vit_deploy.reference import own_module
+from vit_deploy.reference.backbones import bare_backbone, find_backbone, has_own_layers
+from vit_deploy.reference.checkpoint import Checkpoint
 from vit_deploy.reference.class_names import read_class_names
-from vit_deploy.reference.description import pair
-from vit_deploy.reference.libraries.model import Weights
-from vit_deploy.reference.loaded import from_loaded
-from vit_deploy.reference.origins import Origin, Size
-from vit_deploy.reference.reading import OwnWeights, folder_of, read
-from vit_deploy.reference.repository import Config, Folder, NotFound
-from vit_deploy.reference.source_check import check_source
-from vit_deploy.reference.unwrap import some
-from vit_deploy.reference.vit import ViT
-from vit_deploy.reference.weights import has_usual_name
-from vit_deploy.spec import HEAD_INPUTS, Source
-
-GivenWeights = StrPath | Mapping[str, Any] | None
-
-
-@dataclass(frozen=True)
-class _Request:
-    origin: Origin
-    weights: OwnWeights
-    class_names: StrPath | Sequence[str] | None = None
-    size: Size | None = None
-    head_input: str | None = None
-    preprocessor_changes: Config = field(default_factory=dict)
-
-    @property
-    def has_bare_weights(self) -> bool:
-        """The user's own, with no config saved beside them."""
-        return self.weights is not None and not self.origin.own_config
+from vit_deploy.reference.imported import imported, load_weights
+from vit_deploy.reference.library_loading import (
+    GivenWeights,
+    existing_weights,
+    load_from_library,
+    reload_from_library,
+    require_same_weights,
+)
+from vit_deploy.reference.loaded import unwrapped
+from vit_deploy.reference.repository import Folder
+from vit_deploy.reference.source_check import image_files, prepared
+from vit_deploy.reference.weights import in_memory, read_file, read_repository
+from vit_deploy.spec import names_code
 
 
-def load_checkpoint(
-    model: StrPath | torch.nn.Module,
-    *,
-    weights: GivenWeights = None,
-    class_names: StrPath | Sequence[str] | None = None,
-    size: Size | None = None,
-    head_input: str | None = None,
-) -> Checkpoint:
-    """`model` is a preset, a preset file, a folder, a Hub id, a torchvision name, or a loaded model, left unchanged.
-
-    Raises if the model's own library runs it differently.
-    """
-    request = _resolve(model, weights)
-    request = replace(request, head_input=request.head_input if head_input is None else head_input)
-    if request.head_input not in (None, *HEAD_INPUTS):
-        raise BadInput(f"`head_input` cannot be {request.head_input!r}. Choose from {', '.join(HEAD_INPUTS)}.")
-    class_names = request.class_names if class_names is None else class_names
-    names = None if class_names is None else read_class_names(class_names)
-    size = request.size if size is None else pair(size)
-    if size is not None:
-        check_size(request.origin.description.architecture, size)
-    preprocessing = request.origin.preprocessing(size)
-    vit, source, for_library = _load(request, preprocessing.size)
-    checkpoint = Checkpoint(vit, preprocessing, _labels(vit.arch.classes or 0, names, request), source)
-    checked = _checked(checkpoint, request, for_library, compare_names=names is None)
-    if checked.mismatch:
-        cure = (
-            "A layer, hook or setting that was changed after loading cannot be exported. Undo that change."
-            if isinstance(model, torch.nn.Module)
-            else "A setting of its configs is read differently here. Please report it, with those files."
-        )
-        raise CheckFailed(f"Our reading of this model {checked}. Nothing was exported.\n{cure}")
-    if checked.not_checked:
-        progress.note(f"The model was {checked}.")
-    return replace(checkpoint, source_check=checked)
+def load_checkpoint(model: StrPath | nn.Module, **options: Any) -> Checkpoint:
+    """The options are those of `load_from_library`."""
+    name = str(model) if names_code(model) else None
+    model = imported(name) if name else model
+    if isinstance(model, nn.Module) and has_own_layers(model):
+        checkpoint = _load_own(model, **options)
+    else:
+        checkpoint = load_from_library(model, **options)
+    return replace(checkpoint, source=replace(checkpoint.source, model=name)) if name else checkpoint
 
 
 def reload_checkpoint(
-    manifest: Manifest,
-    *,
-    model: StrPath | torch.nn.Module | None = None,
-    weights: GivenWeights = None,
-    check: bool = True,
+    manifest: Manifest, *, model: StrPath | nn.Module | None = None, weights: GivenWeights = None, check: bool = True
 ) -> Checkpoint:
     """The model that an artefact was exported from. `model` and `weights` say where it is, if it has moved.
 
     With `check`, its `source_check` says whether its own library agrees with the manifest's reading of it.
     """
     recorded = manifest.source
-    cure = "Say where it is with `model`, and `weights` if it had its own."
+    if model is None and names_code(recorded.model):
+        raise MachineLacks(
+            f"This artefact was exported from {recorded.model}, and code is never run because a manifest names it.\n"
+            f"If you trust it, pass `model='{recorded.model}'`."
+        )
     if weights is None and recorded.weights_in_memory:
         raise MachineLacks("This artefact was exported from weights in memory.\nGive them with `weights`.")
     if weights is None and recorded.weights_file:
@@ -107,144 +64,70 @@ def reload_checkpoint(
             raise MachineLacks(
                 f"The original weights, {recorded.weights_file}, are not here.\nGive them with `weights`."
             )
-    if model is not None:
-        request = _resolve(model, weights, recorded)
-    elif recorded.model is None:
-        raise MachineLacks(f"This artefact was exported from a model in memory.\n{cure}")
-    else:
-        try:
-            request = _resolve(recorded.model, weights, recorded)
-        except NotFound as error:
-            raise MachineLacks(f"The original model, {recorded.model}, is not to be had here.\n{cure}") from error
-
-    request = replace(request, head_input=recorded.head_input)
-    vit, source, for_library = _load(
-        request, manifest.preprocessing.size, find_head=bool(manifest.architecture.classes)
-    )
-    if source.weight_hash != recorded.weight_hash:
-        raise BadInput(
-            f"These are not the weights that the artefact was exported from: their hash is {source.weight_hash[:12]}, "
-            f"and the manifest has {recorded.weight_hash[:12]}.\nGive the original with `model` and `weights`."
-        )
-    for setting in ("heads", "activation", "norm_eps"):  # the hash cannot show these
-        now, then = getattr(vit.arch, setting), getattr(manifest.architecture, setting)
-        if now != then:
-            raise BadInput(f"The model's config has changed since the export: {setting} is {now}, and was {then}.")
-    vit.arch = replace(vit.arch, scoring=manifest.architecture.scoring)
-    checkpoint = Checkpoint(vit, manifest.preprocessing, manifest.labels, source)
-    if not check:
-        return checkpoint
-    names = bool(manifest.source_check and "class names" in manifest.source_check.compared)
-    checked = _checked(checkpoint, request, for_library, compare_names=names)
-    if checked.mismatch and "pixels" not in checked.compared and recorded.preprocessor_changes is None:
-        checked = SourceCheck(
-            not_checked=f"it {checked}. That is a fault unless a preset file changed its preprocessing, which the "
-            "release that exported it did not record. Export it again to know"
-        )
-    return replace(checkpoint, source_check=checked)
+    model = imported(str(model)) if names_code(model) else model
+    if model is None or not manifest.outputs.module:
+        return reload_from_library(manifest, model=model, weights=weights, check=check)
+    if not isinstance(model, nn.Module) or not has_own_layers(model):
+        raise BadInput("This artefact was exported from a module of your own.\nGive that as `model`, or module:name.")
+    checkpoint = _load_own(model, weights=weights, preprocessing=asdict(manifest.preprocessing), quiet=True)
+    require_same_weights(checkpoint.source, recorded)
+    assert checkpoint.own is not None
+    if len(checkpoint.own.shapes) != len(manifest.outputs.module.names):
+        raise BadInput(f"The module has changed since the export, when it gave {', '.join(manifest.outputs.names)}.")
+    return replace(checkpoint, labels=manifest.labels)
 
 
-def _resolve(model: StrPath | torch.nn.Module, weights: GivenWeights, recorded: Source | None = None) -> _Request:
-    if isinstance(model, torch.nn.Module):
-        return _Request(from_loaded(model), _existing(weights))
-    if not isinstance(model, str | os.PathLike):
-        hint = " Pass a state dict as weights, with the model that it fits." * isinstance(model, Mapping)
-        raise BadInput(f"The model must be a name, a path or a loaded model, not a {type(model).__name__}.{hint}")
-    preset, preset_file = origins.as_preset(model)
-    if recorded and recorded.preprocessor_changes and not preset.preprocessor:
-        preset = msgspec.structs.replace(preset, preprocessor=recorded.preprocessor_changes)
-    own = _existing(preset.weights if weights is None else weights)
-    with_configs = folder_of(own) if isinstance(own, Path) and (own.is_dir() or has_usual_name(own)) else None
-    is_recorded = recorded is not None and recorded.model in (preset.source, str(preset_file))
-    origin = origins.from_preset(preset, recorded.revision if recorded and is_recorded else None, with_configs)
+def _load_own(
+    module: nn.Module,
+    *,
+    weights: GivenWeights = None,
+    class_names: StrPath | Sequence[str] | None = None,
+    size: tuple[int, int] | None = None,
+    preprocessing: Mapping[str, Any] | None = None,
+    quiet: bool = False,
+    **for_library_models: Any,
+) -> Checkpoint:
+    if given := [option for option, value in for_library_models.items() if value]:
+        raise BadInput(f"`{given[0]}` is not for a module of your own, whose forward makes the outputs. Leave it out.")
+    names = None if class_names is None else read_class_names(class_names)
+    module, own = own_module.private_copy(unwrapped(module)), existing_weights(weights)
     if isinstance(own, Path):
-        named = origin.repository.path if isinstance(origin.repository, Folder) else None
-        runs.note_configs_beside(own, taken=with_configs is not None, model_folder=named)
-    if preset.config:  # only the file can make this model again
-        origin = replace(origin, name=str(preset_file))
-    return _Request(origin, own, preset.class_names, preset.image_size, preset.head_input, preset.preprocessor)
-
-
-def _existing(weights: GivenWeights) -> OwnWeights:
-    if weights is None or isinstance(weights, Mapping):
-        return weights
-    if not isinstance(weights, str | os.PathLike):
-        raise BadInput(f"The weights must be a path or a state dict, not a {type(weights).__name__}.")
-    path = Path(weights).expanduser()
-    if not path.exists():
-        raise BadInput(f"There is no weights file or folder {path}.")
-    # Links stay: a file in the Hub's cache is one, beside its configs.
-    return runs.checkpoint_in(Path(os.path.normpath(path.absolute())))
-
-
-def _load(request: _Request, size: Size, *, find_head: bool = True) -> tuple[ViT, Source, Weights | str]:
-    """The last is what the model's library is to open, or why none can."""
-    limit_threads()
-    origin, head_input = request.origin, request.head_input
-    usual = heads.with_pooler(origin.description, head_input)
-    check_size(usual.architecture, size)
-    with progress.task("Loading the weights"):
-        reading = read(origin, usual, request.weights, head_input, find_head=find_head)
-        is_loaded = origin.name is None and request.weights is None  # then its head runs, whatever it is called
-        defined = usual.defines_head and (is_loaded or not (request.has_bare_weights or reading.own_head))
-        projected = "projection.weight" in reading.tensors.values
-        description = heads.settle_head(usual, reading.tensors, head_input, defined=defined, own=reading.own_head)
-        vit, weight_hash, stored_size = assemble(description, reading.tensors, size)
-    source = Source(
-        model=origin.name and printable(origin.name),
-        family=description.family,
-        revision=origin.revision,
-        weights_file=printable(str(request.weights)) if isinstance(request.weights, Path) else None,
-        weights_in_memory=isinstance(request.weights, Mapping),
-        head_input=head_input,
-        preprocessor_changes=request.preprocessor_changes,
-        weight_hash=weight_hash,
+        load_weights(module, read_file(own) if own.is_file() else read_repository(Folder(own)))
+    elif own is not None:
+        load_weights(module, in_memory(own))
+    path = find_backbone(module)
+    checkpoint = load_from_library(bare_backbone(module, path), size=size, preprocessing=preprocessing)
+    recipe = checkpoint.preprocessing
+    with progress.task("Finding what the module reads"):
+        pixel_values = torch.stack([prepared(file, recipe) for file in image_files(recipe, grey=checkpoint.grey)])
+        cut = own_module.cut(module, path, checkpoint.model, pixel_values, grey=checkpoint.grey)
+    if names and cut.unnamed:
+        cut = replace(cut, reads=replace(cut.reads, names=("logits",)))
+    checkpoint.model.arch = replace(checkpoint.model.arch, scoring="raw" if cut.gives_scores else "softmax")
+    checked = checkpoint.source_check or SourceCheck()
+    return replace(
+        checkpoint,
+        own=cut,
+        labels=() if quiet else _labels(cut, names),
+        source=replace(
+            checkpoint.source,
+            weights_file=printable(str(own)) if isinstance(own, Path) else None,
+            weights_in_memory=isinstance(own, Mapping),
+            weight_hash=own_module.weight_hash(module),
+        ),
+        source_check=SourceCheck(
+            library=" and ".join(filter(None, (checked.library, f"{type(module).__name__} itself"))),
+            compared=(*checked.compared, "outputs"),
+        ),
     )
-    as_the_library_has_it = description.architecture == usual.architecture and not (reading.own_head or projected)
-    for_library = Weights(
-        arch=vit.arch,
-        stored_size=stored_size,
-        tensors=None if is_loaded else reading.unwrapped,
-        adapter=reading.adapter,
-        library_head=defined or as_the_library_has_it,
-    )
-    return vit, source, reading.no_library or for_library
 
 
-def _checked(checkpoint: Checkpoint, request: _Request, weights: Weights | str, *, compare_names: bool) -> SourceCheck:
-    if isinstance(weights, str):
-        return SourceCheck(not_checked=weights)
-    origin = request.origin
-    return check_source(checkpoint, origin.library, weights, origin.preprocessing, compare_names=compare_names)
-
-
-def _labels(classes: int, given: tuple[str, ...] | None, request: _Request) -> tuple[str, ...]:
-    if given is not None:
-        if not classes:
-            raise BadInput("Class names were given, but the model has no classification head.")
-        if len(given) != classes:
-            raise BadInput(
-                f"The head has {classes} classes, but {len(given)} names were given: {some(map(repr, given))}."
-            )
-        return given
-    description = request.origin.description
-    if classes and len(description.labels) == classes:
-        if request.has_bare_weights:
-            progress.note(
-                f"Assuming that the head's classes are those of `model`: {some(description.labels, 3)}. "
-                "If not, pass `class_names`."
-            )
-        return description.labels
-    if description.imagenet and (known := imagenet.classes(classes)):
-        progress.note(
-            f"Assuming that the head's {classes:,} classes are ImageNet's, as timm's tag says. "
-            "If not, pass `class_names`."
-        )
-        return tuple(known.values())
-    if classes:
-        with_timm = " For ImageNet's names, install timm." * (description.imagenet and not find_spec("timm"))
-        progress.note(
-            f"The head's {classes} classes have no names, so they are numbered. "
-            f"Name them with `class_names`.{with_timm}"
-        )
-    return tuple(map(str, range(classes)))
+def _labels(own: own_module.OwnModule, given: tuple[str, ...] | None) -> tuple[str, ...]:
+    shape = own.shapes[0] if own.unnamed else dict(zip(own.reads.names, own.shapes, strict=True)).get("logits", ())
+    classes = shape[0] if len(shape) == 1 else 0
+    if given is not None and len(given) != classes:
+        found = f"its logits have {classes} classes" if classes else "it returns no row of logits"
+        raise BadInput(f"{len(given)} `class_names` were given for the module, and {found}.")
+    if given is None and "logits" in own.reads.names:
+        progress.note(f"The module's {classes} classes have no names, so they are numbered. See `class_names`.")
+    return given or tuple(map(str, range(classes)))

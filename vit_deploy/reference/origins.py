@@ -14,7 +14,8 @@ from vit_deploy.errors import BadInput, MachineLacks
 from vit_deploy.files import StrPath
 from vit_deploy.reference import families, lora, preprocessing, runs, weights
 from vit_deploy.reference.description import Description
-from vit_deploy.reference.families import timm, timm_names, torchvision
+from vit_deploy.reference.families import open_clip, timm, timm_names, torchvision
+from vit_deploy.reference.libraries import open_clip as in_open_clip
 from vit_deploy.reference.libraries import timm as in_timm
 from vit_deploy.reference.libraries import torchvision as in_torchvision
 from vit_deploy.reference.libraries import transformers as in_transformers
@@ -26,6 +27,8 @@ from vit_deploy.spec import Preprocessing
 Size = tuple[int, int]
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_OPEN_CLIP_NAME = re.compile(r"(ViT|EVA0[12]|PE-Core)-[\w-]+(\.\w+)?")
+_WITH_A_TOWER = ("llava", "vipllava", "paligemma")  # language models
 _PROCESSOR_NAME = "preprocessor_config.json"
 
 
@@ -67,8 +70,14 @@ def from_preset(preset: Preset, revision: str | None, own: Repository | None) ->
     ):
         return _from_torchvision(name, preset)
 
+    if _OPEN_CLIP_NAME.fullmatch(name) and not Path(name).exists():
+        return _from_open_clip(name, in_open_clip.published_config(name), preset, None)
+
     named = open_repository(name, revision or preset.revision)
     base, config = _find_model(named)
+    if "model_cfg" in config:
+        return _from_open_clip(named.name, config, preset, named)
+    config, part = _image_tower(config)
     family = families.describe(_changed(config, preset.config)).family
     places = [place for place in (own, named if named is not base else None) if place is not None]
     saved = next(filter(None, map(_saved_config, places)), None)
@@ -89,13 +98,13 @@ def from_preset(preset: Preset, revision: str | None, own: Repository | None) ->
     else:
         processor = cache(partial(find_processor, [*places, base]))
         recipe = partial(from_processor, processor, base.name, description, preset.preprocessor)
-        library = partial(in_transformers.open_saved, config, folder, lambda: processor()[0], preset.preprocessor)
+        library = partial(in_transformers.open_saved, config, base, folder, lambda: processor()[0], preset.preprocessor)
     return Origin(
         name=named.name,
         revision=named.revision,
         description=description,
         preprocessing=recipe,
-        stored=partial(weights.read_repository, base),
+        stored=partial(weights.read_repository, base, part=part),
         library=library,
         has_odd_file=lambda: not base.find(*weights.MODEL_NAMES),
         own_config=saved is not None,
@@ -104,9 +113,47 @@ def from_preset(preset: Preset, revision: str | None, own: Repository | None) ->
     )
 
 
+def _image_tower(config: Config) -> tuple[Config, str]:
+    """Of a vision-language model, its tower's config and what the tower's tensors are called; else what was given."""
+    if tower := config.get("mm_vision_tower"):
+        raise BadInput(f"This LLaVA folder names its vision tower and does not describe it.\nUse `model='{tower}'`.")
+    if config.get("model_type") not in _WITH_A_TOWER or not isinstance(config.get("vision_config"), dict):
+        return config, ""
+    layer, last = config.get("vision_feature_layer"), ""
+    if isinstance(layer, int) and layer:  # which counts the embedding as 0
+        last = f", with `token_block={layer - (layer > 0)}`"
+    progress.note(f"Took the vision tower alone. For what the language model reads, use `outputs='tokens'`{last}.")
+    return {"model_type": "clip_vision_model"} | config["vision_config"], "vision_tower."
+
+
+def _from_open_clip(name: str, config: Config, preset: Preset, repository: Repository | None) -> Origin:
+    config = _changed(config, preset.config)
+    config |= {"preprocess_cfg": (config.get("preprocess_cfg") or {}) | preset.preprocessor}
+    description = families.describe(config)
+
+    def stored() -> weights.Stored:
+        if repository is None:
+            raise BadInput(f"{name} names an open_clip architecture.\nGive its state dict with `weights`.")
+        return weights.read_repository(repository, open_clip.WEIGHT_NAMES)
+
+    def recipe(size: Size | None) -> Preprocessing:
+        return preprocessing.from_open_clip(config["preprocess_cfg"], size or description.architecture.image_size)
+
+    return Origin(
+        name=name,
+        revision=repository.revision if repository else None,
+        description=description,
+        preprocessing=recipe,
+        stored=stored,
+        library=partial(in_open_clip.open_saved, config, name, repository),
+        has_odd_file=lambda: True,  # we hand it the tensors
+        repository=repository,
+    )
+
+
 def _find_model(named: Repository) -> tuple[Repository, Config]:
     """The repository with the model's weights, which for an adapter is another one, and its config."""
-    base, found = named, named.find("config.json", lora.CONFIG_NAME)
+    base, found = named, named.find("config.json", lora.CONFIG_NAME, open_clip.CONFIG_NAME)
     if (adapter := _if_known(named, lora.CONFIG_NAME)) and not named.find(*weights.MODEL_NAMES):
         found = adapter  # some trainers save the model's config beside the adapter
     if found and found.name == lora.CONFIG_NAME:
@@ -162,7 +209,8 @@ def is_hub_id(name: str) -> bool:
 def _choices() -> str:
     return (
         f"Use a preset ({', '.join(built_in_presets())}), a .toml preset file, a folder, "
-        f"a Hugging Face id (owner/name), or a torchvision name ({', '.join(torchvision.MODELS)})."
+        f"a Hugging Face id (owner/name), an open_clip name, module:name, "
+        f"or a torchvision name ({', '.join(torchvision.MODELS)})."
     )
 
 
@@ -209,7 +257,8 @@ def from_processor(
     if not config and not changes:
         raise BadInput(
             f"{name} has no {_PROCESSOR_NAME}, and preprocessing is never guessed.\n"
-            "Save the image processor there, or give `model` the model that was fine-tuned and `weights` this folder."
+            "Save the image processor there, pass `preprocessing`, or give `model` the model that was fine-tuned and "
+            "`weights` this folder."
         )
     recipe = preprocessing.from_transformers(config | changes, description.family, description.architecture.image_size)
     return preprocessing.at_size(recipe, size)

@@ -1,6 +1,7 @@
 """Preprocessing, read from the source library's own config and adapted to another size."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Annotated, Literal
 
@@ -14,6 +15,7 @@ from vit_deploy.spec import Interpolation, Preprocessing
 
 _Size = Sides | dict[str, Positive | None]
 _Colour = tuple[float, float, float]
+_Levels = float | list[float]  # one for all channels, or one for each
 
 _PILLOW_FILTERS: tuple[Interpolation, ...] = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 
@@ -30,9 +32,11 @@ _PROCESSORS: dict[str, Config] = {
     "DeiT": {"size": 256, "do_center_crop": True},
     "Bit": _CLIP_DEFAULTS,
     "CLIP": _CLIP_DEFAULTS,
+    "Llava": _CLIP_DEFAULTS,
     "Siglip": {},
+    "DINOv3ViT": {"resample": 2, "image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)},
 }
-_USUAL_PROCESSOR = {"vit": "ViT", "deit": "DeiT", "clip": "CLIP", "siglip": "Siglip"}
+_USUAL_PROCESSOR = {"vit": "ViT", "deit": "DeiT", "clip": "CLIP", "siglip": "Siglip", "dinov3": "DINOv3ViT"}
 
 
 class _Processor(msgspec.Struct, kw_only=True):
@@ -45,8 +49,8 @@ class _Processor(msgspec.Struct, kw_only=True):
     do_rescale: bool | None = True
     rescale_factor: Annotated[float, msgspec.Meta(gt=0)] = 1 / 255
     do_normalize: bool | None = True
-    image_mean: float | _Colour = 0.5
-    image_std: float | _Colour = 0.5
+    image_mean: _Levels = 0.5
+    image_std: _Levels = 0.5
 
 
 def from_transformers(config: Config, family: str, model_size: tuple[int, int]) -> Preprocessing:
@@ -102,15 +106,18 @@ def _read_size(size: _Size, square: bool) -> tuple[tuple[int, int], bool]:
     raise unsupported(f"The size {sides} in the image processor's config")
 
 
-def _per_channel(values: float | _Colour, scale: float) -> _Colour:
-    red, green, blue = values if isinstance(values, tuple) else (values, values, values)
+def _per_channel(values: _Levels, scale: float = 1) -> _Colour:
+    listed = values if isinstance(values, list) else [values]
+    if len(listed) not in (1, 3):
+        raise BadInput(f"The preprocessing config is wrong: {listed} is neither one value nor one for each colour.")
+    red, green, blue = listed * (3 // len(listed))
     return red / scale, green / scale, blue / scale
 
 
 class _TimmData(msgspec.Struct, kw_only=True):
     input_size: tuple[int, Positive, Positive]
-    mean: _Colour
-    std: _Colour
+    mean: _Levels
+    std: _Levels
     interpolation: Interpolation = "bicubic"
     crop_pct: Annotated[float, msgspec.Meta(gt=0)] | None = None
     crop_mode: Literal["center", "squash", "border"] | None = None
@@ -130,8 +137,8 @@ def from_timm(pretrained_cfg: Config, size: tuple[int, int] | None = None) -> Pr
             keep_aspect=data.crop_mode != "squash",
             crop_rounding="round",
             interpolation=data.interpolation,
-            mean=data.mean,
-            std=data.std,
+            mean=_per_channel(data.mean),
+            std=_per_channel(data.std),
         )
     )
 
@@ -157,6 +164,57 @@ def from_torchvision(config: Config) -> Preprocessing:
             std=transform.std,
         )
     )
+
+
+class _OpenClipTransform(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    size: Sides | None = None  # the model's own wins
+    mode: Literal["RGB"] = "RGB"
+    mean: _Levels
+    std: _Levels
+    interpolation: Literal["bicubic", "bilinear", "random"] = "bicubic"  # random is for training
+    resize_mode: Literal["shortest", "squash"] = "shortest"
+    fill_color: int = 0  # of padding, which neither mode has
+
+
+def from_open_clip(config: Config, size: tuple[int, int]) -> Preprocessing:
+    usual = {"mean": _CLIP_DEFAULTS["image_mean"], "std": _CLIP_DEFAULTS["image_std"]}
+    given = {key: value for key, value in config.items() if value is not None}
+    transform = settings(usual | given, _OpenClipTransform, "preprocessing config")
+    return _checked(
+        Preprocessing(
+            size=size,
+            resize_to=size,
+            keep_aspect=transform.resize_mode == "shortest",
+            crop_rounding="round",
+            interpolation="bilinear" if transform.interpolation == "bilinear" else "bicubic",
+            mean=_per_channel(transform.mean),
+            std=_per_channel(transform.std),
+        )
+    )
+
+
+class Given(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    """The user's own. What it leaves out is the model's."""
+
+    size: Sides | None = None
+    resize_to: Sides | None = None
+    keep_aspect: bool | None = None
+    crop_rounding: Literal["floor", "round"] | None = None
+    interpolation: Interpolation | None = None
+    mean: _Levels | None = None
+    std: _Levels | None = None
+
+    def over(self, usual: Callable[[], Preprocessing]) -> Preprocessing:
+        try:
+            base = usual()
+        except BadInput:
+            if self.size is None or self.mean is None or self.std is None:
+                raise
+            base = Preprocessing(size=pair(self.size), resize_to=pair(self.size), mean=(0, 0, 0), std=(1, 1, 1))
+        changes = {key: value for key, value in msgspec.structs.asdict(self).items() if value is not None}
+        changes |= {key: pair(changes[key]) for key in ("size", "resize_to") if key in changes}
+        changes |= {key: _per_channel(changes[key]) for key in ("mean", "std") if key in changes}
+        return _checked(replace(base, **changes))
 
 
 def at_size(preprocessing: Preprocessing, size: tuple[int, int] | None) -> Preprocessing:

@@ -1,7 +1,7 @@
 """From the weights that the user names to one model's tensors, with any adapter merged."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,10 @@ def read(
     else:
         _refuse_model_with_adapter(beside or origin.repository)
         stored = read_repository(beside) if beside else origin.stored()
+    makers = description.makers_layout
+    if makers and not find_roots(stored, layout) and find_roots(stored, makers):
+        reading = read(origin, replace(description, layout=makers), weights, head_input, find_head=find_head)
+        return replace(reading, no_library=f"{layout.library} does not open weights under these names")
     adapter_config = beside.find(lora.CONFIG_NAME) if beside else None
     whole = bool(find_roots(stored, layout))
     if any(map(lora.is_adapter_key, stored)) or (adapter_config and not whole):

@@ -8,6 +8,7 @@ import io
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -52,19 +53,22 @@ def check_source(
         warnings.simplefilter("ignore")
         try:
             library = opener(weights)
-            files = _image_files(library, checkpoint.preprocessing)
-            their_pixels = [library.preprocess(Image.open(io.BytesIO(file))) for file in files]
-            pixel_values = torch.stack([_prepared(file, checkpoint.preprocessing) for file in files])
+            library = _on_one_channel(library) if weights.grey else library
+            preprocess = None if weights.own_preprocessing else library.preprocess
+            files = image_files(checkpoint.preprocessing, preprocess, grey=weights.grey)
+            their_pixels = [preprocess(Image.open(io.BytesIO(file))) for file in files] if preprocess else []
+            pixel_values = torch.stack([prepared(file, checkpoint.preprocessing) for file in files])
             theirs, their_steps = _run_library(library, pixel_values)
             their_scores = library.scores(theirs["logits"][0]) if library.scores else None
         except Exception as error:  # a library that cannot open a checkpoint may raise anything
-            reason = str(error) if isinstance(error, CannotOpen) else f"its library fails on it ({_summary(error)})"
+            reason = str(error) if isinstance(error, CannotOpen) else f"its library fails on it ({summary(error)})"
             return SourceCheck(not_checked=reason)
         compared: list[str] = []
         try:
-            same_size = their_pixels[0].shape[1:] == checkpoint.preprocessing.size
-            _compare_pixels(files, their_pixels, checkpoint.preprocessing if same_size else recipe(None))
-            compared.append("pixels")
+            if their_pixels:
+                same_size = their_pixels[0].shape[1:] == checkpoint.preprocessing.size
+                _compare_pixels(files, their_pixels, checkpoint.preprocessing if same_size else recipe(None))
+                compared.append("pixels")
             compared.extend(_compare_network(checkpoint, pixel_values, theirs, their_steps))
             if their_scores is not None:
                 _compare_scores(checkpoint, theirs["logits"][:1], their_scores)
@@ -77,15 +81,25 @@ def check_source(
     return SourceCheck(library=library.name, compared=tuple(compared))
 
 
-def _summary(error: Exception) -> str:
+def summary(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
-def _image_files(library: LibraryModel, preprocessing: Preprocessing) -> list[bytes]:
+def _on_one_channel(library: LibraryModel) -> LibraryModel:
+    """For grey pictures, whose channels are all alike."""
+    outputs, preprocess = library.outputs, library.preprocess
+    widened = preprocess and (lambda picture: preprocess(picture.convert("L")).expand(3, -1, -1))
+    return replace(library, outputs=lambda pixel_values: outputs(pixel_values[:, :1]), preprocess=widened)
+
+
+def image_files(
+    preprocessing: Preprocessing, theirs: Callable[[Image.Image], Tensor] | None = None, *, grey: bool = False
+) -> list[bytes]:
     pictures = [
-        Image.open(path).convert("RGB").crop((0, 0, *shape)) for path, shape in zip(PHOTOS, _SHAPES, strict=False)
+        Image.open(path).convert("L" if grey else "RGB").crop((0, 0, *shape))
+        for path, shape in zip(PHOTOS, _SHAPES, strict=False)
     ]
-    if len({library.preprocess(picture).shape for picture in pictures}) > 1:  # it expects images of the model's shape
+    if theirs and len({theirs(picture).shape for picture in pictures}) > 1:  # it expects images of the model's shape
         pictures = [picture.resize(preprocessing.size[::-1]) for picture in pictures]
     files = [io.BytesIO() for _ in pictures]
     for picture, file in zip(pictures, files, strict=True):
@@ -93,7 +107,7 @@ def _image_files(library: LibraryModel, preprocessing: Preprocessing) -> list[by
     return [file.getvalue() for file in files]
 
 
-def _prepared(file: bytes, preprocessing: Preprocessing) -> Tensor:
+def prepared(file: bytes, preprocessing: Preprocessing) -> Tensor:
     return normalise(torch.from_numpy(read_pixels(file, preprocessing))[None], preprocessing)[0]
 
 
@@ -116,11 +130,15 @@ def _run_library(library: LibraryModel, pixel_values: Tensor) -> tuple[dict[str,
 
 def _compare_pixels(files: list[bytes], theirs: list[Tensor], preprocessing: Preprocessing) -> None:
     for file, expected in zip(files, theirs, strict=True):
-        actual = _prepared(file, preprocessing)
+        actual = prepared(file, preprocessing)
         if actual.shape != expected.shape:
             raise _Parted(f"the pixels: ours are {list(actual.shape[1:])}, and its are {list(expected.shape[1:])}")
         levels = (actual - expected).abs() * 255 * torch.tensor(preprocessing.std).abs()[:, None, None]
-        if not (levels.mean() <= _MEAN_PIXEL_ERROR and levels.max() <= _LARGEST_PIXEL_ERROR):
+        exact = (
+            expected * torch.tensor(preprocessing.std)[:, None, None] + torch.tensor(preprocessing.mean)[:, None, None]
+        )
+        rounding = (exact * 255 - (exact * 255).round()).abs().mean()  # where the library resizes floats
+        if not (levels.mean() <= _MEAN_PIXEL_ERROR + rounding and levels.max() <= _LARGEST_PIXEL_ERROR):
             raise _Parted(
                 f"the pixels: they differ by {levels.mean():.1f} grey levels on average and {levels.max():.0f} at "
                 "most, so the resizing, the crop, the mean or the deviation is another"
@@ -163,7 +181,7 @@ def _compare_network(
     if "logits" in theirs:
         assert model.head is not None
         # A few logits may nearly cancel, so the sizes of their terms bound the rounding.
-        features = torch.cat([model.pool(their_steps[-1], kind) for kind in arch.head_pools], dim=1)
+        features = model.head_input(their_steps[-1])
         rounding = 1e-6 * float((features.abs() @ model.head.weight.abs().T).norm())
         _require_close("the head, or what it reads", ours["logits"], theirs["logits"], rounding)
         yield "head"

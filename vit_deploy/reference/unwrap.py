@@ -14,7 +14,11 @@ from vit_deploy.reference.description import Layout
 from vit_deploy.reference.weights import Stored
 
 # Layers that some sources store in parts, in the order in which the parts are stacked.
-FUSED = {"attn.qkv": ("attn.q", "attn.k", "attn.v"), "mlp.fc1": ("mlp.gate", "mlp.up")}
+FUSED = {
+    "attn.qkv": ("attn.q", "attn.k", "attn.v"),
+    "mlp.fc1": ("mlp.gate", "mlp.up"),
+    "attn_pool.kv": ("attn_pool.k", "attn_pool.v"),
+}
 
 # What DataParallel, torch.compile, FSDP, activation checkpointing and PEFT put in the middle of a key.
 _WRAPPER = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\.")
@@ -26,6 +30,7 @@ _ANCHORS = {
     "embeddings.patch_embeddings.projection.weight": "transformers' ViT, DeiT or DINOv2",
     "embeddings.patch_embedding.weight": "transformers' CLIP or SigLIP",
     "patch_embed.proj.weight": "timm (`model='timm/NAME'`)",
+    "class_embedding": "open_clip (`model='ViT-B-32.openai'` or the like)",
     "conv_proj.weight": "torchvision (`model='vit_b_16'` or the like)",
 }
 
@@ -98,8 +103,9 @@ def read_tensors(stored: Stored, layout: Layout) -> Tensors:
             continue
         if name in tensors.values:
             raise BadInput(f"The weights hold the same parameter twice: {tensors.keys[name]} and {key}.")
-        tensors.values[name], tensors.keys[name] = own_copy(read(), key), key
-        _fuse_if_complete(tensors, name)
+        tensor = read().t() if re.search(layout.transposed, name) else read()
+        tensors.values[name], tensors.keys[name] = own_copy(tensor, key), key
+        fuse_if_complete(tensors, name)
     return tensors
 
 
@@ -118,12 +124,12 @@ def locate_part(name: str) -> tuple[str, list[str]]:
     """The fused tensor that `name` is a part of, and all its parts. A whole tensor is its own only part."""
     for whole, parts in FUSED.items():
         for part in parts:
-            if f".{part}." in name:
-                return name.replace(f".{part}.", f".{whole}."), [name.replace(f".{part}.", f".{p}.") for p in parts]
+            if f".{part}." in f".{name}":
+                return name.replace(f"{part}.", f"{whole}."), [name.replace(f"{part}.", f"{p}.") for p in parts]
     return name, [name]
 
 
-def _fuse_if_complete(tensors: Tensors, name: str) -> None:
+def fuse_if_complete(tensors: Tensors, name: str) -> None:
     whole, parts = locate_part(name)
     if whole != name and all(part in tensors.values for part in parts):
         if len({tensors.values[part].shape for part in parts}) > 1:
@@ -143,7 +149,9 @@ def _quoted(roots: Iterable[str]) -> str:
 
 def _guess(stored: Stored) -> str:
     for anchor, library in _ANCHORS.items():
-        if any(key.endswith(anchor) for key in stored):
+        if any(f".{key}".endswith(f".{anchor}") for key in stored):
             return f"Their names are those of {library}. Give `model` a model of that library."
-    readable = "Only the tensor names of transformers, timm and torchvision are read: load them into one of those."
+    readable = (
+        "Only the tensor names of transformers, timm, open_clip and torchvision are read: load them into one of those."
+    )
     return f"They hold: {some(stored) or 'no tensors'}. {readable}"

@@ -3,6 +3,9 @@
 Parameter names are timm's wherever timm has one.
 """
 
+import math
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -16,35 +19,42 @@ class ViT(nn.Module):
         self.arch = arch
         pools = {arch.pool, *(arch.head_pools if arch.classes else ())}
         self.patch_embed = nn.Conv2d(3, arch.width, arch.patch_size, stride=arch.patch_size)
+        self.patch_norm = _norm(arch) if arch.patch_norm else nn.Identity()
         # The class, distillation and register tokens, each with its position (if it has one) already added.
         self.prefix = nn.Parameter(torch.zeros(1, arch.prefix_tokens, arch.width))
         self.pos_embed = nn.Parameter(torch.zeros(1, arch.patches, arch.width))
         self.norm_pre = _norm(arch) if arch.pre_norm else nn.Identity()
         self.blocks = nn.ModuleList(Block(arch) for _ in range(arch.depth))
-        self.norm = _norm(arch)
+        self.norm = _norm(arch) if arch.final_norm else nn.Identity()
         self.attn_pool = AttentionPool(arch) if "attention" in pools else None
         self.pooler = nn.Linear(arch.width, arch.width) if "pooler" in pools else None
-        self.projection = nn.Linear(arch.width, arch.projection, bias=False) if arch.projection else nn.Identity()
+        self.projection = (
+            nn.Linear(arch.width, arch.projection, bias=arch.projection_bias) if arch.projection else nn.Identity()
+        )
         self.head = nn.Linear(arch.width * len(arch.head_pools), arch.classes) if arch.classes else None
 
     def forward(self, pixel_values: Tensor, outputs: Outputs, taps: list[Tensor] | None = None) -> dict[str, Tensor]:
         """Normalised [batch, 3, height, width] pixels to the named outputs. `taps` collects each block's output."""
-        x = self.patch_embed(pixel_values).flatten(2).transpose(1, 2) + self.pos_embed
+        x = self.patch_norm(self.patch_embed(pixel_values).flatten(2).transpose(1, 2)) + self.pos_embed
         x = self.norm_pre(torch.cat([self.prefix.expand(x.shape[0], -1, -1), x], dim=1))
         results = {}
         for index, block in enumerate(self.blocks):
             x = block(x)
             if taps is not None:
                 taps.append(x)
-            if index == outputs.token_block:
-                results["tokens"] = x[:, self.arch.prefix_tokens :]
+            if index in outputs.tapped:
+                results[outputs.tapped[index]] = x[:, self.arch.prefix_tokens :]
         if outputs.token_block is None and "tokens" in outputs.names:
             results["tokens"] = (self.norm(x) if self.arch.norm_tokens else x)[:, self.arch.prefix_tokens :]
         if "embedding" in outputs.names:
             results["embedding"] = self.projection(self.pool(x, outputs.pool))
         if self.head is not None:
-            results["logits"] = self.head(torch.cat([self.pool(x, kind) for kind in self.arch.head_pools], dim=1))
+            results["logits"] = self.head(self.head_input(x))
         return {name: results[name] for name in outputs.names}
+
+    def head_input(self, x: Tensor) -> Tensor:
+        features = torch.cat([self.pool(x, kind) for kind in self.arch.head_pools], dim=1)
+        return F.normalize(self.projection(features), dim=1) if self.arch.zero_shot else features
 
     def pool(self, x: Tensor, kind: Pool) -> Tensor:
         patches = x[:, self.arch.prefix_tokens :]
@@ -89,13 +99,19 @@ class Block(nn.Module):
 class Attention(nn.Module):
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        self.heads = arch.heads
+        self.arch, head = arch, arch.width // arch.heads
         self.qkv = nn.Linear(arch.width, 3 * arch.width)
+        self.q_norm, self.k_norm = (_norm(arch, head) if arch.qk_norm else nn.Identity() for _ in range(2))
+        self.norm = _norm(arch) if arch.attention_norm else nn.Identity()
         self.proj = nn.Linear(arch.width, arch.width)
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(x).chunk(3, dim=-1)
-        return self.proj(_attend(q, k, v, self.heads))
+        q, k, v = (_by_head(part, self.arch.heads) for part in self.qkv(x).chunk(3, dim=-1))
+        q, k = self.q_norm(q), self.k_norm(k)
+        if rotary := self.arch.rotary:
+            angles = rotary_angles(self.arch, x.device)
+            q, k = (_turned(part, angles, rotary.interleaved) for part in (q, k))
+        return self.proj(self.norm(_attend(q, k, v)))
 
 
 class Mlp(nn.Module):
@@ -103,10 +119,11 @@ class Mlp(nn.Module):
         super().__init__()
         self.activation = arch.activation
         self.fc1 = nn.Linear(arch.width, arch.mlp_width * (2 if arch.activation == "swiglu" else 1))
+        self.norm = _norm(arch, arch.mlp_width) if arch.mlp_norm else nn.Identity()
         self.fc2 = nn.Linear(arch.mlp_width, arch.width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.fc2(activate(self.fc1(x), self.activation))
+        return self.fc2(self.norm(activate(self.fc1(x), self.activation)))
 
 
 class LayerScale(nn.Module):
@@ -123,18 +140,18 @@ class AttentionPool(nn.Module):
 
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        self.heads = arch.heads
+        self.heads, hidden = arch.pool_heads or arch.heads, arch.pool_mlp_width
         self.latent = nn.Parameter(torch.zeros(1, 1, arch.width))
         self.q = nn.Linear(arch.width, arch.width)
         self.kv = nn.Linear(arch.width, 2 * arch.width)
         self.proj = nn.Linear(arch.width, arch.width)
-        self.norm = _norm(arch)
-        self.mlp = Mlp(arch)
+        self.norm = None if hidden == 0 else _norm(arch)
+        self.mlp = None if hidden == 0 else Mlp(replace(arch, mlp_width=hidden or arch.mlp_width, mlp_norm=False))
 
     def forward(self, x: Tensor) -> Tensor:
-        k, v = self.kv(x).chunk(2, dim=-1)
-        x = self.proj(_attend(self.q(self.latent).expand(x.shape[0], -1, -1), k, v, self.heads))
-        return (x + self.mlp(self.norm(x)))[:, 0]
+        parts = self.q(self.latent).expand(x.shape[0], -1, -1), *self.kv(x).chunk(2, dim=-1)
+        x = self.proj(_attend(*(_by_head(part, self.heads) for part in parts)))[:, 0]
+        return x + self.mlp(self.norm(x)) if self.mlp and self.norm else x
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:
@@ -150,10 +167,33 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
             return F.silu(gate) * value
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
-    q, k, v = (t.unflatten(-1, (heads, -1)).transpose(1, 2) for t in (q, k, v))  # [batch, heads, tokens, head]
+def rotary_angles(arch: Architecture, device: torch.device | None = None) -> Tensor:
+    """[tokens, half a head], and zero for the prefix."""
+    rotary, bands = arch.rotary, arch.width // arch.heads // 4
+    assert rotary is not None
+    axes = []
+    for size, span in zip(arch.grid, rotary.grid or arch.grid, strict=True):
+        counts = torch.arange(size, device=device) + rotary.offset
+        axes.append(2 * math.pi * ((2 * counts + 1) / size - 1) if rotary.centred else counts / size * span)
+    places = torch.cartesian_prod(*axes)
+    frequencies = rotary.base ** -(torch.arange(bands, device=device) / bands)
+    angles = (places.flip(1) if rotary.columns_first else places)[..., None] * frequencies
+    return F.pad(angles.flatten(1), (0, 0, arch.prefix_tokens, 0))
+
+
+def _turned(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+    axis, cos, sin = -1 if interleaved else -2, angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    first, second = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
+    return torch.stack([first * cos - second * sin, second * cos + first * sin], axis).flatten(-2)
+
+
+def _by_head(x: Tensor, heads: int) -> Tensor:
+    return x.unflatten(-1, (heads, -1)).transpose(1, 2)  # [batch, heads, tokens, head]
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
 
 
-def _norm(arch: Architecture) -> nn.LayerNorm:
-    return nn.LayerNorm(arch.width, eps=arch.norm_eps)
+def _norm(arch: Architecture, width: int | None = None) -> nn.LayerNorm | nn.RMSNorm:
+    return (nn.RMSNorm if arch.rms_norm else nn.LayerNorm)(width or arch.width, eps=arch.norm_eps)

@@ -1,7 +1,7 @@
 """Reading weight files safely, one tensor at a time, so that only the tensors in use take memory."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
 
@@ -35,8 +35,11 @@ def is_weights_file(path: Path) -> bool:
     return path.suffix.lower() in _SUFFIXES
 
 
-def read_repository(repository: Repository) -> Stored:
-    path = repository.find(*MODEL_NAMES, *ADAPTER_NAMES)
+def read_repository(
+    repository: Repository, names: Sequence[str] = MODEL_NAMES + ADAPTER_NAMES, part: str = ""
+) -> Stored:
+    """`part` is in the name of every tensor that is wanted."""
+    path = repository.find(*names)
     if path is None and isinstance(repository, Folder):
         files = sorted(repository.path.iterdir())
         found = [file for file in files if is_weights_file(file) and not _TRAINER_STATE.match(file.name)]
@@ -46,11 +49,11 @@ def read_repository(repository: Repository) -> Stored:
             raise BadInput(f"{repository.name} holds several weight files: {names}.\nChoose one with `weights`.")
         path = found[0] if found else None
     if path is None:
-        raise BadInput(f"{repository.name} has no weights ({MODEL_NAMES[0]} or the like).\nName them with `weights`.")
-    return read_file(path, repository)
+        raise BadInput(f"{repository.name} has no weights ({names[0]} or the like).\nName them with `weights`.")
+    return {key: read for key, read in read_file(path, repository, part).items() if part in key}
 
 
-def read_file(path: Path, repository: Repository | None = None) -> Stored:
+def read_file(path: Path, repository: Repository | None = None, part: str = "") -> Stored:
     """One file, or all the shards that an index names."""
     if path.suffix.lower() != ".json":
         return _read_tensors(path)
@@ -59,7 +62,7 @@ def read_file(path: Path, repository: Repository | None = None) -> Stored:
     if not isinstance(shards, dict):
         raise BadInput(f"{path} is not an index of weight shards: it has no weight_map.")
     stored: Stored = {}
-    for name in sorted({str(name) for name in shards.values()}):
+    for name in sorted({str(name) for key, name in shards.items() if part in key}):
         shard = repository.find(name) if PurePosixPath(name).name == name else None
         if shard is None:
             raise BadInput(f"The shard {name}, which {path.name} names, is missing from {repository.name}.")

@@ -1,36 +1,40 @@
-"""One module per checkpoint family. Each turns its library's config into a `Description`."""
+"""One module per checkpoint family. Each turns its library's config into a `Description`.
 
+A module is found by being here. Its MODEL_TYPES maps transformers' model types to functions that describe a config, and
+its TIMM_NAMES maps patterns of timm's names to functions that give timm's arguments for a match.
+"""
+
+import pkgutil
 from dataclasses import replace
+from functools import cache
+from importlib import import_module
+from typing import Any
 
 from vit_deploy.errors import BadInput
 from vit_deploy.reference import lacks
 from vit_deploy.reference.description import Description, unsupported
-from vit_deploy.reference.families import clip, dinov2, hf, siglip, timm, vit
 from vit_deploy.reference.repository import Config
 
-_BY_MODEL_TYPE = {
-    "vit": vit.describe,
-    "deit": vit.describe,
-    "dinov2": dinov2.describe,
-    "dinov2_with_registers": dinov2.describe,
-    "clip": clip.describe,
-    "clip_vision_model": clip.describe,
-    "siglip": siglip.describe,
-    "siglip_vision_model": siglip.describe,
-}
+
+@cache
+def declared(table: str) -> dict[str, Any]:
+    modules = (import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__))
+    return {key: value for module in modules for key, value in getattr(module, table, {}).items()}
 
 
 def describe(config: Config) -> Description:
-    """From the config.json of a transformers or timm model."""
-    description = timm.describe(config) if "architecture" in config else _describe_transformers(config)
-    return replace(description, architecture=replace(description.architecture, scoring=hf.scoring(config)))
+    """From the config of a transformers, timm or open_clip model."""
+    from vit_deploy.reference.families import hf, open_clip, timm
 
-
-def _describe_transformers(config: Config) -> Description:
-    model_type = config.get("model_type")
-    if not isinstance(model_type, str):
+    if "model_cfg" in config:
+        return open_clip.describe(config)
+    if "architecture" in config:
+        description = timm.describe(config)
+    elif not isinstance(model_type := config.get("model_type"), str):
         raise BadInput("The model's config names neither a model_type (transformers) nor an architecture (timm).")
-    if model_type not in _BY_MODEL_TYPE:
+    elif model_type not in declared("MODEL_TYPES"):
         raise unsupported(f"The model type '{model_type}'", lacks.by_name(model_type))
-    hf.refuse_foreign_settings(config | hf.image_tower(config))
-    return replace(_BY_MODEL_TYPE[model_type](config), defines_head=hf.is_classifier(config))
+    else:
+        description = replace(declared("MODEL_TYPES")[model_type](config), defines_head=hf.is_classifier(config))
+        description = replace(description, grey=hf.takes_grey(config))
+    return replace(description, architecture=replace(description.architecture, scoring=hf.scoring(config)))

@@ -1,6 +1,6 @@
 """The image tower of transformers' CLIP."""
 
-from vit_deploy.reference.description import Description, Layout, settings
+from vit_deploy.reference.description import Description, Layout
 from vit_deploy.reference.families import hf
 from vit_deploy.reference.repository import Config
 
@@ -31,7 +31,7 @@ class _Encoder(hf.Encoder, kw_only=True):
 
 
 def describe(config: Config) -> Description:
-    encoder = settings({"patch_size": 32} | hf.image_tower(config), _Encoder)
+    encoder = hf.encoder(config, _Encoder, patch_size=32)
     projects = hf.is_class(config, "CLIPModel", "WithProjection")
     return Description(
         family="clip",
@@ -42,3 +42,6 @@ def describe(config: Config) -> Description:
         no_bias=("patch_embed",),
         labels=hf.labels(config),
     )
+
+
+MODEL_TYPES = dict.fromkeys(("clip", "clip_vision_model"), describe)

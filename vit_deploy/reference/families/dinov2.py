@@ -4,8 +4,8 @@ from typing import Annotated
 
 import msgspec
 
-from vit_deploy.reference.description import Description, Layout, Resampling, settings
-from vit_deploy.reference.families import hf, vit
+from vit_deploy.reference.description import Description, Layout, Resampling
+from vit_deploy.reference.families import hf, makers, vit
 from vit_deploy.reference.repository import Config
 
 _RENAMES = (
@@ -28,7 +28,7 @@ class _Encoder(hf.Encoder, kw_only=True):
 def describe(config: Config) -> Description:
     family = config["model_type"]
     with_registers = family == "dinov2_with_registers"
-    encoder = settings({"patch_size": 16 if with_registers else 14} | config, _Encoder)
+    encoder = hf.encoder(config, _Encoder, patch_size=16 if with_registers else 14)
     registers = encoder.num_register_tokens if with_registers else 0
     hidden = int(encoder.hidden_size * encoder.mlp_ratio)
     swiglu = {"activation": "swiglu", "mlp_width": (int(hidden * 2 / 3) + 7) // 8 * 8}
@@ -37,6 +37,7 @@ def describe(config: Config) -> Description:
         layout=Layout(
             library="transformers", anchor=vit.ANCHOR, trunk=f"{family}.", renames=_RENAMES, unused="mask_token$"
         ),
+        makers_layout=makers.LAYOUT,
         architecture=encoder.architecture(
             prefix_tokens=1 + registers,
             layer_scale=True,
@@ -49,3 +50,6 @@ def describe(config: Config) -> Description:
         no_bias=encoder.no_bias,
         labels=hf.labels(config),
     )
+
+
+MODEL_TYPES = dict.fromkeys(("dinov2", "dinov2_with_registers"), describe)

@@ -1,12 +1,12 @@
 """What the configs of all transformers families share."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from vit_deploy.errors import BadInput
-from vit_deploy.reference.description import Positive, Sides, pair, settings, square_patch, unsupported
+from vit_deploy.reference.description import Positive, Sides, is_grey, pair, settings, square_patch, unsupported
 from vit_deploy.reference.repository import Config
 from vit_deploy.spec import Activation, Architecture, Scoring
 
@@ -21,7 +21,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "quick_gelu": "quick_gelu",
 }
 
-_CLASSIFIER = re.compile(r"(ViT|DeiT|Dinov2(WithRegisters)?|CLIP|Siglip)ForImageClassification(WithTeacher)?")
+_CLASSIFIER = re.compile(r"(ViT|DeiT|Dinov2(WithRegisters)?|DINOv3ViT|CLIP|Siglip)ForImageClassification(WithTeacher)?")
 _SCORINGS: dict[str | None, Scoring] = {"multi_label_classification": "sigmoid", "regression": "raw"}
 
 # Settings of derived models that change the arithmetic and leave no trace in the weights.
@@ -39,15 +39,14 @@ class Encoder(msgspec.Struct, kw_only=True):
     layer_norm_eps: Annotated[float, msgspec.Meta(ge=0)] = 1e-12
     image_size: Sides = 224
     patch_size: Sides = 16
-    num_channels: int = 3
     qkv_bias: bool = True
     head_dim: int | None = None
 
     def architecture(self, **differences: Any) -> Architecture:
-        if self.num_channels != 3:
-            raise unsupported(f"num_channels = {self.num_channels} (images are RGB)")
-        if self.hidden_act not in _ACTIVATIONS:
-            raise unsupported(f"hidden_act = {self.hidden_act}")
+        gated = differences.pop("gated", False)
+        activation = ({"silu": "swiglu", "swish": "swiglu"} if gated else _ACTIVATIONS).get(self.hidden_act)
+        if activation is None:
+            raise unsupported(f"hidden_act = {self.hidden_act}" + " in a gated MLP" * gated)
         if self.head_dim not in (None, self.hidden_size // self.num_attention_heads):
             raise unsupported(f"head_dim = {self.head_dim}, which is not hidden_size / num_attention_heads,")
         shared: dict[str, Any] = {
@@ -57,7 +56,7 @@ class Encoder(msgspec.Struct, kw_only=True):
             "depth": self.num_hidden_layers,
             "heads": self.num_attention_heads,
             "mlp_width": self.intermediate_size,
-            "activation": _ACTIVATIONS[self.hidden_act],
+            "activation": activation,
             "norm_eps": self.layer_norm_eps,
         }
         return Architecture(**shared | differences)
@@ -67,28 +66,39 @@ class Encoder(msgspec.Struct, kw_only=True):
         return () if self.qkv_bias else ("attn.qkv",)
 
 
+E = TypeVar("E", bound=Encoder)
+
+
 class _Task(msgspec.Struct):
     architectures: list[str] | None = None
     problem_type: str | None = None
+    num_channels: int = 3
     id2label: dict[int, str | int] | None = None
     vision_config: dict[str, Any] | None = None
     vision_config_dict: dict[str, Any] | None = None  # older CLIP configs; it wins over vision_config
 
 
-def image_tower(config: Config) -> Config:
+def encoder(config: Config, kind: type[E], **defaults: Any) -> E:
+    """The image tower's settings. One that changes the arithmetic, and that `kind` does not read, is refused."""
+    if (config | _image_tower(config)).get("auto_map"):
+        raise unsupported("A model with code of its own (auto_map in its config)")
+    for key, value in (config | _image_tower(config)).items():
+        changed = _FOREIGN_SETTING.search(key) or key in ("quantization_config", "pruned_heads")
+        foreign = changed and value and key not in kind.__struct_fields__
+        if foreign or (key == "position_embedding_type" and value not in (None, "absolute", "learned")):
+            raise unsupported(f"{key} = {value}")
+    return settings(defaults | _image_tower(config), kind)
+
+
+def _image_tower(config: Config) -> Config:
+    task = settings(config, _Task)
     if "_vision_" in config["model_type"]:
         return config
-    task = settings(config, _Task)
-    return task.vision_config_dict or task.vision_config or {}
+    return task.vision_config_dict or task.vision_config or config
 
 
-def refuse_foreign_settings(config: Config) -> None:
-    if config.get("auto_map"):
-        raise unsupported("A model with code of its own (auto_map in its config)")
-    for key, value in config.items():
-        changed = _FOREIGN_SETTING.search(key) or key in ("quantization_config", "pruned_heads")
-        if (changed and value) or (key == "position_embedding_type" and value not in (None, "absolute", "learned")):
-            raise unsupported(f"{key} = {value}")
+def takes_grey(config: Config) -> bool:
+    return is_grey(settings(_image_tower(config), _Task).num_channels, "num_channels")
 
 
 def is_class(config: Config, *endings: str) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from vit_deploy.reference.description import Description, settings
+from vit_deploy.reference.description import Description
 from vit_deploy.reference.families import clip, hf
 from vit_deploy.reference.repository import Config
 
@@ -26,7 +26,7 @@ class _Encoder(hf.Encoder, kw_only=True):
 
 
 def describe(config: Config) -> Description:
-    encoder = settings(hf.image_tower(config), _Encoder)
+    encoder = hf.encoder(config, _Encoder)
     return Description(
         family="siglip",
         layout=_LAYOUT,
@@ -41,3 +41,6 @@ def describe(config: Config) -> Description:
         required=hf.required_head(config),
         labels=hf.labels(config),
     )
+
+
+MODEL_TYPES = dict.fromkeys(("siglip", "siglip_vision_model"), describe)

@@ -1,7 +1,8 @@
-"""timm's VisionTransformer, from its config.json or from a loaded model."""
+"""timm's VisionTransformer and Eva, from a config.json."""
 
 import re
-from typing import Annotated, Any
+from dataclasses import replace
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -9,52 +10,52 @@ from vit_deploy.errors import BadInput
 from vit_deploy.reference import lacks
 from vit_deploy.reference.description import (
     Description,
-    Layout,
     Positive,
     Resampling,
     Sides,
+    is_grey,
     pair,
     settings,
     square_patch,
     unsupported,
 )
+from vit_deploy.reference.families import makers
 from vit_deploy.reference.families.timm_names import arguments_of
 from vit_deploy.reference.repository import Config
-from vit_deploy.spec import Activation, Architecture, Pool
+from vit_deploy.spec import Activation, Architecture, Pool, Rotary
 
 _RENAMES = (
-    (r"^patch_embed\.proj\.", "patch_embed."),
-    # The training code of DINOv2 and DeiT III names these differently.
-    (r"^blocks\.\d+\.(\d+)\.", r"blocks.\1."),
-    (r"\.gamma_([12])$", r".ls\1.gamma"),
-    (r"\.mlp\.w12\.", ".mlp.fc1."),
-    (r"\.mlp\.w3\.", ".mlp.fc2."),
+    (r"^patch_embed\.norm\.", "patch_norm."),
+    (r"\.attn\.([qv])_bias$", r".attn.\1.bias"),
+    (r"\.attn\.([qkv])_proj\.", r".attn.\1."),
+    (r"\.mlp\.fc1_g\.", ".mlp.gate."),
+    (r"\.mlp\.fc1_x\.", ".mlp.up."),
+    *makers.LAYOUT.renames,
 )
 # The final norm is `fc_norm` when it follows the pooling. A `norm` beside it must not be mistaken for it.
 _FC_NORM = ((r"^norm\.", "norm_before_pooling."), (r"^fc_norm\.", "norm."))
 
 _ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu", "gelu_tanh": "gelu_tanh", "quick_gelu": "quick_gelu"}
-_WITHOUT_EFFECT = re.compile(r".*drop.*_rate|weight_init|fix_init|dynamic_img_size|strict_img_size|device|dtype")
+_WITHOUT_EFFECT = re.compile(
+    r".*drop.*_rate|weight_init|fix_init|head_init_scale|rope_.*_coords|qkv_fused|(dynamic|strict)_img_size|device|dtype"
+)
 _ON_IMAGENET = re.compile(r"in(1|12|21|22)k")
-_ONLY_VALUE = {
-    "in_chans": 3,
-    "pos_embed": "learn",
-    "final_norm": True,
-    "proj_bias": True,
-    "qk_norm": False,
-    "scale_attn_norm": False,
-    "scale_mlp_norm": False,
-    "dynamic_img_pad": False,
-    "use_naflex": False,
-    "norm_layer": "layernorm",
+_ONLY_VALUE = {"pos_embed": "learn", "dynamic_img_pad": False, "use_naflex": False, "use_post_norm": False}
+_EVAS_NAMES = {
+    "num_reg_tokens": "reg_tokens",
+    "use_fc_norm": "fc_norm",
+    "use_pre_transformer_norm": "pre_norm",
+    "scale_attn_inner": "scale_attn_norm",
+    "scale_mlp": "scale_mlp_norm",
 }
 
 
-class _Arguments(msgspec.Struct, kw_only=True):
-    """Those of timm's constructor; the last three stand for classes that it is given."""
+class Arguments(msgspec.Struct, kw_only=True):
+    """Those of timm's two constructors."""
 
     img_size: Sides
     patch_size: Sides = 16
+    in_chans: int = 3
     num_classes: int = 0
     global_pool: str = "token"
     embed_dim: Positive
@@ -62,16 +63,39 @@ class _Arguments(msgspec.Struct, kw_only=True):
     num_heads: Positive
     mlp_ratio: Annotated[float, msgspec.Meta(gt=0)]
     qkv_bias: bool = True
+    proj_bias: bool = True
+    qk_norm: bool = False
+    scale_attn_norm: bool = False
+    scale_mlp_norm: bool = False
     init_values: float | None = None
     class_token: bool = True
     no_embed_class: bool = False
     reg_tokens: Annotated[int, msgspec.Meta(ge=0)] = 0
     pre_norm: bool = False
+    final_norm: bool = True
     fc_norm: bool | None = None
     pool_include_prefix: bool = False
     act_layer: str = "gelu"
+    norm_layer: Literal["layernorm", "rmsnorm"] = "layernorm"
+    # Eva's alone.
+    attn_type: Literal["eva", "rope"] | None = None
+    swiglu_mlp: bool = False
+    swiglu_align_to: Annotated[int, msgspec.Meta(ge=0)] = 0
+    use_post_transformer_norm: bool | None = None
+    use_abs_pos_emb: bool = True
+    use_rot_pos_emb: bool = False
+    rope_type: Literal["cat", "dinov3"] = "cat"
+    rope_temperature: Annotated[float, msgspec.Meta(gt=0)] = 10_000
+    rope_grid_offset: float = 0
+    rope_grid_indexing: Literal["ij", "xy"] = "ij"
+    rope_rotate_half: bool = False
+    ref_feat_shape: Sides | None = None
+    attn_pool_num_heads: Positive | None = None
+    attn_pool_mlp_ratio: Annotated[float, msgspec.Meta(gt=0)] | None = None
+    # These stand for classes that a constructor is given.
     norm_eps: float = 1e-6
-    swiglu: bool = False
+    patch_norm: bool = False
+    swiglu: bool = False  # mlp_ratio counts both halves of fc1
     distilled: bool = False
 
 
@@ -96,7 +120,9 @@ def pretrained_cfg(config: Config) -> Config:
     data = parsed.pretrained_cfg or config
     size = (parsed.model_args or {}).get("img_size")
     if size is not None and data.get("fixed_input_size", True):
-        return data | {"input_size": [3, *size] if isinstance(size, list) else [3, size, size]}
+        return data | {
+            "input_size": [*data.get("input_size", [3])[:1], *(size if isinstance(size, list) else [size] * 2)]
+        }
     return data
 
 
@@ -111,49 +137,29 @@ def describe(config: Config) -> Description:
         raise BadInput("The timm config has no valid input_size in its pretrained_cfg.")
     given = {"in_chans": input_size[0], "img_size": input_size[1:], "num_classes": parsed.num_classes}
     given |= {"global_pool": parsed.global_pool} | (parsed.model_args or {})
+    given = {_EVAS_NAMES.get(key, key): value for key, value in given.items() if value is not None}
     for key, value in given.items():
-        known = key in _Arguments.__struct_fields__ or _WITHOUT_EFFECT.fullmatch(key)
-        if value is not None and not known and _ONLY_VALUE.get(key) != value:
+        known = key in Arguments.__struct_fields__ or _WITHOUT_EFFECT.fullmatch(key)
+        if not known and _ONLY_VALUE.get(key) != value:
             raise unsupported(f"timm's {key} = {value}")
-    arguments |= {key: value for key, value in given.items() if value is not None}
-    return _describe(settings(arguments, _Arguments), parsed.architecture, data | config)
+    return from_arguments(settings(arguments | given, Arguments), parsed.architecture, data | config)
 
 
-def _describe(args: _Arguments, name: str, config: Config) -> Description:
-    if args.act_layer not in _ACTIVATIONS:
-        raise unsupported(f"timm's act_layer = {args.act_layer}")
+def from_arguments(args: Arguments, name: str, config: Config) -> Description:
     counts = {"cls_token": int(args.class_token), "dist_token": int(args.distilled), "reg_token": args.reg_tokens}
     prefix_tokens = sum(counts.values())
-    fc_norm = args.global_pool == "avg" if args.fc_norm is None else args.fc_norm
-    pool = _pool(args, fc_norm, prefix_tokens)
+    fc_norm = args.final_norm and (args.global_pool == "avg" if args.fc_norm is None else args.fc_norm)
     no_bias = {"patch_embed": args.pre_norm, "attn.qkv": not args.qkv_bias}
+    no_bias |= {"attn.k": args.qkv_bias and args.attn_type == "eva"}
+    no_bias |= dict.fromkeys(("attn.proj", "mlp.fc1", "mlp.fc2"), not args.proj_bias)
     return Description(
         family="timm",
-        layout=Layout(
-            library="timm",
-            anchor="patch_embed.proj.weight",
-            renames=_RENAMES + (_FC_NORM if fc_norm else ()),
-            unused="^mask_token$",
-        ),
-        architecture=Architecture(
-            image_size=pair(args.img_size),
-            patch_size=square_patch(args.patch_size),
-            width=args.embed_dim,
-            depth=args.depth,
-            heads=args.num_heads,
-            mlp_width=int(args.embed_dim * args.mlp_ratio) // (2 if args.swiglu else 1),
-            activation="swiglu" if args.swiglu else _ACTIVATIONS[args.act_layer],
-            norm_eps=args.norm_eps,
-            prefix_tokens=prefix_tokens,
-            class_token=args.class_token,
-            layer_scale=bool(args.init_values),
-            pre_norm=args.pre_norm,
-            norm_tokens=not fc_norm,
-            pool=pool,
-            head_pools=("cls", "dist") if args.distilled else (pool,),
-        ),
+        layout=replace(makers.LAYOUT, renames=_RENAMES + (_FC_NORM if fc_norm else ())),
+        architecture=_architecture(args, fc_norm, prefix_tokens),
         prefix=tuple((token, count) for token, count in counts.items() if count),
         prefix_positions=0 if args.no_embed_class else prefix_tokens,
+        positions=args.use_abs_pos_emb,
+        grey=is_grey(args.in_chans, "timm's in_chans"),
         resampling=Resampling(mode="bilinear") if name.startswith("flexivit") else Resampling(antialias=True),
         required=("head.weight",) if args.num_classes > 0 else (),
         no_bias=tuple(layer for layer, absent in no_bias.items() if absent),
@@ -162,14 +168,66 @@ def _describe(args: _Arguments, name: str, config: Config) -> Description:
     )
 
 
-def _pool(args: _Arguments, fc_norm: bool, prefix_tokens: int) -> Pool:
+def _architecture(args: Arguments, fc_norm: bool, prefix_tokens: int) -> Architecture:
+    gated, pool = args.swiglu or args.swiglu_mlp, _pool(args, fc_norm, prefix_tokens)
+    if not gated and args.act_layer not in _ACTIVATIONS:
+        raise unsupported(f"timm's act_layer = {args.act_layer}")
+    if fc_norm and args.use_post_transformer_norm:
+        raise unsupported("A timm model with a norm both before and after its pooling")
+    if gated and pool == "attention":
+        raise unsupported("A timm model with a gated MLP and attention pooling")
+    hidden = int(args.embed_dim * args.mlp_ratio) // (2 if args.swiglu else 1)
+    hidden += -hidden % (args.swiglu_align_to or 1) if args.swiglu_mlp else 0
+    pool_hidden = int(args.embed_dim * (args.attn_pool_mlp_ratio or args.mlp_ratio))
+    attends = pool == "attention"
+    return Architecture(
+        image_size=pair(args.img_size),
+        patch_size=square_patch(args.patch_size),
+        width=args.embed_dim,
+        depth=args.depth,
+        heads=args.num_heads,
+        mlp_width=hidden,
+        activation="swiglu" if gated else _ACTIVATIONS[args.act_layer],
+        norm_eps=args.norm_eps,
+        prefix_tokens=prefix_tokens,
+        class_token=args.class_token,
+        layer_scale=bool(args.init_values),
+        pre_norm=args.pre_norm,
+        norm_tokens=not fc_norm,
+        pool=pool,
+        head_pools=("cls", "dist") if args.distilled else (pool,),
+        rms_norm=args.norm_layer == "rmsnorm",
+        rotary=_rotary(args) if args.use_rot_pos_emb else None,
+        qk_norm=args.qk_norm,
+        patch_norm=args.patch_norm,
+        attention_norm=args.scale_attn_norm,
+        mlp_norm=args.scale_mlp_norm,
+        final_norm=fc_norm or (args.final_norm and args.use_post_transformer_norm is not False),
+        pool_heads=args.attn_pool_num_heads if attends and args.attn_pool_num_heads != args.num_heads else None,
+        pool_mlp_width=pool_hidden if attends and pool_hidden != hidden else None,
+    )
+
+
+def _rotary(args: Arguments) -> Rotary:
+    centred = args.rope_type == "dinov3"
+    return Rotary(
+        base=args.rope_temperature,
+        centred=centred,
+        offset=args.rope_grid_offset,
+        grid=pair(args.ref_feat_shape) if args.ref_feat_shape and not centred else None,
+        columns_first=args.rope_grid_indexing == "xy",
+        interleaved=not args.rope_rotate_half,
+    )
+
+
+def _pool(args: Arguments, fc_norm: bool, prefix_tokens: int) -> Pool:
     # With no pooling timm returns the tokens; the embedding is then made the way the model was trained.
     pooling = args.global_pool or ("" if args.num_classes > 0 else "token" if args.class_token else "avg")
     if pooling == "token" and args.class_token:
         return "cls_dist_mean" if args.distilled else "cls"
     if pooling == "avg" and not (prefix_tokens and args.pool_include_prefix):
         return "mean_then_norm" if fc_norm else "mean"
-    if pooling == "map" and not fc_norm and (args.pool_include_prefix or not prefix_tokens):
+    if pooling == "map" and not fc_norm and (args.pool_include_prefix or args.attn_type or not prefix_tokens):
         return "attention"
     detail = f" with {prefix_tokens} prefix tokens and pool_include_prefix = {args.pool_include_prefix}"
     raise unsupported(f"timm's global_pool = '{args.global_pool}'" + (detail if pooling in ("avg", "map") else ""))
@@ -181,68 +239,3 @@ def _labels(config: Config) -> tuple[str, ...]:
     if isinstance(names, dict):  # it may have gaps
         names = [names.get(index, str(index)) for index in range(max(len(names), config.get("num_classes") or 0))]
     return tuple((parsed.label_descriptions or {}).get(name, name) for name in names)
-
-
-_MODULE_ACTIVATIONS = {"GELU": "gelu", "GELUTanh": "gelu_tanh", "QuickGELU": "quick_gelu", "SiLU": "silu"}
-_PLAIN_NORMS = re.compile(r"norm_pre|norm|fc_norm|attn_pool\.norm|blocks\.\d+\.norm[12]")
-_PLAIN_MODULES = re.compile(
-    "VisionTransformer(Distilled)?|PatchEmbed|Block|Attention|AttentionPoolLatent|Mlp|GluMlp|LayerScale|LayerNorm"
-    "|Conv2d|Linear|Sequential|Identity|Dropout|DropPath|PatchDropout|" + "|".join(_MODULE_ACTIVATIONS)
-)
-
-
-def describe_loaded(model: Any, data: Config | None = None) -> Description:
-    """Read from the layers themselves, since a loaded model may have been changed after it was made."""
-    for name, module in model.named_modules():
-        kind = type(module)
-        if not (kind.__module__.startswith(("timm.", "torch.nn.")) and _PLAIN_MODULES.fullmatch(kind.__name__)):
-            raise unsupported(
-                f"{kind.__name__} (at {name})" if name else f"timm's {kind.__name__}",
-                None if name else lacks.by_name(kind.__module__),
-            )
-    embed, mlp = model.patch_embed, model.blocks[0].mlp
-    norms = {name: module.eps for name, module in model.named_modules() if type(module).__name__ == "LayerNorm"}
-    heads = {module.num_heads for module in model.modules() if hasattr(module, "num_heads")}
-    activations = {_activation(module.act) for module in model.modules() if type(module).__name__.endswith("Mlp")}
-    swiglu = type(mlp).__name__ == "GluMlp"
-    has_norm, has_fc_norm = (type(norm).__name__ == "LayerNorm" for norm in (model.norm, model.fc_norm))
-    oddities = {
-        "no learned positions": model.pos_embed is None,
-        "no final norm": not (has_norm or has_fc_norm),
-        "overlapping or padded patches": embed.proj.stride != embed.proj.kernel_size or embed.dynamic_img_pad,
-        "input that is not RGB": embed.proj.in_channels != 3,
-        "norms inside its attention, MLP or patch embedding": not all(map(_PLAIN_NORMS.fullmatch, norms)),
-        "layers that differ in their settings": max(len(set(norms.values())), len(activations), len(heads)) > 1,
-        "a gated MLP other than SwiGLU": swiglu and (mlp.gate_last or activations != {"silu"}),
-    }
-    if found := [oddity for oddity, present in oddities.items() if present]:
-        raise unsupported(f"A timm model with {found[0]}")
-    data = data or getattr(model, "pretrained_cfg", None) or {}
-    args = _Arguments(
-        img_size=list(embed.img_size),
-        patch_size=list(embed.patch_size),
-        num_classes=max((getattr(layer, "out_features", 0) for layer in model.head.modules()), default=0),
-        global_pool=model.global_pool,
-        embed_dim=model.embed_dim,
-        depth=len(model.blocks),
-        num_heads=heads.pop(),
-        mlp_ratio=(mlp.fc1.out_features + 0.5) / model.embed_dim,  # it is truncated again
-        qkv_bias=model.blocks[0].attn.qkv.bias is not None,
-        init_values=float(hasattr(model.blocks[0].ls1, "gamma")),
-        class_token=model.cls_token is not None,
-        no_embed_class=model.no_embed_class,
-        reg_tokens=model.num_reg_tokens,
-        pre_norm=type(model.norm_pre).__name__ == "LayerNorm",
-        fc_norm=has_fc_norm,
-        pool_include_prefix=getattr(model, "pool_include_prefix", False),
-        act_layer="gelu" if swiglu else activations.pop(),
-        norm_eps=max(norms.values()),
-        swiglu=swiglu,
-        distilled=hasattr(model, "dist_token"),
-    )
-    return _describe(args, data.get("architecture", ""), data)
-
-
-def _activation(module: Any) -> str:
-    name = type(module).__name__
-    return "gelu_tanh" if getattr(module, "approximate", "") == "tanh" else _MODULE_ACTIVATIONS.get(name, name)

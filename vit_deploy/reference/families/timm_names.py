@@ -1,11 +1,13 @@
 """What timm's model names stand for, as arguments of its VisionTransformer.
 
 A timm config holds only the name. Weights do not show the number of heads or the activation, so a name that is not
-listed here is refused. The tests compare every name that matches with timm's own model.
+listed here or by another family is refused.
+The tests compare every name that matches with timm's own model.
 """
 
 import re
 
+from vit_deploy.reference.families import declared
 from vit_deploy.reference.repository import Config
 
 _SIZES = {  # width, depth, heads, MLP ratio
@@ -68,12 +70,18 @@ _EXTRAS: dict[str, Config] = {
 }
 
 
+def sized(width: int, depth: int, heads: int, mlp_ratio: float = 4) -> Config:
+    return {"embed_dim": width, "depth": depth, "num_heads": heads, "mlp_ratio": mlp_ratio}
+
+
 def arguments_of(name: str) -> Config | None:
+    for pattern, arguments_for in declared("TIMM_NAMES").items():
+        if match := re.fullmatch(pattern, name):
+            return {"patch_size": int(match["patch"])} | arguments_for(match)
     kind = next((arguments for pattern, arguments in _KINDS.items() if re.fullmatch(pattern, name)), None)
     if kind is None:
         return None
-    size = _SIZES[name.split("_")[1]]
-    arguments: Config = dict(zip(("embed_dim", "depth", "num_heads", "mlp_ratio"), size, strict=True)) | kind
+    arguments = sized(*_SIZES[name.split("_")[1]]) | kind
     for word, argument in (("patch", "patch_size"), ("reg", "reg_tokens")):
         if number := re.search(rf"_{word}(\d+)_", name):
             arguments[argument] = int(number[1])

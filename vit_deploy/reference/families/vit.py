@@ -1,7 +1,7 @@
 """transformers' ViT and DeiT."""
 
-from vit_deploy.reference.description import Description, Layout, settings
-from vit_deploy.reference.families import hf
+from vit_deploy.reference.description import Description, Layout
+from vit_deploy.reference.families import hf, makers
 from vit_deploy.reference.repository import Config
 
 ANCHOR = "embeddings.patch_embeddings.projection.weight"
@@ -30,12 +30,13 @@ _UNUSED = r"^(pooler|decoder)\.|mask_token$"
 
 def describe(config: Config) -> Description:
     family = config["model_type"]
-    encoder = settings(config, hf.Encoder)
+    encoder = hf.encoder(config, hf.Encoder)
     prefix = (("cls_token", 1), ("dist_token", 1)) if family == "deit" else (("cls_token", 1),)
     teacher = hf.is_class(config, "WithTeacher")
     return Description(
         family=family,
         layout=Layout(library="transformers", anchor=ANCHOR, trunk=f"{family}.", renames=RENAMES, unused=_UNUSED),
+        makers_layout=makers.LAYOUT,
         architecture=encoder.architecture(
             prefix_tokens=len(prefix), head_pools=("cls", "dist") if teacher else ("cls",)
         ),
@@ -46,3 +47,6 @@ def describe(config: Config) -> Description:
         labels=hf.labels(config),
         pooler=str(config.get("pooler_act", "tanh")),
     )
+
+
+MODEL_TYPES = dict.fromkeys(("vit", "deit"), describe)

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from vit_deploy.errors import BadInput
 from vit_deploy.reference.weights import Stored
 from vit_deploy.spec import Architecture
 
@@ -27,6 +28,15 @@ class Weights:
     tensors: Stored | None = None  # one model's, unwrapped; None where the library can find them by itself
     adapter: Path | None = None  # a folder
     library_head: bool = True  # False for a head of the user's own, which no library runs
+    own_preprocessing: bool = False  # likewise
+    grey: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextTower:
+    # Texts and pixels to `texts` at unit length, `logits` for at least the first, `scale` and any `bias`.
+    match: Callable[[Sequence[str], Tensor], dict[str, Tensor]]
+    module: nn.Module
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +45,8 @@ class LibraryModel:
     module: nn.Module
     blocks: Sequence[nn.Module]
     outputs: Callable[[Tensor], dict[str, Tensor]]  # `tokens` with the prefix, `embedding` and, with a head, `logits`
-    preprocess: Callable[[Image.Image], Tensor]
+    preprocess: Callable[[Image.Image], Tensor] | None  # None where the user gave their own
+    text_tower: Callable[[], TextTower] | None = None
     labels: Sequence[str] = ()
     scores: Callable[[Tensor], list[float]] | None = None  # of one image's logits, largest first
     replaced: Stored | None = None  # tensors to run in place of the module's own
@@ -66,6 +77,13 @@ class _Caller(nn.Module):
     def __init__(self, model: nn.Module, outputs: Callable[[Tensor], dict[str, Tensor]]) -> None:
         super().__init__()
         self.model, self.forward = model, outputs
+
+
+def require_short(texts: Sequence[str], lengths: Sequence[int], limit: int) -> None:
+    """Cut short, two labels might become one."""
+    for text, length in zip(texts, lengths, strict=True):
+        if length > limit:
+            raise BadInput(f"The text tower reads {limit} tokens, and this is longer: {text[:80]!r}.\nShorten it.")
 
 
 def installed(name: str) -> Any:

@@ -19,7 +19,9 @@ from vit_deploy.reference.repository import Config
 def open_saved(config: Config, folder: Callable[[], Path], changes: Config, weights: Weights) -> LibraryModel:
     """timm opens only folders, so one is made of the config, with the user's changes, and of the weights."""
     timm, arch = installed("timm"), weights.arch
-    options: Config = {"weight_init": "skip"}
+    options: Config = (
+        {} if timm.models.is_model_in_modules(config["architecture"], ["eva"]) else {"weight_init": "skip"}
+    )
     if config.get("global_pool") is not None:  # timm saves it, but does not read it back
         options["global_pool"] = (config.get("model_args") or {}).get("global_pool", config["global_pool"])
     if weights.tensors is not None or weights.stored_size != arch.image_size:
@@ -36,6 +38,7 @@ def open_saved(config: Config, folder: Callable[[], Path], changes: Config, weig
                     (staged / file.name).symlink_to(file)
         else:
             state = {name: read().float().contiguous().clone() for name, read in weights.tensors.items()}
+            state = {name: tensor for name, tensor in state.items() if not name.startswith("decoder_")}  # MAE's
             installed("safetensors.torch").save_file(state, staged / "model.safetensors")
             del state
         model = timm.create_model(f"local-dir:{staged}", pretrained=True, num_classes=classes, **options)
@@ -45,7 +48,7 @@ def open_saved(config: Config, folder: Callable[[], Path], changes: Config, weig
 
 def open_loaded(model: Any, weights: Weights) -> LibraryModel:
     timm, size = installed("timm"), weights.arch.image_size
-    data = timm.data.resolve_model_data_config(model) | {"input_size": (3, *size)}
+    data = timm.data.resolve_model_data_config(model) | {"input_size": (1 if weights.grey else 3, *size)}
     if tuple(model.patch_embed.img_size) != size:
         if weights.tensors is not None or "flexivit" in model.pretrained_cfg.get("architecture", ""):
             raise CannotOpen("timm does not resize this loaded model as it does a checkpoint")
@@ -57,7 +60,7 @@ def open_loaded(model: Any, weights: Weights) -> LibraryModel:
         module=model,
         blocks=list(model.blocks),
         outputs=partial(_outputs, model, classifies),
-        preprocess=timm.data.create_transform(**data),
+        preprocess=None if weights.own_preprocessing else timm.data.create_transform(**data),
         labels=_labels(model.pretrained_cfg),
         replaced=weights.tensors,
     )

@@ -2,6 +2,7 @@
 
 import re
 from collections import OrderedDict
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -34,12 +35,18 @@ def open_saved(name: str, config: Config, changes: Config, weights: Weights) -> 
         model.heads.load_state_dict(head, assign=True)
     if "interpolation" in changes:
         changes = changes | {"interpolation": torchvision.transforms.InterpolationMode(changes["interpolation"])}
+    transform = models.get_model_weights(kind)[tag].transforms(**changes)
+    return replace(open_loaded(model, replace(weights, tensors=None)), preprocess=transform)
+
+
+def open_loaded(model: Any, weights: Weights) -> LibraryModel:
     return LibraryModel(
-        name=f"torchvision {torchvision.__version__}",
+        name=f"torchvision {installed('torchvision').__version__}",
         module=model,
         blocks=list(model.encoder.layers),
-        outputs=partial(_outputs, model, classifies),
-        preprocess=models.get_model_weights(kind)[tag].transforms(**changes),
+        outputs=partial(_outputs, model, bool(weights.arch.classes) and weights.library_head),
+        preprocess=None,
+        replaced=weights.tensors,
     )
 
 

@@ -1,7 +1,7 @@
 """transformers, from a folder or a loaded model. No code or kernel that a config names is fetched or run."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,16 +12,29 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from vit_deploy.reference.libraries.model import CannotOpen, LibraryModel, Weights, installed, with_adapter
-from vit_deploy.reference.repository import Config
+from vit_deploy.reference.libraries.model import (
+    CannotOpen,
+    LibraryModel,
+    TextTower,
+    Weights,
+    installed,
+    require_short,
+    with_adapter,
+)
+from vit_deploy.reference.repository import Config, Repository
 
-_TRUNKS = ("vit", "deit", "dinov2", "dinov2_with_registers", "vision_model")
-_BLOCK = re.compile(r"(encoder\.)?layers?\.\d+")
+_TRUNKS = ("vit", "deit", "dinov2", "dinov2_with_registers", "dinov3_vit", "vision_model")
+_BLOCK = re.compile(r"(encoder\.|model\.)?layers?\.\d+")
 _UNREAD = re.compile(r"pooler\.|text_|logit_|mask_token|decoder\.|classifier\.bias")  # a missing bias starts at zero
 
 
 def open_saved(
-    config: Config, folder: Callable[[], Path], processor: Callable[[], Path | None], changes: Config, weights: Weights
+    config: Config,
+    repository: Repository,
+    folder: Callable[[], Path],
+    processor: Callable[[], Path | None],
+    changes: Config,
+    weights: Weights,
 ) -> LibraryModel:
     """`folder` has the weights, unless they are given. `changes` are the user's own to the processor's config."""
     transformers = installed("transformers")
@@ -44,7 +57,11 @@ def open_saved(
     needed = [key for key in needed if not (weights.adapter and "classifier" in key)]
     if needed := [key for key in needed if weights.arch.projection or "visual_projection" not in key]:
         raise CannotOpen(f"transformers finds no {min(needed)} among the weights")
-    return open_loaded(with_adapter(model, weights), processor, replace(weights, tensors=None), changes)
+    model.config.name_or_path = repository.name
+    opened = open_loaded(with_adapter(model, weights), processor, replace(weights, tensors=None), changes)
+    if any(key.startswith(("text_", "logit_")) for key in report["missing_keys"]):
+        return replace(opened, text_tower=None)
+    return replace(opened, text_tower=opened.text_tower and partial(_text_tower, model, weights, repository.revision))
 
 
 def open_loaded(
@@ -52,23 +69,57 @@ def open_loaded(
 ) -> LibraryModel:
     transformers = installed("transformers")
     trunk = next((getattr(model, name) for name in _TRUNKS if hasattr(model, name)), model)
-    if (folder := processor()) is None:
-        raise CannotOpen("there is no image processor's config for transformers to read")
-    with _quiet(transformers):
-        pillow = {"backend": "pil"} if int(transformers.__version__.partition(".")[0]) >= 5 else {"use_fast": False}
-        images = transformers.AutoImageProcessor.from_pretrained(
-            folder, trust_remote_code=False, local_files_only=True, **pillow, **(changes or {})
-        )
+    images = None if weights.own_preprocessing else _image_processor(transformers, processor(), changes or {})
     classifies = "Classification" in type(model).__name__ and bool(weights.arch.classes) and weights.library_head
     opened = LibraryModel(
         name=f"transformers {transformers.__version__}",
         module=model,
         blocks=[layer for name, layer in trunk.named_modules(remove_duplicate=False) if _BLOCK.fullmatch(name)],
         outputs=partial(_outputs, model, trunk, weights, classifies),
-        preprocess=partial(preprocess, images),
+        preprocess=images and partial(preprocess, images),
+        text_tower=partial(_text_tower, model, weights, None) if hasattr(model, "logit_scale") else None,
         replaced=weights.tensors,
     )
-    return with_answers(opened, model, images, weights) if classifies else opened
+    return with_answers(opened, model, images, weights) if classifies and images else opened
+
+
+def _image_processor(transformers: Any, folder: Path | None, changes: Config) -> Any:
+    if folder is None:
+        raise CannotOpen("there is no image processor's config for transformers to read")
+    with _quiet(transformers):
+        pillow = {"backend": "pil"} if int(transformers.__version__.partition(".")[0]) >= 5 else {"use_fast": False}
+        return transformers.AutoImageProcessor.from_pretrained(
+            folder, trust_remote_code=False, local_files_only=True, **pillow, **changes
+        )
+
+
+def _text_tower(model: Any, weights: Weights, revision: str | None) -> TextTower:
+    transformers = installed("transformers")
+    with _quiet(transformers):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            model.config.name_or_path, revision=revision, trust_remote_code=False
+        )
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # which transformers makes up when it finds no files
+        raise CannotOpen(f"{model.config.name_or_path} has no tokenizer")
+    limit, biased = model.config.text_config.max_position_embeddings, hasattr(model, "logit_bias")
+
+    def match(texts: Sequence[str], pixel_values: Tensor) -> dict[str, Tensor]:
+        with _quiet(transformers):
+            require_short(texts, [len(ids) for ids in tokenizer(list(texts))["input_ids"]], limit)
+        padding = (
+            {"padding": "max_length", "max_length": limit} if biased else {"padding": True}
+        )  # as SigLIP was trained
+        tokens = tokenizer(list(texts), return_tensors="pt", **padding)
+        result = model(**tokens, pixel_values=pixel_values, **_resizing(model, weights))
+        found = {"texts": result.text_embeds, "logits": result.logits_per_image, "scale": model.logit_scale.exp()}
+        return found | ({"bias": model.logit_bias} if biased else {})
+
+    return TextTower(match=match, module=model)
+
+
+def _resizing(model: Any, weights: Weights) -> dict[str, bool]:
+    resized = weights.stored_size != weights.arch.image_size and not model.config.model_type.startswith("dinov")
+    return {"interpolate_pos_encoding": True} if resized else {}
 
 
 def preprocess(processor: Any, image: Image.Image) -> Tensor:
@@ -116,8 +167,7 @@ def _class_for(transformers: Any, config: Any, weights: Weights) -> Any:
 
 def _outputs(model: Any, trunk: Any, weights: Weights, classifies: bool, pixel_values: Tensor) -> dict[str, Tensor]:
     results: list[Any] = []
-    resized = weights.stored_size != weights.arch.image_size and "dinov2" not in model.config.model_type
-    options = {"pixel_values": pixel_values} | ({"interpolate_pos_encoding": True} if resized else {})
+    options = {"pixel_values": pixel_values} | _resizing(model, weights)
     with trunk.register_forward_hook(lambda _, __, result: results.append(result)):
         logits = {"logits": model(**options)[0]} if classifies else {}
         if not classifies:
