@@ -5,13 +5,19 @@ import shutil
 import numpy as np
 import onnx
 import pytest
+import torch
 
 import vit_deploy
 from tests.export.helpers import HAS_RTX, answers, cosines, export, layers, nodes
+from tests.export.test_graph import network_of
 from tests.reference.tiny import FAMILIES, PATCH, WIDTH
+from vit_deploy.accuracy.check import in_torch
 from vit_deploy.errors import BadInput
 from vit_deploy.graph import storage
+from vit_deploy.images import read_batch
+from vit_deploy.network.tensorrt import arrange_for_tensorrt
 from vit_deploy.photos import PHOTOS
+from vit_deploy.reference.checkpoint import normalise
 
 
 def assert_matches(result, source, token_block=None):
@@ -26,6 +32,20 @@ def assert_matches(result, source, token_block=None):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+def test_the_rewritten_network_matches_its_source(tiny, family):
+    network = arrange_for_tensorrt(network_of(tiny(family)).with_stream_divided(8))
+    pixels = read_batch(PHOTOS, network.preprocessing)
+    expected = tiny(family).expected(normalise(torch.from_numpy(pixels), network.preprocessing))
+    for name, values in in_torch(network)(pixels).items():
+        np.testing.assert_allclose(values, expected[name], atol=1e-4, rtol=0, err_msg=name)
+
+
+# The others trace to no layer that these lack.
+TRACED = "vit deit-distilled dinov2-registers clip siglip-rim timm-average timm-swiglu timm-qk-norm dinov3 aimv2 "
+TRACED += "timm-eva02-clip timm-perception timm-perception-spatial"
+
+
+@pytest.mark.parametrize("family", TRACED.split())
 def test_family_matches_its_source_and_compiles(tiny, family, tmp_path):
     assert "embedding" in assert_matches(export(tiny(family), tmp_path, precision="fp32"), tiny(family))
 
@@ -40,6 +60,15 @@ def test_tokens_of_an_earlier_block_drop_the_later_ones(tiny, tmp_path):
     result = export(tiny("clip"), tmp_path, precision="fp32", outputs=["tokens"], token_block=-2)
     assert list(assert_matches(result, tiny("clip"), token_block=0)) == ["tokens"]
     assert layers(result.onnx, "Softmax") == ["blocks.0.attn.scores"]
+
+
+def test_tokens_of_several_blocks(tiny, tmp_path):
+    source = tiny("timm-dinov3")
+    result = export(source, tmp_path, precision="fp32", token_block="0,-1", size=(3 * PATCH, 5 * PATCH))
+    for block in (0, 1):
+        actual, expected = answers(result.onnx, source, PHOTOS, block)
+        np.testing.assert_allclose(actual[f"tokens_{block}"], expected["tokens"], atol=1e-4)
+    assert list(actual) == ["tokens_0", "tokens_1"]
 
 
 def test_non_square_float_input_with_tokens_of_an_earlier_block(tiny, tmp_path):
@@ -96,6 +125,7 @@ def test_a_graph_with_external_weights_can_be_moved(tiny, photos, tmp_path, monk
         ("vit", {"outputs": "logits,patches"}, "logits, embedding, tokens"),
         ("vit", {"token_block": 0}, "Add tokens"),
         ("vit", {"outputs": "tokens", "token_block": 2}, "from 0 to 1"),
+        ("vit", {"token_block": "1,-1"}, "names a block twice"),
         ("vit", {"outputs": "tokens", "pool": "mean"}, "Add embedding"),
         ("siglip", {"pool": "cls"}, "no class token"),
         ("vit", {"size": "224x"}, "HEIGHTxWIDTH"),

@@ -19,6 +19,7 @@ from vit_deploy.graph.narrow import with_rounding
 from vit_deploy.images import read_batch
 from vit_deploy.manifest import read_manifest
 from vit_deploy.photos import PHOTOS
+from vit_deploy.pipeline.job import ExportJob
 from vit_deploy.precisions import BFLOAT16, FLOAT16
 from vit_deploy.reference.checkpoint import normalise
 
@@ -68,7 +69,6 @@ def pixels_of(graph):
 @pytest.mark.parametrize(
     ("change", "kept", "narrow"),
     [
-        (huge_residual, {"blocks.0.mlp.fc2", "blocks.0.residual", "blocks.1.residual"}, "blocks.1.mlp.fc1"),
         (huge_scores, {"blocks.0.attn.qkv", "blocks.0.attn.scores"}, "blocks.1.attn.scores"),
         (huge_sums, {"blocks.0.attn.scores"}, "blocks.1.attn.scores"),
     ],
@@ -87,6 +87,22 @@ def test_overflowing_layers_are_kept_in_fp32_and_named(change, kept, narrow, tmp
     monkeypatch.setattr(lower, "layers_over", lambda ranges, limit: frozenset())
     with pytest.raises(CheckFailed, match="NaN or infinity"):
         export(source, tmp_path, precision="fp16")
+
+
+def test_a_residual_of_200_000_needs_no_block_in_fp32(tmp_path, monkeypatch):
+    source = changed(huge_residual, tmp_path / "source")
+    result = export(source, tmp_path, precision="fp16", outputs="embedding,tokens", token_block=0)
+    assert all("norm" in layer or layer == "restore" for layer in result.fp32_layers)
+    assert read_manifest(result.onnx).stream_scale == 32
+    _, expected = answers(result.onnx, source, PHOTOS, token_block=0)
+    actual = in_true_fp16(result.onnx, pixels_of(result.onnx))
+    assert cosines(actual["embedding"], expected["embedding"]).min() > 0.9999
+    assert cosines(expected["embedding"][:1], expected["embedding"][1:]).max() < 0.99
+    np.testing.assert_allclose(actual["tokens"], expected["tokens"], rtol=2e-3, atol=0.02)
+    assert vit_deploy.verify(result.onnx, per_block=True).blocks[0].relative_error < 1e-3
+
+    monkeypatch.setattr(ExportJob, "stream_scale", 1)  # as if only the user's images reached so far
+    assert "blocks.0.residual" in export(source, tmp_path, precision="fp16").fp32_layers
 
 
 def test_the_scores_really_pass_fp16s_range(tmp_path):

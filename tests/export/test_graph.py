@@ -16,7 +16,8 @@ from vit_deploy.graph.trace import trace
 from vit_deploy.network.vit import Network
 from vit_deploy.network.work import layer_work, stock_work
 from vit_deploy.photos import PHOTOS
-from vit_deploy.pipeline.options import choose_outputs, input_spec
+from vit_deploy.pipeline.options import input_spec
+from vit_deploy.pipeline.outputs import choose_outputs
 from vit_deploy.reference.loading import load_checkpoint
 from vit_deploy.spec import Architecture
 

@@ -10,10 +10,12 @@ from tests.export.test_graph import network_of
 from tests.reference.tiny import PATCH, randomise
 from vit_deploy.accuracy.check import in_torch
 from vit_deploy.errors import BadInput, CheckFailed
+from vit_deploy.network.ends import Unmerge
+from vit_deploy.network.layers import Trail
 from vit_deploy.network.merging import Merge
 from vit_deploy.network.planner import Planner
 from vit_deploy.network.schedule import resolve_schedule
-from vit_deploy.pipeline.options import choose_outputs
+from vit_deploy.pipeline.outputs import choose_outputs
 from vit_deploy.reference.vit import Block
 from vit_deploy.spec import Architecture
 from vit_deploy.targets import TARGETS
@@ -60,7 +62,7 @@ def test_merging_equals_a_loop_and_spares_the_prefix(first, patches, share, seed
     sizes = torch.randint(1, 5, (2, first + patches, 1), generator=generator).float() if seed % 3 else None
     count, by_class_token = max(1, round(share * (patches // 2))), first > 0 and seed % 2 == 0
     block, merge = merge_of(first, count, by_class_token)
-    merged, new_sizes = merge(x, sizes)
+    merged, (new_sizes, *_) = merge(x, Trail(sizes))
     torch.testing.assert_close(merged[:, :first], x[:, :first])
     for image, actual in enumerate(torch.cat([merged, new_sizes], dim=2)):
         own = torch.ones(first + patches) if sizes is None else sizes[image, :, 0]
@@ -80,7 +82,7 @@ def test_extremes_lose_no_patch_and_stay_finite(value_scale, score_scale):
     x = merged = torch.randn(2, 3 + 16, 16, generator=torch.Generator().manual_seed(0)) * value_scale
     sizes = None
     for count in (8, 4, 2, 1):
-        merged, sizes = merge_of(3, count, True, score_scale)[1](merged, sizes)
+        merged, (sizes, *_) = merge_of(3, count, True, score_scale)[1](merged, Trail(sizes))
     assert merged.isfinite().all()
     torch.testing.assert_close(merged[:, :3], x[:, :3])
     torch.testing.assert_close(sizes[..., 0], torch.tensor([[1.0, 1, 1, 16]] * 2))
@@ -123,16 +125,19 @@ def test_merging_identical_tokens_changes_nothing(tiny, family):
     [
         ("vit", {"precision": "fp32"}),
         ("dinov2-registers", {"precision": "fp16"}),
-        ("siglip", {"precision": "fp16"}),
-        ("siglip", {"precision": "int8", "target": "cpu"}),
-        pytest.param("vit", {"precision": "int8"}, marks=needs_rtx),
-        pytest.param("vit", {"precision": "fp8", "compute_capability": "8.9"}, marks=needs_rtx),
+        ("timm-perception", {"precision": "fp16"}),
+        ("aimv2", {"precision": "int8", "target": "cpu"}),
+        pytest.param("dinov3", {"precision": "int8"}, marks=needs_rtx),
+        pytest.param("timm-eva02-clip", {"precision": "fp8", "compute_capability": "8.9"}, marks=needs_rtx),
     ],
 )
 def test_merging_composes_with_each_precision(tiny, family, options, photos, other_photos, tmp_path):
     images = {"calibration" if options["precision"] in ("int8", "fp8") else "images": photos}
     result = export(tiny(family), tmp_path, merge_tokens=2, min_cosine=0.9, **options, **images)
-    assert result.merge_schedule == ((2,) if family == "vit" else (2, 2)) and result.simplified
+    assert (
+        result.merge_schedule == ((2,) if family in ("vit", "dinov3", "timm-eva02-clip") else (2, 2))
+        and result.simplified
+    )
     assert not {"Shape", "NonZero"} & {node.op_type for node in nodes(result.onnx)}
     files = sorted(other_photos.iterdir())
     actual, expected = answers(result.onnx, tiny(family), files)
@@ -144,6 +149,16 @@ def test_merging_composes_with_each_precision(tiny, family, options, photos, oth
         if options["precision"] == "fp32":
             in_pytorch = in_torch(network_of(tiny(family), (2,)))(model.preprocess(files))
             np.testing.assert_allclose(actual["embedding"], in_pytorch["embedding"], atol=1e-4)
+
+
+def test_a_merged_token_keeps_its_place_and_remembers_who_joined_it():
+    x = torch.randn(2, 1 + 16, 16, generator=torch.Generator().manual_seed(0))
+    x[:, 9:] = x[:, 1:9] + 1e-3 * x[:, 9:]  # in pairs, eight apart
+    merge = merge_of(1, 8, True)[1]
+    merge.reversible = True
+    merged, trail = merge(x, Trail(turns=(torch.arange(17.0)[None, :, None],)))
+    torch.testing.assert_close(merged, x.gather(1, trail.turns[0].long().expand(-1, -1, 16)), atol=0.01, rtol=0)
+    torch.testing.assert_close(Unmerge(17)(merged, trail.homes), x, atol=0.01, rtol=0)
 
 
 def test_too_much_merging_fails_the_gate(tiny, tmp_path):

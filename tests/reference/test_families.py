@@ -18,7 +18,7 @@ from vit_deploy.reference.checkpoint import normalise
 from vit_deploy.reference.loading import load_checkpoint
 
 TIMM = [family for family in FAMILIES if family.startswith("timm")]
-TRANSFORMERS = [family for family in FAMILIES if family not in (*TIMM, "torchvision")]
+TRANSFORMERS = [family for family in FAMILIES if not family.startswith(("timm", "torchvision", "open_clip"))]
 SIZES = [(48, 48), (24, 40), (40, 24), (16, 64)]  # the last has as many patches as 32x32
 
 
@@ -28,10 +28,12 @@ def photographs():
 
 
 def assert_preprocesses_like(checkpoint, transform):
+    """transformers resizes DINOv3's pixels as floats, and ours are rounded to a level in each direction."""
+    level = 1 / 255 / min(checkpoint.preprocessing.std) if checkpoint.source.family == "dinov3" else 0
     for photo in photographs():
         pixels = torch.tensor(read_pixels(photo, checkpoint.preprocessing))
         ours = normalise(pixels[None], checkpoint.preprocessing)[0]
-        torch.testing.assert_close(ours, transform(photo), atol=1e-5, rtol=0)
+        torch.testing.assert_close(ours, transform(photo), atol=1e-5 + level, rtol=0)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -44,6 +46,7 @@ def test_outputs_match_the_source(tiny, family):
         for block in (0, 1):
             ours, theirs = run(checkpoint, pixel_values, block), source.expected(pixel_values, block)
             torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+    assert checkpoint.source_check.compared[:2] == ("pixels", "blocks")
     assert checkpoint.labels == (LABELS if "logits" in theirs else ())
     assert not checkpoint.model.training
     assert all(p.dtype == torch.float32 and not p.requires_grad for p in checkpoint.model.parameters())
@@ -64,7 +67,7 @@ def test_preprocessing_matches_the_source(tiny, family):
     assert_preprocesses_like(load_checkpoint(**source.load_args), source.preprocess)
 
 
-@pytest.mark.parametrize("family", TRANSFORMERS + TIMM)
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "torchvision"])
 def test_a_loaded_model_is_copied_and_left_unchanged(tiny, family):
     source = tiny(family)
     model = copy.deepcopy(source.model).train()
@@ -81,7 +84,7 @@ def test_a_loaded_model_is_copied_and_left_unchanged(tiny, family):
     assert all(parameter.requires_grad for parameter in model.parameters())
 
 
-@pytest.mark.parametrize("family", TRANSFORMERS)
+@pytest.mark.parametrize("family", [family for family in TRANSFORMERS if family != "aimv2"])  # which it cannot resize
 def test_positions_are_resized_as_in_transformers(tiny, family):
     source = tiny(family)
     for size in SIZES:

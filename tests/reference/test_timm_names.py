@@ -7,7 +7,7 @@ import torchvision
 
 from vit_deploy.errors import BadInput
 from vit_deploy.reference import families, preprocessing
-from vit_deploy.reference.families import timm as timm_family
+from vit_deploy.reference.families import timm_loaded as timm_family
 from vit_deploy.reference.families import torchvision as torchvision_family
 from vit_deploy.reference.families.timm_names import arguments_of
 
@@ -22,13 +22,15 @@ def test_the_common_names_are_accepted():
 @pytest.mark.parametrize("name", ACCEPTED)
 def test_a_name_describes_the_model_that_timm_makes(name):
     with torch.device("meta"):
-        model = timm.create_model(name, weight_init="skip")
+        model = timm.create_model(
+            name, **{} if timm.models.is_model_in_modules(name, ["eva"]) else {"weight_init": "skip"}
+        )
     config = {"architecture": name, "num_classes": model.num_classes, "pretrained_cfg": model.pretrained_cfg}
     description = families.describe(config)
     assert description == timm_family.describe_loaded(model)
     arch = description.architecture
     assert (arch.heads, arch.mlp_width) == (model.blocks[-1].attn.num_heads, model.blocks[-1].mlp.fc2.in_features)
-    assert description.prefix_positions + arch.patches == model.pos_embed.shape[1]
+    assert not description.positions or description.prefix_positions + arch.patches == model.pos_embed.shape[1]
 
 
 @pytest.mark.parametrize(
@@ -36,16 +38,13 @@ def test_a_name_describes_the_model_that_timm_makes(name):
     [
         "swin_tiny_patch4_window7_224",
         "vit_relpos_small_patch16_224",
-        "vit_base_patch16_rope_224",
+        "vit_base_patch16_rope_mixed_224",
         "vit_base_patch16_rpn_224",
         "vit_base_patch16_xp_224",
         "vit_small_patch16_18x2_224",
         "vit_tiny_r_s16_p8_224",
         "vit_dwee_patch16_reg1_gap_256",
-        "vit_intern300m_patch14_448",
-        "eva_giant_patch14_224",
-        "aimv2_large_patch14_224",
-        "beit3_base_patch16_224",
+        "eva02_enormous_patch14_clip_224",
     ],
 )
 def test_other_architectures_are_refused_by_name_and_loaded(name):

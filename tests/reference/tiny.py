@@ -43,7 +43,9 @@ def randomise(model, seed=0):
         noise = torch.randn(parameter.shape, generator=generator)
         if name.endswith("bias"):
             parameter.copy_(0.1 * noise)
-        elif name.endswith(("gamma", "lambda1")) or (parameter.ndim == 1 and name.endswith("weight")):
+        elif name.endswith(("gamma", "gamma_1", "gamma_2", "lambda1")) or (
+            parameter.ndim == 1 and name.endswith("weight")
+        ):
             parameter.copy_(1 + 0.2 * noise)
         elif name.endswith("weight") and "position" not in name:
             parameter.copy_(noise / parameter[0].numel() ** 0.5)
@@ -69,7 +71,7 @@ def _transformers(folder, *, model, config, processor, recipe=None, prefix=1, **
     source.save_pretrained(folder)
     source.config.name_or_path = str(folder)
     recipe = {"image_mean": MEAN, "image_std": STD} | (recipe or {"size": {"height": SIZE, "width": SIZE}})
-    images = getattr(transformers, f"{processor}ImageProcessorPil")(**recipe)
+    images = getattr(transformers, f"{processor}ImageProcessor{'Pil' * (processor != 'DINOv3ViT')}")(**recipe)
     images.save_pretrained(folder)
     return Tiny(
         {"model": str(folder)},
@@ -83,7 +85,7 @@ def run_transformers(model, prefix, pixel_values):
     name = type(model).__name__
     trunks = ("vit", "deit", "dinov2", "dinov2_with_registers", "vision_model")
     trunk = next((getattr(model, attribute) for attribute in trunks if hasattr(model, attribute)), model)
-    options = {} if name.startswith("Dinov2") else {"interpolate_pos_encoding": True}
+    options = {} if name.startswith(("Dinov2", "DINOv3", "Aimv2")) else {"interpolate_pos_encoding": True}
     blocks = []
     layers = [layer for layer in trunk.modules() if type(layer).__name__.endswith("Layer")]
     hooks = [layer.register_forward_hook(lambda _, inputs, output: blocks.append(output)) for layer in layers]
@@ -104,8 +106,7 @@ def run_transformers(model, prefix, pixel_values):
 def _timm(folder, *, name, data=None, **settings):
     import timm
 
-    arguments = {"img_size": SIZE, "patch_size": PATCH, "embed_dim": WIDTH, "depth": DEPTH, "num_heads": HEADS}
-    arguments |= {"num_classes": CLASSES} | settings
+    arguments = _TIMM_SHAPE | {"num_classes": CLASSES} | settings
     data = {"input_size": (3, SIZE, SIZE), "crop_pct": 0.9, "crop_mode": "center"} | (data or {})
     source = randomise(timm.create_model(name, pretrained_cfg_overlay=data, **arguments))
     labels = {"label_names": list(LABELS)} if arguments["num_classes"] else {}
@@ -125,6 +126,29 @@ def run_timm(model, pixel_values):
         outputs["logits"] = model(pixel_values)
     blocks = model.forward_intermediates(pixel_values, output_fmt="NLC", intermediates_only=True)
     return outputs | {f"block{index}": block for index, block in enumerate(blocks)}
+
+
+def _open_clip(folder, *, tower=None, preprocess=None, **settings):
+    import open_clip
+
+    shape = {"layers": DEPTH, "width": WIDTH, "head_width": WIDTH // HEADS, "patch_size": PATCH}
+    text = {"width": 16, "heads": 2, "layers": 1, "context_length": 16}
+    model = {"embed_dim": 24, "vision_cfg": {"image_size": SIZE} | (tower or shape), "text_cfg": text} | settings
+    folder.mkdir(parents=True, exist_ok=True)
+    config = {"model_cfg": model, "preprocess_cfg": {"mean": MEAN, "std": STD} | (preprocess or {})}
+    (folder / "open_clip_config.json").write_text(json.dumps(config))
+    source, _, transform = open_clip.create_model_and_transforms(f"local-dir:{folder}", load_weights=False)
+    torch.save(randomise(source).state_dict(), folder / "open_clip_pytorch_model.bin")
+    return Tiny({"model": str(folder)}, source, partial(run_open_clip, source), transform)
+
+
+def run_open_clip(model, pixel_values):
+    def blocks(normed):
+        options = {"output_fmt": "NLC", "intermediates_only": True, "normalize_intermediates": normed}
+        return model.visual.forward_intermediates(pixel_values, **options)["image_intermediates"]
+
+    outputs = {"embedding": model.encode_image(pixel_values), "tokens": blocks(True)[-1]}
+    return outputs | {f"block{index}": block for index, block in enumerate(blocks(False))}
 
 
 def _torchvision(folder):
@@ -167,6 +191,9 @@ _registers = partial(_dinov2, config="Dinov2WithRegistersConfig", num_register_t
 _clip = partial(_transformers, config="CLIPConfig", processor="CLIP", recipe=_CROP | {"size": {"shortest_edge": SIZE}})
 _siglip = partial(_transformers, config="SiglipConfig", processor="Siglip", prefix=0)
 _siglip_tower = partial(_siglip, model="SiglipVisionModel", config="SiglipVisionConfig")
+_dinov3 = partial(_transformers, model="DINOv3ViTModel", config="DINOv3ViTConfig", processor="DINOv3ViT")
+_aimv2 = partial(_clip, model="Aimv2VisionModel", config="Aimv2VisionConfig", prefix=0)
+_TIMM_SHAPE = {"img_size": SIZE, "patch_size": PATCH, "embed_dim": WIDTH, "depth": DEPTH, "num_heads": HEADS}
 
 FAMILIES: dict[str, Callable[[Path], Tiny]] = {
     "vit": partial(_vit, model="ViTForImageClassification"),
@@ -187,6 +214,9 @@ FAMILIES: dict[str, Callable[[Path], Tiny]] = {
     "siglip-classifier": partial(_siglip, model="SiglipForImageClassification"),
     "siglip-unpooled": partial(_siglip_tower, vision_use_head=False),
     "siglip-rim": partial(_siglip_tower, image_size=36, recipe={"size": {"height": 36, "width": 36}}),
+    "dinov3": partial(_dinov3, num_register_tokens=4, prefix=5),
+    "dinov3-gated": partial(_dinov3, use_gated_mlp=True, hidden_act="silu", query_bias=False, value_bias=False),
+    "aimv2": _aimv2,
     "timm": partial(_timm, name="vit_tiny_patch16_224"),
     "timm-average": partial(_timm, name="vit_tiny_patch16_224", global_pool="avg", data={"crop_mode": "squash"}),
     "timm-norm-then-average": partial(_timm, name="vit_medium_patch16_gap_256"),
@@ -195,5 +225,20 @@ FAMILIES: dict[str, Callable[[Path], Tiny]] = {
     "timm-clip": partial(_timm, name="vit_base_patch16_clip_quickgelu_224"),
     "timm-siglip": partial(_timm, name="vit_base_patch32_siglip_256", num_classes=0),
     "timm-swiglu": partial(_timm, name="vit_giant_patch14_reg4_dinov2", num_classes=0, mlp_ratio=4),
+    "timm-qk-norm": partial(_timm, name="vit_tiny_patch16_224", qk_norm=True, norm_layer="rmsnorm"),
+    "timm-dinov3": partial(_timm, name="vit_small_plus_patch16_dinov3_qkvb", num_classes=0),
+    "timm-eva02": partial(_timm, name="eva02_tiny_patch14_224"),
+    "timm-eva02-clip": partial(_timm, name="eva02_base_patch16_clip_224"),
+    "timm-perception": partial(_timm, name="vit_pe_core_base_patch16_224", mlp_ratio=3),
+    "timm-perception-spatial": partial(_timm, name="vit_pe_spatial_tiny_patch16_512", num_classes=0),
+    "timm-aimv2": partial(_timm, name="aimv2_large_patch14_224", num_classes=0),
+    "open_clip": partial(_open_clip, quick_gelu=True),
+    "open_clip-timm": partial(
+        _open_clip,
+        tower={"timm_model_name": "eva02_base_patch16_clip_224", "timm_pool": "token", "timm_proj": None}
+        | {"timm_model_kwargs": _TIMM_SHAPE},
+        preprocess={"resize_mode": "squash"},
+        init_logit_bias=-10,
+    ),
     "torchvision": _torchvision,
 }
