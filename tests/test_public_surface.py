@@ -23,7 +23,7 @@ from vit_deploy.pipeline.inspect import inspect as inspect_artefact
 from vit_deploy.runtime.ort import translated
 
 BUILD, RUN, REFERENCE = "max-batch opt-batch compute-capability", "backend device", "model weights"
-MODEL = "model weights head-input class-names size preprocessing zero-shot template"
+MODEL = "model weights head-input class-names size preprocessing zero-shot template min-agreement"
 OPTIONS = {
     "export": f"{MODEL} out precision target calibration images labels min-cosine keep-float keep-fp32 input "
     f"outputs pool token-block merge-tokens attention {BUILD}",

@@ -11,6 +11,14 @@ from functools import cache
 from pathlib import Path
 
 _ROOT = Path("/")
+_INSTRUCTIONS = {
+    "avx2": "AVX2",
+    "avx_vnni": "AVX-VNNI",
+    "avx512f": "AVX-512",
+    "avx512_vnni": "AVX-512 VNNI",
+    "amx_int8": "AMX",
+    "asimddp": "NEON dot product",
+}
 
 
 def available_cpus() -> int:
@@ -41,6 +49,21 @@ def cpu_name() -> str:
         with suppress(OSError, subprocess.SubprocessError):
             return subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], text=True, timeout=5).strip()
     return f"{platform.processor() or platform.machine()} CPU"
+
+
+def matrix_instructions() -> list[str]:
+    """Those of this CPU that decide which library is fastest. Only Linux lists them."""
+    flags = set(_read(_ROOT / "proc/cpuinfo").split())
+    return [name for flag, name in _INSTRUCTIONS.items() if flag in flags]
+
+
+def has_vnni() -> bool:
+    return any("VNNI" in name for name in matrix_instructions())
+
+
+def saturates_8_bit_sums() -> bool:
+    """Without VNNI, x86 adds pairs of 8-bit products in 16 bits."""
+    return platform.machine().lower() in ("x86_64", "amd64") and not has_vnni()
 
 
 def _allowed_cpus() -> set[int]:

@@ -80,6 +80,7 @@ class Quantization:
     kept_float: tuple[str, ...]
     neuron_copies: dict[str, int] = field(default_factory=dict)  # extra inputs that widen an fc2's range
     attention_blocks: tuple[int, ...] = ()  # whose attention is in 8 bits
+    for_vnni: bool = False  # a CPU graph's weights have 8 bits, not 7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +107,7 @@ class Manifest:
     stock_multiply_adds: int  # of the unmodified model
     simplified: bool
     min_cosine: float
+    min_agreement: float | None = None
     parity: tuple[Parity, ...] = ()
     plan: PlanInfo | None = None
     labels: tuple[str, ...] = ()
@@ -128,14 +130,19 @@ class Manifest:
         return TARGETS[self.target].integer_operators and self.quantization is not None
 
     @property
+    def has_full_8_bit_weights(self) -> bool:
+        integers = self.quantization is not None and PRECISIONS[self.precision].quantized_type == "int8"
+        return integers and (not self.quantized_for_cpu or bool(self.quantization and self.quantization.for_vnni))
+
+    @property
     def float_type(self) -> FloatType:
         return TARGETS[self.target].float_type(PRECISIONS[self.precision])
 
 
-def oldest_format(arch: Architecture, outputs: Outputs) -> int:
+def oldest_format(arch: Architecture, outputs: Outputs, quantization: Quantization | None) -> int:
     """The oldest format that holds it: an older runtime then opens what it can, and asks for an upgrade if not."""
     newer = {"raw_cls", "pooler"} & set(arch.head_pools) or arch.zero_shot or outputs.token_blocks or outputs.module
-    return 2 if newer else 1
+    return 2 if newer or (quantization and quantization.for_vnni) else 1
 
 
 def manifest_path(artefact: Path) -> Path:

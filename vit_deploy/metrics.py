@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from vit_deploy import agreement
 from vit_deploy.spec import Scoring
 
 Array = NDArray[np.generic]
@@ -26,6 +27,7 @@ class OutputParity:
     relative_error: float  # root mean square, over images, of |difference| / |reference|
     max_abs_error: float
     top1_agreement: float | None = None
+    neighbour_agreement: float | None = None  # of an embedding
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +111,8 @@ class Comparison:
         self.top1: list[int] = []
         self.expected_top1: list[int] = []
         self.few_classes = False
+        self._leads: list[Floats] = []  # rows of expected and actual
+        self._vectors: list[Floats] = []  # likewise
         self._max_abs_error = 0.0
         self._finite = True
         self._squared_error = 0.0
@@ -129,6 +133,28 @@ class Comparison:
         if self.name == "logits":
             self.top1 += a.argmax(1).tolist()
             self.expected_top1 += b.argmax(1).tolist()
+            if a.shape[1] > 1:
+                self._leads += list(np.stack([agreement.leads(rows, b.argmax(1)) for rows in (b, a)], axis=1))
+        if self.name == "embedding" and len(self._vectors) < agreement.MOST_IMAGES:
+            self._vectors += list(np.stack([b, a], axis=1))
+
+    @property
+    def agreement(self) -> float | None:
+        """The share of top classes, or of an embedding's nearest neighbours, that are unchanged."""
+        if self.top1:
+            return float(np.equal(self.top1, self.expected_top1).mean())
+        return agreement.neighbours_kept(*np.stack(self._vectors, axis=1)) if self._vectors else None
+
+    def disagreements(self, min_agreement: float, *, confident: bool = False) -> list[str]:
+        """With `confident`, what the errors predict for other images has to meet it too."""
+        found = [self.agreement] if len(self.cosines) >= agreement.images_needed(min_agreement) or not self.top1 else []
+        if confident and self._leads:
+            found.append(agreement.expected_agreement(*np.stack(self._leads, axis=1)))
+        least = min((share for share in found if share is not None), default=1)
+        kept = "top classes" if self.top1 else "nearest neighbours"
+        return [f"{self.name} keeps {least:.1%} of its {kept}, under {min_agreement:.1%}"] * (
+            least < min_agreement - 1e-9
+        )
 
     @property
     def relative_error(self) -> float:
@@ -142,7 +168,8 @@ class Comparison:
             worst_image=image_names[int(self.cosines.argmin())],
             relative_error=self.relative_error,
             max_abs_error=self._max_abs_error,
-            top1_agreement=float(np.equal(self.top1, self.expected_top1).mean()) if self.top1 else None,
+            top1_agreement=self.agreement if self.top1 else None,
+            neighbour_agreement=None if self.top1 else self.agreement,
         )
 
     def defects(self) -> list[str]:

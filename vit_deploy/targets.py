@@ -1,12 +1,12 @@
 """One row for each target, which is also a backend. Code asks the row, and does not compare names."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from vit_deploy.precisions import FLOAT32, PRECISIONS, FloatType, Precision
 
-TargetName = Literal["tensorrt", "rtx", "cuda", "cpu"]
+TargetName = Literal["tensorrt", "rtx", "cuda", "cpu", "openvino"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,5 +72,6 @@ CPU = Target(
     integer_operators=True,
     merging=MergingCosts(point=0.06),
 )
+OPENVINO = replace(CPU, name="openvino", backend="openvino.OpenVinoBackend", title="OpenVINO", cautions={})
 
-TARGETS: dict[str, Target] = {row.name: row for row in (TENSORRT, RTX, CUDA, CPU)}  # in order of preference
+TARGETS: dict[str, Target] = {row.name: row for row in (TENSORRT, RTX, CUDA, CPU, OPENVINO)}  # in order of preference

@@ -54,10 +54,10 @@ def test_verify_takes_the_images_from_the_folder(fp16, labelled, photos, cli):
 
 
 def test_tune_reports_accuracy_on_the_images_that_it_held_out(tiny, labelled, tmp_path, monkeypatch):
-    monkeypatch.setattr("vit_deploy.pipeline.tune._precisions", lambda target, timed: [PRECISIONS["fp32"]])
+    monkeypatch.setattr("vit_deploy.pipeline.tune._precisions", lambda *_: [PRECISIONS["fp32"]])
     monkeypatch.setattr("vit_deploy.pipeline.tuning.merging_obstacle", lambda arch, target: "It takes long.")
     monkeypatch.setattr(timing, "SECONDS", 0)
-    parity = vit_deploy.tune(
-        **tiny("vit").load_args, labels=labelled, out=tmp_path / "vit", target="cpu"
-    ).exported.parity
+    result = vit_deploy.tune(**tiny("vit").load_args, labels=labelled, out=tmp_path / "vit", target="cpu")
+    parity = result.exported.parity
+    assert result.choice.top1 == 1 and "Top-1" in result.report.read_text()
     assert (parity[0].images, parity[0].accuracy) == (16, 1)

@@ -14,13 +14,14 @@ import vit_deploy
 from tests.export.helpers import needs_rtx, write_photos
 from tests.runtime.simulator import simulated_gpu
 from vit_deploy.accuracy.check import AccuracyCheck
+from vit_deploy.accuracy.merge_search import planner_for
 from vit_deploy.engine.gpus import gpu_for
 from vit_deploy.errors import BadInput, CheckFailed
 from vit_deploy.measure import timing
 from vit_deploy.measure.candidates import Candidate, best_of
-from vit_deploy.pipeline import steps, tuning
+from vit_deploy.pipeline import steps, tuning, variants
 from vit_deploy.runtime.timing import Timing
-from vit_deploy.targets import TARGETS
+from vit_deploy.targets import TARGETS, MergingCosts
 
 HOSTILE = "<img src=x> & 'my model'"
 
@@ -31,7 +32,8 @@ def clock(monkeypatch):
         def timed(model, batch):
             model.run(batch)
             set_costs.timed.add(model.manifest.checksum.sha256)
-            return Timing(model.manifest.multiply_adds * per_precision[model.manifest.precision] / 1e6)
+            pace = per_precision[model.manifest.precision] * per_precision.get(model.backend, 1)
+            return Timing(model.manifest.multiply_adds * pace / 1e6)
 
         monkeypatch.setattr(tuning, "timed_run", timed)
 
@@ -55,18 +57,27 @@ class Page(HTMLParser):
 
 
 def test_the_fastest_wins_and_its_command_writes_the_same_graph(tiny, photos, clock, cli, tmp_path, monkeypatch):
-    clock(fp32=1, int8=0.5)
+    clock(fp32=1, int8=0.3, openvino=0.9)
     model = shutil.copytree(tiny("vit-headless").load_args["model"], tmp_path / HOSTILE)
     judged, compare = [], AccuracyCheck.compare
     monkeypatch.setattr(
         AccuracyCheck, "compare", lambda judge, *rest: judged.append(judge.images) or compare(judge, *rest)
     )
-    result = vit_deploy.tune(model, photos, min_cosine=0.98, batch=2, out=tmp_path / "vit", target="cpu")
+    proved, measure_parity = [], steps.measure_parity
+    monkeypatch.setattr(
+        steps, "measure_parity", lambda *given: proved.append(given[1].images) or measure_parity(*given)
+    )
+    result = vit_deploy.tune(
+        model, photos, min_cosine=0.98, min_agreement=0.7, batch=2, out=tmp_path / "vit", target="cpu"
+    )
 
     assert result.choice.precision == "int8" and result.choice.merge_schedule and result.timed
     assert result.choice.latency_ms == min(c.latency_ms for c in result.candidates if c.outcome in ("chosen", "slower"))
+    assert [c.precision for c in result.candidates if c.merge_schedule] == ["int8"], "FP32 could not have caught up"
+    assert [parity.backend for parity in result.exported.parity] == ["cpu", "openvino"] and "openvino" in result.verdict
+    assert all(parity.outputs["embedding"].neighbour_agreement >= 0.7 for parity in result.exported.parity)
     assert result.exported.merge_schedule == result.choice.merge_schedule
-    searched, confirmed = (set(images.paths) for images in (judged[0], judged[-1]))
+    searched, confirmed = {path for images in judged for path in images.paths}, set(proved[-1].paths)
     assert len(confirmed) == result.exported.parity[0].images == 16 and not searched & confirmed
 
     page = Page(result.report)
@@ -105,13 +116,14 @@ def test_with_no_gpu_it_ranks_by_estimates_and_falls_back_when_not_confirmed(tin
         return prove(saved)
 
     monkeypatch.setattr(steps, "prove", first_fails)
-    monkeypatch.setattr(tuning, "_GENTLER", 1)  # two exports fewer
+    free = MergingCosts(point=0)  # or so small a model could not pay for merging
+    monkeypatch.setattr(variants, "planner_for", lambda network, check, _: planner_for(network, check, free))
     options = "--images", photos, "--min-cosine", "0.98", "--target", "rtx", "--out", tmp_path / "vit", "--json"
-    model = "--model", tiny("vit-headless").load_args["model"], "--size", 96, "--batch", 32
+    model = "--model", tiny("vit-headless").load_args["model"], "--batch", 32
     report = json.loads(cli("tune", *model, *options).stdout)
     assert not report["timed"] and "estimates for the L40S" in report["verdict"] and report["estimated_for"] == "L40S"
-    candidates = {(c["precision"], bool(c["merge_schedule"])): c for c in report["candidates"]}
-    assert set(candidates) == {(precision, merged) for precision in ("fp16", "int8") for merged in (False, True)}
+    candidates = {(c["precision"], sum(c["merge_schedule"])): c for c in report["candidates"]}
+    assert {("fp16", 0), ("int8", 0)} < set(candidates)
     assert all(c["latency_ms"] is None and c["estimated_ms"] > 0 for c in candidates.values())
     assert tried[1] == (report["choice"]["precision"], report["choice"]["merge_schedule"]) != tried[0]
     (missed,) = (c for c in candidates.values() if c["outcome"] == "missed on the held-out images")
@@ -160,6 +172,7 @@ def test_a_candidate_that_cannot_be_built_is_left_out(tiny, photos, clock, tmp_p
         return trace(network, job)
 
     monkeypatch.setattr(steps, "trace", no_int8)
+    monkeypatch.setattr(tuning, "merging_obstacle", lambda arch, target: "It takes long.")
     result = vit_deploy.tune(**tiny("vit-headless").load_args, images=photos, out=tmp_path / "vit", target="cpu")
     assert result.choice.precision == "fp32" and "Leaving INT8 out. No kernel." in result.exported.notes
     assert "could not be built" in Page(result.report).text

@@ -72,7 +72,7 @@ def hub(tmp_path, monkeypatch):
 
 
 def manifest_of(checkpoint):
-    return SimpleNamespace(**vars(checkpoint), architecture=checkpoint.model.arch)
+    return SimpleNamespace(**vars(checkpoint), architecture=checkpoint.model.arch, outputs=SimpleNamespace(module=None))
 
 
 def test_only_the_needed_files_are_downloaded_and_only_once(hub, monkeypatch, capfd):

@@ -28,6 +28,9 @@ from vit_deploy.reference.loading import load_checkpoint, reload_checkpoint
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_is_compared_saved_and_loaded(tiny, family, size):
     source = tiny(family)
+    if family == "aimv2" and size:  # transformers cannot resize its positions
+        assert load_checkpoint(**source.load_args, size=size).source_check.not_checked
+        return
     checkpoints = [load_checkpoint(**source.load_args, size=size)]
     checkpoints += [] if family == "torchvision" else [load_checkpoint(source.model, size=size)]
     for checkpoint in checkpoints:
@@ -113,10 +116,7 @@ def test_scores_and_class_names_are_compared(tiny, fault, place, monkeypatch):
         (lambda model: setattr(model.vit.layers[1].mlp, "activation_fn", torch.nn.ReLU()), "block 1"),
         (lambda model: setattr(model.vit.layernorm, "eps", 0.1), "the final norm"),
         (lambda model: model.vit.embeddings.register_forward_hook(lambda _, __, x: 2 * x), "the patch embedding"),
-        (
-            lambda model: setattr(model, "classifier", torch.nn.Sequential(torch.nn.Tanh(), model.classifier)),
-            "the head",
-        ),
+        (lambda model: model.classifier.register_forward_pre_hook(lambda _, x: x[0].tanh()), "the head"),
     ],
 )
 def test_a_loaded_model_is_held_to_its_layers(tiny, change, place):

@@ -29,7 +29,15 @@ _REMEMBERED_BYTES = 256 << 20
 class AccuracyCheck:
     """Reads images from disk as it needs them, and remembers a bounded amount of the reference's answers."""
 
-    def __init__(self, checkpoint: Checkpoint, input: TensorSpec, outputs: Outputs, images: ImageSet) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        input: TensorSpec,
+        outputs: Outputs,
+        images: ImageSet,
+        min_agreement: float | None = None,
+    ) -> None:
+        self.min_agreement = min_agreement
         self.checkpoint, self.input, self.outputs, self.images = checkpoint, input, outputs, images
         self._remembered: dict[int, Arrays] = {}
         self._remembered_bytes = 0
@@ -102,7 +110,7 @@ class AccuracyCheck:
         return {name: Comparison(name) for name in self.outputs.names}
 
     def misses(self, comparisons: Comparisons, min_cosine: float, *, confident: bool = False) -> list[str]:
-        return [
+        misses = [
             miss
             for name, comparison in comparisons.items()
             for miss in (
@@ -111,6 +119,13 @@ class AccuracyCheck:
                 else comparison.defects()
             )
         ]
+        if self.min_agreement and (answering := self.answering(comparisons)):
+            misses += answering.disagreements(self.min_agreement, confident=confident)
+        return misses
+
+    def answering(self, comparisons: Comparisons) -> Comparison | None:
+        """Of the output whose answers agreement counts."""
+        return comparisons.get("logits" if "logits" in comparisons and len(self.checkpoint.labels) > 1 else "embedding")
 
     def errors(self, comparisons: Comparisons) -> NDArray[np.float64]:
         """1 - cosine for each image, of the judged output that is worst on average."""

@@ -23,6 +23,7 @@ class Trial:
     schedule: tuple[int, ...]
     multiply_adds: int
     mean_cosine: float
+    agreement: float | None
     meets_budget: bool
 
 
@@ -65,7 +66,8 @@ class ScheduleSearch:
                 in_torch(self._network.merged(schedule)), f"Trying {work / self._work(()):.0%} of the work"
             )
             meets = not self._check.misses(comparisons, self._min_cosine, confident=True)
-            self.trials[schedule] = Trial(schedule, work, 1 - float(self._check.errors(comparisons).mean()), meets)
+            cosine, answering = 1 - float(self._check.errors(comparisons).mean()), self._check.answering(comparisons)
+            self.trials[schedule] = Trial(schedule, work, cosine, answering.agreement if answering else None, meets)
         return self.trials[schedule]
 
     def _work(self, schedule: tuple[int, ...]) -> int:

@@ -124,6 +124,10 @@ labels_option = click.option(
     "--labels", type=PATH, help="A folder with a subfolder for each class, or a file,label table; adds top-1 accuracy."
 )
 
+agreement_option = click.option(
+    "--min-agreement", type=float, help="The share of top classes, or of nearest neighbours, that must stay the same."
+)
+
 run_options = _options(
     click.option("--backend", type=click.Choice(BACKENDS), help="Run on this backend or fail."),
     click.option("--device", type=click.IntRange(min=0), default=0, help="Index of the GPU."),

@@ -2,7 +2,16 @@ from typing import Any
 
 import click
 
-from vit_deploy.cli.common import BACKENDS, PATH, Reply, build_options, command, labels_option, model_options
+from vit_deploy.cli.common import (
+    BACKENDS,
+    PATH,
+    Reply,
+    agreement_option,
+    build_options,
+    command,
+    labels_option,
+    model_options,
+)
 from vit_deploy.cli.views import show_export
 from vit_deploy.precisions import PRECISIONS
 from vit_deploy.spec import ATTENTION_CHOICES
@@ -17,6 +26,7 @@ from vit_deploy.spec import ATTENTION_CHOICES
 @click.option("--images", type=PATH, help="Folder of images to check parity on.")
 @labels_option
 @click.option("--min-cosine", type=float, help="The accuracy budget.  [default: by precision]")
+@agreement_option
 @click.option(
     "--attention", type=click.Choice(ATTENTION_CHOICES), default="auto", help="auto: 8 bits where that fuses."
 )

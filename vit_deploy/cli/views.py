@@ -9,7 +9,7 @@ from vit_deploy.layer_names import block_and_part
 
 if TYPE_CHECKING:
     from vit_deploy.engine.layers import EngineLayers
-    from vit_deploy.metrics import Parity
+    from vit_deploy.metrics import OutputParity, Parity
     from vit_deploy.pipeline.exported import Exported
 
 
@@ -39,7 +39,7 @@ def show_parity(reports: Sequence["Parity"]) -> None:
         echo(f"Parity with PyTorch FP32 on {how}: {'FAILED' if parity.failures else 'passed'}")
         echo(f"{parity.image_set}: {parity.images} images, at batch {', '.join(map(str, parity.batch_sizes))}")
         print_table(
-            ("output", "budget", "mean cosine", "worst cosine", "relative error", "max error", "same top-1"),
+            ("output", "budget", "mean cosine", "worst cosine", "relative error", "max error", "same answers"),
             [
                 (
                     name,
@@ -48,7 +48,7 @@ def show_parity(reports: Sequence["Parity"]) -> None:
                     f"{output.worst_cosine:.6f} ({output.worst_image})",
                     f"{output.relative_error:.2g}",
                     f"{output.max_abs_error:.2g}",
-                    "-" if output.top1_agreement is None else f"{output.top1_agreement:.1%}",
+                    _same_answers(output),
                 )
                 for name, output in parity.outputs.items()
             ],
@@ -56,6 +56,11 @@ def show_parity(reports: Sequence["Parity"]) -> None:
         if parity.accuracy is not None and parity.reference_accuracy is not None:
             echo(f"Top-1 accuracy: {parity.accuracy:.1%}; the reference's: {parity.reference_accuracy:.1%}")
         echo()
+
+
+def _same_answers(output: "OutputParity") -> str:
+    shares = {"top-1": output.top1_agreement, "neighbours": output.neighbour_agreement}
+    return next((f"{share:.1%} {kind}" for kind, share in shares.items() if share is not None), "-")
 
 
 def kernel_rows(layers: "EngineLayers | None") -> Iterator[tuple[str, str]]:

@@ -17,6 +17,9 @@ class Candidate:
     keep_float: tuple[str, ...] = ()
     multiply_adds: int
     mean_cosine: float  # on the search's images
+    agreement: float | None = None  # likewise
+    top1: float | None = None  # on the labelled images that judge; it plays no part in the choice
+    backend: str | None = None  # the fastest of those that it was timed on
     latency_ms: float | None = None  # the median; None if it was not timed
     estimated_ms: float | None = None  # from its kernels, where it could not be timed
     outcome: Outcome = "slower"

@@ -7,8 +7,6 @@ from vit_deploy.manifest import Manifest
 from vit_deploy.measure.candidates import Candidate
 from vit_deploy.measure.plot import BLUE, GREY, Point, speed_against_accuracy
 
-CANDIDATE_COLUMNS = ("Candidate", "Mean cosine", "G multiply-adds", "Latency, ms", "Outcome", "Merge schedule")
-
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff; max-width: 60rem; margin: 2rem auto;
        padding: 0 1rem; overflow-wrap: anywhere }
@@ -23,16 +21,26 @@ pre { background: #f4f5f7; padding: 1rem; white-space: pre-wrap; user-select: al
 """
 
 
-def candidate_row(candidate: Candidate) -> tuple[str, ...]:
+def candidate_table(candidates: Sequence[Candidate]) -> tuple[list[str], list[list[str]]]:
+    """A header and rows, without the columns that are empty."""
+    rows = list(map(_row, candidates))
+    header = [title for title in rows[0] if any(row[title] for row in rows)]
+    return header, [[row[title] or "-" for title in header] for row in rows]
+
+
+def _row(candidate: Candidate) -> dict[str, str]:
     estimate = f"not timed; estimated {candidate.estimated_ms:.3g}" if candidate.estimated_ms else "not timed"
-    return (
-        candidate.name,
-        f"{candidate.mean_cosine:.5f}",
-        f"{candidate.multiply_adds / 1e9:.3g}",
-        f"{candidate.latency_ms:.4g}" if candidate.latency_ms else estimate,
-        "likely slower" if candidate.outcome == "slower" and not candidate.latency_ms else candidate.outcome,
-        ", ".join(map(str, candidate.merge_schedule)) or "-",
-    )
+    return {
+        "Candidate": candidate.name,
+        "Mean cosine": f"{candidate.mean_cosine:.5f}",
+        "Same answers": "" if candidate.agreement is None else f"{candidate.agreement:.1%}",
+        "Top-1": "" if candidate.top1 is None else f"{candidate.top1:.1%}",
+        "G multiply-adds": f"{candidate.multiply_adds / 1e9:.3g}",
+        "Latency, ms": f"{candidate.latency_ms:.4g}" if candidate.latency_ms else estimate,
+        "Backend": candidate.backend or "",
+        "Outcome": "likely slower" if candidate.outcome == "slower" and not candidate.latency_ms else candidate.outcome,
+        "Merge schedule": ", ".join(map(str, candidate.merge_schedule)),
+    }
 
 
 def tune_page(
@@ -45,10 +53,12 @@ def tune_page(
         for name, output in confirmation.outputs.items()
         if output.judged
     )
+    header, cells = candidate_table(candidates)
     rows = "\n".join(
-        f'<tr class="{"chosen" if candidate.outcome == "chosen" else ""}">{_cells("td", candidate_row(candidate))}</tr>'
-        for candidate in candidates
+        f'<tr class="{"chosen" if candidate.outcome == "chosen" else ""}">{_cells("td", row)}</tr>'
+        for candidate, row in zip(candidates, cells, strict=True)
     )
+    agreement = f" and {manifest.min_agreement:.1%} the same answers" if manifest.min_agreement else ""
     return f"""<!doctype html>
 <html lang="en">
 <head>
@@ -59,15 +69,15 @@ def tune_page(
 <style>{_STYLE}</style>
 </head>
 <body>
-<h1>{escape(model)} for {manifest.target}, at a cosine of at least {manifest.min_cosine}</h1>
+<h1>{escape(model)} for {manifest.target}, at a cosine of at least {manifest.min_cosine}{agreement}</h1>
 <p class="verdict">{escape(verdict)}</p>
 <p>Confirmed on {confirmation.images} images that the search did not use, on {escape(confirmation.backend)}
 ({escape(confirmation.device)}): {escape(results)}.</p>
 <div class="scroll">{_plot(candidates, manifest)}</div>
 <h2>Candidates</h2>
-<p>Cosines here and in the plot are from the search's {search_images} images. The ring marks the choice.</p>
+<p>Cosines and same answers are from the search's {search_images} images. The ring marks the choice.</p>
 <div class="scroll"><table>
-<tr>{_cells("th", CANDIDATE_COLUMNS)}</tr>
+<tr>{_cells("th", header)}</tr>
 {rows}
 </table></div>
 <h2>To write the same graph again</h2>

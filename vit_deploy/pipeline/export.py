@@ -44,6 +44,7 @@ def export(
     preprocessing: Mapping[str, Any] | None = None,
     zero_shot: StrPath | Sequence[str] | None = None,
     template: str | Sequence[str] | None = None,
+    min_agreement: float | None = None,
 ) -> Exported:
     """Write `out`.onnx and, for TensorRT, `out`.plan. If they miss the budget, raise and write nothing.
 

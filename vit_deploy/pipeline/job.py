@@ -23,6 +23,7 @@ class ExportJob:
     target: Target
     precision: Precision
     min_cosine: float
+    min_agreement: float | None = None
     batch: BatchProfile
     schedule: tuple[int, ...] = ()
     keep_float: tuple[str, ...] = ()
@@ -51,6 +52,10 @@ class ExportJob:
         return 2 ** math.ceil(math.log2(excess)) if excess > 1 else 1
 
     @property
+    def budget_options(self) -> str:
+        return "`min_cosine` or `min_agreement`" if self.min_agreement else "`min_cosine`"
+
+    @property
     def labels(self) -> tuple[str, ...]:
         return self.checkpoint.labels if "logits" in self.outputs.names else ()
 
@@ -63,7 +68,8 @@ class ExportJob:
         return [block for block, obstacle in obstacles.items() if not obstacle]
 
     def check(self, images: ImageSet) -> AccuracyCheck:
-        return self._checks.setdefault(images, AccuracyCheck(self.checkpoint, self.input, self.outputs, images))
+        check = AccuracyCheck(self.checkpoint, self.input, self.outputs, images, self.min_agreement)
+        return self._checks.setdefault(images, check)
 
     def with_labels(self, labels: Path, images: ImageSet) -> "ExportJob":
         classes = read_labels(labels, images.paths, self.labels)

@@ -38,6 +38,7 @@ class Options:
     images: StrPath | None = None
     labels: StrPath | None = None
     min_cosine: float | None = None
+    min_agreement: float | None = None
     keep_float: Listed = None
     keep_fp32: Listed = None
     weights: Weights = None
@@ -119,6 +120,12 @@ def budget(min_cosine: float | None, precision: Precision, merging: bool) -> flo
     if not isinstance(min_cosine, Real) or not WORST_COSINE <= min_cosine < 1:
         raise BadInput(f"`min_cosine` must be at least {WORST_COSINE} and under 1, not {min_cosine!r}.")
     return float(min_cosine)
+
+
+def agreement_budget(min_agreement: float | None) -> float | None:
+    if min_agreement is not None and (not isinstance(min_agreement, Real) or not 0.5 <= min_agreement < 1):
+        raise BadInput(f"`min_agreement` is a share, at least 0.5 and under 1, such as 0.99; not {min_agreement!r}.")
+    return None if min_agreement is None else float(min_agreement)
 
 
 def input_spec(arch: Architecture, kind: str) -> TensorSpec:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from vit_deploy import progress
 from vit_deploy.accuracy.images import MIN_IMAGES, ImageSet, Split, check_count, hold_out, unseen_images, usable_images
 from vit_deploy.accuracy.labels import labelled_folder
+from vit_deploy.agreement import images_needed
 from vit_deploy.engine.builder import batch_profile, check_target
 from vit_deploy.engine.capabilities import normalised
 from vit_deploy.errors import BadInput
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
     from vit_deploy.pipeline.job import ExportJob
     from vit_deploy.reference.checkpoint import Checkpoint
 
+_ENOUGH_TO_SEARCH = 96
+
 
 @contextmanager
 def prepare(options: Options, *, search_images: int | None = None) -> Iterator["ExportJob"]:
@@ -41,6 +44,7 @@ def prepare(options: Options, *, search_images: int | None = None) -> Iterator["
     target = choose_target(options.target, for_other_gpus=bool(capabilities))
     precision = PRECISIONS[options.precision or target.default]
     min_cosine = parse.budget(options.min_cosine, precision, any(counts))
+    min_agreement = parse.agreement_budget(options.min_agreement)
     check_target(target, precision, capabilities)
     if options.attention == "quantized":
         _require_fusion([target_obstacle(target, precision)])
@@ -53,6 +57,9 @@ def prepare(options: Options, *, search_images: int | None = None) -> Iterator["
     folder = labelled_folder(labels, None if options.images is None else Path(options.images))
     images = ImageSet.of(folder) if folder else None
     calibration = None if options.calibration is None else check_count(ImageSet.of(Path(options.calibration)), least)
+    to_judge = max(images_needed(min_agreement), MIN_IMAGES) if min_agreement else 0
+    to_search = least if calibration and not images else 0
+    _require_enough(images or calibration, to_judge, to_search, min_agreement)
     destination = parse.graph_path(options.out)
     with staging(destination) as staged:
         with progress.task("Loading the checkpoint"):
@@ -78,7 +85,16 @@ def prepare(options: Options, *, search_images: int | None = None) -> Iterator["
             )
         if options.attention == "quantized":
             _require_fusion(block_obstacles(arch, outputs, schedule, precision).values())
-        split = hold_out(usable_images(calibration, checkpoint.preprocessing, least)) if calibration else None
+        if (
+            min_agreement
+            and "embedding" not in outputs.names
+            and not ("logits" in outputs.names and checkpoint.labels[1:])
+        ):
+            raise BadInput("`min_agreement` compares top classes or embeddings. Add logits or embedding to `outputs`.")
+        usable = usable_images(calibration, checkpoint.preprocessing, least) if calibration else None
+        _require_enough(images or usable, to_judge, to_search, min_agreement)
+        judging, split = _share_out(images, usable, checkpoint.preprocessing, to_judge)
+        _require_enough(judging, to_judge, 0, min_agreement)
         job = ExportJob(
             checkpoint=checkpoint,
             input=parse.input_spec(arch, options.input),
@@ -86,13 +102,14 @@ def prepare(options: Options, *, search_images: int | None = None) -> Iterator["
             target=target,
             precision=precision,
             min_cosine=min_cosine,
+            min_agreement=min_agreement,
             batch=batch,
             schedule=schedule,
             keep_float=tuple(parse.listed(options.keep_float)),
             attention=options.attention,
             keep_fp32=tuple(parse.listed(options.keep_fp32)),
             capabilities=normalised(capabilities),
-            images=_images_to_judge(images, split, checkpoint.preprocessing),
+            images=judging,
             split=split,
             folder=staged,
             destination=destination,
@@ -147,8 +164,27 @@ def _require_fusion(obstacles: Iterable[str | None]) -> None:
         raise BadInput(f"`attention='quantized'` cannot be had: {obstacle}.\nUse `attention='auto'` or 'float'.")
 
 
-def _images_to_judge(images: ImageSet | None, split: Split | None, preprocessing: Preprocessing) -> ImageSet:
-    if images is None or split is None:
-        return images or (split.held_out if split else ImageSet.of(None))
-    unseen = unseen_images(images, split.fitting, preprocessing)
-    return unseen if unseen.paths else split.held_out
+def _require_enough(images: ImageSet | None, to_judge: int, to_search: int, min_agreement: float | None) -> None:
+    if min_agreement and (count := len(images.paths) if images else 0) < to_judge + to_search:
+        also = f", and {to_search} more to set scales and search on" * bool(to_search)
+        raise BadInput(
+            f"`min_agreement` of {min_agreement} needs {to_judge + to_search:,} images: {to_judge:,} that only "
+            f"judge{also}. There are {count:,}.\nGive more `images`, or lower it."
+        )
+
+
+def _share_out(
+    images: ImageSet | None, calibration: ImageSet | None, preprocessing: Preprocessing, to_judge: int
+) -> tuple[ImageSet, Split | None]:
+    """The images that judge the result, and the calibration images. `to_judge` of the first must serve no search."""
+    if calibration is None:
+        return images or ImageSet.of(None), None
+    split = hold_out(calibration)
+    if images is not None:
+        unseen = unseen_images(images, calibration if to_judge else split.fitting, preprocessing)
+        return unseen if unseen.paths or to_judge else split.held_out, split
+    if not to_judge:
+        return split.held_out, split
+    count = max(to_judge, min(len(split.held_out.paths), len(calibration.paths) - _ENOUGH_TO_SEARCH))
+    rest = ImageSet(calibration.name, calibration.paths[count:])
+    return ImageSet(split.held_out.name, calibration.paths[:count]), hold_out(rest)

@@ -37,7 +37,7 @@ from vit_deploy.pipeline.options import select_layers
 from vit_deploy.pipeline.plans import Plan, compile_plan, run_plan
 from vit_deploy.precisions import FLOAT32, PrecisionName
 from vit_deploy.quantize.calibration import calibrate, quantized
-from vit_deploy.quantize.formats import format_for
+from vit_deploy.quantize.formats import VNNI_INT8, format_for
 from vit_deploy.quantize.search import least_to_keep_float
 from vit_deploy.reference import own_module
 from vit_deploy.reference.checkpoint import torch_device
@@ -45,7 +45,7 @@ from vit_deploy.runtime import selfcheck
 from vit_deploy.runtime.loading import open_model
 from vit_deploy.runtime.model import Model
 from vit_deploy.spec import TensorSpec
-from vit_deploy.targets import CPU
+from vit_deploy.targets import CPU, Target
 
 _MAX_TOLERANCE = 0.7  # an unrelated answer has a relative error of about 1.4
 _WORTHWHILE_GAIN = 1.1  # less is within the error of an estimate
@@ -107,6 +107,7 @@ def quantize(network: Network, job: ExportJob) -> tuple[Network, Quantization | 
         kept_float=tuple(name for name in layers if name in kept),
         neuron_copies={name: len(copies) for name, copies in calibration.neuron_copies(kept).items()},
         attention_blocks=tuple(block_and_part(name)[0] for name in calibration.attention_in_8_bits(kept)),
+        for_vnni=format == VNNI_INT8,
     )
 
 
@@ -155,7 +156,7 @@ def save(graph: Graph, quantization: Quantization | None, job: ExportJob) -> Sav
     shapes = {value.name: tuple(value.shape or ())[1:] for value in graph.model.graph.outputs}
     copies = quantization.neuron_copies if quantization else None
     manifest = Manifest(
-        format_version=oldest_format(arch, job.outputs),
+        format_version=oldest_format(arch, job.outputs, quantization),
         written_by=__version__,
         checksum=Checksum.of(path),
         external_data={file.name: Checksum.of(file) for file in external},
@@ -177,16 +178,17 @@ def save(graph: Graph, quantization: Quantization | None, job: ExportJob) -> Sav
         stock_multiply_adds=stock_work(arch),
         simplified=graph.simplified,
         min_cosine=job.min_cosine,
+        min_agreement=job.min_agreement,
         labels=job.labels,
     )
     return Saved(job, path, manifest)
 
 
-def prove(saved: Saved) -> Proof:
+def prove(saved: Saved, backend: Target | None = None) -> Proof:
     """Holds the saved file to the budget, and records what it answers for the built-in photographs."""
     _release_memory()
     job = saved.job
-    photos, backend = job.check(ImageSet.of(None)), CPU if job.target.builder else job.target
+    photos, backend = job.check(ImageSet.of(None)), backend or (CPU if job.target.builder else job.target)
     rows = range(len(photos))
     opens = backend.on_gpu or job.float_type.runs_on_cpu
     with (
@@ -310,6 +312,6 @@ def _passing(parity: Parity, job: ExportJob) -> Parity:
         ]
         raise CheckFailed(
             f"The export missed its accuracy budget on {parity.image_set} ({parity.backend}), so nothing was written: "
-            f"{'; '.join(parity.failures)}.\nTry {', '.join([*cures, 'a lower `min_cosine`'])}."
+            f"{'; '.join(parity.failures)}.\nTry {', '.join([*cures, f'a lower {job.budget_options}'])}."
         )
     return parity

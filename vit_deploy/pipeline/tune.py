@@ -5,6 +5,7 @@ import os
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from vit_deploy.pipeline.exported import Exported
 from vit_deploy.pipeline.options import Listed, Options, Weights, compute_capabilities, image_size
 from vit_deploy.pipeline.prepare import prepare
 from vit_deploy.precisions import PRECISIONS, Precision
-from vit_deploy.targets import Target
+from vit_deploy.targets import TARGETS, Target
 
 MIN_IMAGES = 32
 
@@ -61,6 +62,7 @@ def tune(
     preprocessing: Mapping[str, Any] | None = None,
     zero_shot: StrPath | None = None,
     template: str | Sequence[str] | None = None,
+    min_agreement: float | None = None,
 ) -> Tuned:
     """Write the winner as `export` would, and a report at `out`.html. If nothing meets the budget, raise."""
     table = None if labels is None else Path(labels)
@@ -84,24 +86,24 @@ def tune(
         preprocessing=preprocessing,
         zero_shot=zero_shot,
         template=template,
+        min_agreement=min_agreement,
     )
     with prepare(options, search_images=MIN_IMAGES) as prepared:
         require("matplotlib", "export")
-        from vit_deploy.pipeline import tuning
+        from vit_deploy.pipeline import tuning, variants
 
         job = prepared.with_labels(table, ImageSet.of(apart or searched)) if table else prepared
         timed = _can_time(job.target, job.capabilities)
         card = None if timed else card_for(job.capabilities)
-        found = list(tuning.search(job, _precisions(job.target, job.capabilities, timed)))
-        finalists = [tuning.exported(candidate, job) for candidate in found]
-        finalists = [tuning.estimated(each, card) for each in finalists] if card else tuning.timed(finalists, job)
-        candidates, exported = tuning.publish_best(finalists, job)
+        measure = partial(tuning.estimated, card) if card else partial(tuning.timed, job, tuning.backends_to_time(job))
+        finalists = tuning.search(job, _precisions(job.target, job.capabilities, timed), measure)
+        candidates, exported = tuning.publish_best(finalists, job, measure)
 
     choice = next(candidate for candidate in candidates if candidate.outcome == "chosen")
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else "MODEL"
     command, verdict = _command(name, options, job.target, choice), _verdict(choice, candidates[0], batch, card)
     manifest, report = parse_manifest(manifest_path(exported.plan or exported.onnx)), exported.onnx.with_suffix(".html")
-    page = tune_page(name, verdict, candidates, command, manifest, len(tuning.search_split(job).held_out.paths))
+    page = tune_page(name, verdict, candidates, command, manifest, len(variants.search_split(job).held_out.paths))
     write_atomically(report, page.encode(errors="replace"))
     return Tuned(
         verdict=verdict,
@@ -150,6 +152,7 @@ def _command(model: str, options: Options, target: Target, choice: Candidate) ->
         "--keep-float": ",".join(choice.keep_float),
         "--merge-tokens": ",".join(map(str, _unambiguous(choice.merge_schedule))),
         "--min-cosine": options.min_cosine,
+        "--min-agreement": options.min_agreement,
         "--opt-batch": options.opt_batch,
         "--compute-capability": ",".join(compute_capabilities(options.compute_capability)),
         "--out": options.out,
@@ -164,12 +167,14 @@ def _unambiguous(schedule: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _verdict(choice: Candidate, plain: Candidate, batch: int, card: Card | None) -> str:
-    untimed = (
+    remark = (
         f" Nothing was timed, as there is no such GPU here: these are estimates for the {card.name}." if card else ""
     )
+    if choice.backend and not TARGETS[choice.backend].on_gpu:
+        remark = f" It is fastest with `backend='{choice.backend}'`."
     if choice.is_plain:
-        return f"Plain {choice.name} wins: nothing else within the budget is clearly faster.{untimed}"
+        return f"Plain {choice.name} wins: nothing else within the budget is clearly faster.{remark}"
     took = f"{'an estimated ' if card else ''}{choice.cost:.3g} ms at batch {batch}"
     if plain.latency_ms or plain.estimated_ms:
         took += f", {plain.cost / choice.cost:.2f}x the speed of plain {plain.name}"
-    return f"{choice.name} wins: {took}.{untimed}"
+    return f"{choice.name} wins: {took}.{remark}"

@@ -1,6 +1,6 @@
 """`tune`'s steps: find each precision's finalists, export them, time or estimate them, and prove the winner."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,34 +8,27 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 from vit_deploy import progress
-from vit_deploy.accuracy.images import ImageSet, Split
-from vit_deploy.accuracy.merge_search import ScheduleSearch, planner_for
 from vit_deploy.engine.builder import kernel_work
 from vit_deploy.engine.gpus import gpu_for
-from vit_deploy.errors import CheckFailed, VitDeployError
-from vit_deploy.layer_names import ATTENTION
+from vit_deploy.errors import CheckFailed, MachineLacks, VitDeployError
+from vit_deploy.measure import timing
 from vit_deploy.measure.candidates import Candidate, best_of
 from vit_deploy.measure.estimate import Card
-from vit_deploy.measure.timing import interleave, steady_medians
 from vit_deploy.network.schedule import merging_obstacle
-from vit_deploy.network.vit import Network
 from vit_deploy.pipeline import steps
 from vit_deploy.pipeline.exported import Exported
 from vit_deploy.pipeline.job import ExportJob
 from vit_deploy.pipeline.plans import Plan
+from vit_deploy.pipeline.variants import Variants, search_split
 from vit_deploy.precisions import PRECISIONS, Precision
-from vit_deploy.quantize.calibration import calibrate, quantized
-from vit_deploy.quantize.formats import format_for
-from vit_deploy.quantize.search import least_to_keep_float
-from vit_deploy.reference.checkpoint import torch_device
+from vit_deploy.runtime.backend import backend_of
 from vit_deploy.runtime.loading import open_model
 from vit_deploy.runtime.timing import timed_run
+from vit_deploy.targets import TARGETS
 
-_SEARCH_IMAGES = 128
-_SCALE_IMAGES = 64
 _ROUNDS = 20  # finalists differ by a few percent, less than a shared machine drifts in one long round
-_SEARCH_MARGIN = 0.95  # of the allowed error, so that the winner is likely to be confirmed at the first try
-_GENTLER = 0.6  # of its price, for the finalist that stands by in case it is not
+_FIRST_ROUNDS = 3  # enough to tell precisions apart
+_HOPE = 0.75  # a more exact precision may merge down to this share of the work that another reached
 
 
 @dataclass(frozen=True)
@@ -45,41 +38,36 @@ class Finalist:
     candidate: Candidate
     saved: steps.Saved | None = None
     plan: Plan | None = None
+    standby: tuple[Candidate, ...] = ()  # gentler ones, exported only if this one is not confirmed
 
 
-def search_split(job: ExportJob) -> Split:
-    """The search sees none of the job's held-out images."""
-    assert job.split is not None
-    name, paths = job.split.fitting.name, job.split.fitting.paths
-    count = min(len(paths) // 3, _SCALE_IMAGES)
-    return Split(ImageSet(name, paths[:count]), ImageSet(name, paths[count:][:_SEARCH_IMAGES]))
+Measure = Callable[[Sequence[Finalist], int], list[Finalist]]  # in so many rounds
 
 
-def search(job: ExportJob, precisions: Sequence[Precision]) -> Iterator[Candidate]:
-    """For each precision: unmerged, merged as far as the budget allows, and a little less."""
-    split, budget = search_split(job), 1 - _SEARCH_MARGIN * (1 - job.min_cosine)
-    planner = None  # where merging hurts least depends on the model, not on the precision
+def search(job: ExportJob, precisions: Sequence[Precision], measure: Measure) -> list[Finalist]:
+    """Each precision unmerged, and from the fastest down, merged as far as the budget allows while that could win."""
+    variants = [Variants(job, precision) for precision in precisions]
+    finalists = [exported(each.unmerged(), job) for each in variants]
     if obstacle := merging_obstacle(job.checkpoint.model.arch, job.target):
         progress.note(f"Leaving token merging out. {obstacle}")
-    for precision in precisions:
-        (plain, plain_kept), (network, kept) = _unmerged(replace(job, precision=precision), split, budget)
-        trials = ScheduleSearch(network, job.check(split.held_out), budget)
-        unmerged = trials if plain is network else ScheduleSearch(plain, job.check(split.held_out), budget)
-        found = [(unmerged.trial(()), plain_kept)]
-        if not obstacle and trials.trial(()).meets_budget:
-            planner = planner or planner_for(network, job.check(split.held_out), job.target.merging)
-            price = trials.highest_price(planner)
-            schedules = dict.fromkeys(planner.schedule(share * price) for share in (_GENTLER, 1))
-            found += [(trials.trial(schedule), kept) for schedule in schedules if schedule]
-        for trial, keep_float in found:
-            yield Candidate(
-                precision=precision.name,
-                merge_schedule=trial.schedule,
-                keep_float=keep_float,
-                multiply_adds=trial.multiply_adds,
-                mean_cosine=trial.mean_cosine,
-                outcome="slower" if trial.meets_budget else "missed the budget",
-            )
+        return finalists
+    finalists, planner = measure(finalists, _FIRST_ROUNDS), variants[0].planner()
+    plain = [(f.candidate, each) for f, each in zip(finalists, variants, strict=True) if f.saved]
+    least, reach = min((candidate.cost for candidate, _ in plain), default=0.0), 0.0
+    for candidate, each in sorted(plain, key=lambda pair: pair[0].cost):
+        if candidate.cost * reach * _HOPE > least:
+            progress.inform(f"{candidate.name} is too far behind for merging to make it the fastest.")
+        elif merged := [found for found in each.merged(planner) if found.outcome == "slower"]:
+            finalists.append(_first_to_export(merged, job))
+            reach = merged[0].multiply_adds / candidate.multiply_adds
+            least = min(least, candidate.cost * reach)
+    return finalists
+
+
+def _first_to_export(candidates: Sequence[Candidate], job: ExportJob) -> Finalist:
+    first, *rest = candidates
+    finalist = replace(exported(first, job), standby=tuple(rest))
+    return finalist if finalist.saved or not rest else _first_to_export(rest, job)
 
 
 def exported(candidate: Candidate, job: ExportJob) -> Finalist:
@@ -108,64 +96,81 @@ def exported(candidate: Candidate, job: ExportJob) -> Finalist:
         return Finalist(replace(candidate, outcome="missed on the held-out images" if missed else "could not be built"))
 
 
-def timed(finalists: Sequence[Finalist], job: ExportJob) -> list[Finalist]:
+def backends_to_time(job: ExportJob) -> list[str]:
+    """The target's own, and any other that runs the same files."""
+    names: list[str] = [job.target.name]
+    for other in TARGETS.values():
+        if other is not job.target and other.integer_operators and job.target.integer_operators:
+            try:
+                backend_of(other).require(other)
+                names.append(other.name)
+            except MachineLacks as error:
+                progress.note(f"The {other.name} backend may be faster, and is not timed. {error}")
+    return names
+
+
+def timed(job: ExportJob, backends: Sequence[str], finalists: Sequence[Finalist], rounds: int) -> list[Finalist]:
     batch, gpu = job.check(search_split(job).held_out).inputs(range(job.batch.opt)), gpu_for(job.target)
     with ExitStack() as stack:
         timers = {}
-        for finalist in finalists:
-            if saved := finalist.saved:
-                plan = finalist.plan
-                path, manifest = (plan.path, plan.manifest(saved.manifest)) if plan else (saved.path, saved.manifest)
-                model = open_model(path, manifest, backend=job.target.name, device=gpu.index if gpu else 0)
-                timers[finalist.candidate] = partial(timed_run, stack.enter_context(model), batch)
-        rounds = interleave(timers, "Timing", rounds=_ROUNDS, least_runs=1)
-    latencies = steady_medians({c: [[run.total_ms for run in runs] for runs in each] for c, each in rounds.items()})
-    return [replace(f, candidate=replace(f.candidate, latency_ms=latencies.get(f.candidate))) for f in finalists]
+        for index, finalist in enumerate(finalists):
+            if (saved := finalist.saved) is None:
+                continue
+            plan = finalist.plan
+            path, manifest = (plan.path, plan.manifest(saved.manifest)) if plan else (saved.path, saved.manifest)
+            for backend in backends:
+                try:
+                    model = open_model(path, manifest, backend=backend, device=gpu.index if gpu else 0)
+                    timers[index, backend] = partial(timed_run, stack.enter_context(model), batch)
+                except VitDeployError as error:
+                    if backend == job.target.name:
+                        raise
+                    progress.note(f"{finalist.candidate.name} is not timed on {backend}. {error}")
+        runs = timing.interleave(
+            timers, "Timing", rounds=rounds, seconds=timing.SECONDS * rounds / _ROUNDS, least_runs=1
+        )
+    latencies = timing.steady_medians(
+        {key: [[run.total_ms for run in turn] for turn in each] for key, each in runs.items()}
+    )
+    results = list(finalists)
+    for (index, backend), latency in sorted(latencies.items(), key=lambda item: -item[1]):  # the fastest comes last
+        candidate = replace(finalists[index].candidate, latency_ms=latency, backend=backend)
+        results[index] = replace(finalists[index], candidate=candidate)
+    return results
 
 
-def estimated(finalist: Finalist, card: Card) -> Finalist:
-    if not (saved := finalist.saved):
-        return finalist
-    job = saved.job
-    capability = job.capabilities[0] if job.capabilities else card.compute_capability
-    kernels = kernel_work(saved.path, job.target, job.precision, capability, job.batch.opt)
-    return replace(finalist, candidate=replace(finalist.candidate, estimated_ms=card.milliseconds(kernels)))
+def estimated(card: Card, finalists: Sequence[Finalist], rounds: int) -> list[Finalist]:
+    def with_estimate(finalist: Finalist) -> Finalist:
+        if not (saved := finalist.saved) or finalist.candidate.estimated_ms:
+            return finalist
+        job = saved.job
+        capability = job.capabilities[0] if job.capabilities else card.compute_capability
+        kernels = kernel_work(saved.path, job.target, job.precision, capability, job.batch.opt)
+        return replace(finalist, candidate=replace(finalist.candidate, estimated_ms=card.milliseconds(kernels)))
+
+    return list(map(with_estimate, finalists))
 
 
-def publish_best(finalists: Sequence[Finalist], job: ExportJob) -> tuple[list[Candidate], Exported]:
+def publish_best(finalists: Sequence[Finalist], job: ExportJob, measure: Measure) -> tuple[list[Candidate], Exported]:
     """The best one that holds on the job's images, and what became of each."""
-    candidates = [finalist.candidate for finalist in finalists]
-    last_failure = "None met the budget on the search's images."
-    while standing := [candidate for candidate in candidates if candidate.outcome == "slower"]:
-        position = candidates.index(winner := best_of(standing))
+    finalists, last_failure = measure(finalists, _ROUNDS), "None met the budget on the search's images."
+    while standing := [finalist.candidate for finalist in finalists if finalist.candidate.outcome == "slower"]:
+        candidates = [finalist.candidate for finalist in finalists]
+        finalist = finalists[position := candidates.index(winner := best_of(standing))]
         progress.inform(f"Confirming {winner.name} on {len(job.images.paths)} held-out images.")
-        finalist = finalists[position]
         assert finalist.saved is not None
         try:
             proof = steps.prove(finalist.saved)
+            if winner.backend not in (None, job.target.name):
+                other = steps.prove(finalist.saved, TARGETS[str(winner.backend)])
+                proof = replace(proof, parity=(*proof.parity, *other.parity))
             plan = steps.prove_plan(finalist.plan, finalist.saved, proof)
         except CheckFailed as failure:
             progress.note(last_failure := str(failure).partition("\n")[0])
-            candidates[position] = replace(winner, outcome="missed on the held-out images")
+            finalists[position] = Finalist(replace(winner, outcome="missed on the held-out images"))
+            if finalist.standby:
+                finalists = measure([*finalists, _first_to_export(finalist.standby, job)], _ROUNDS)
         else:
             candidates[position] = replace(winner, outcome="chosen")
             return candidates, steps.publish(finalist.saved, proof, plan)
-    raise CheckFailed(f"No candidate meets a cosine of {job.min_cosine}. {last_failure}\nLower `min_cosine`.")
-
-
-def _unmerged(job: ExportJob, split: Split, budget: float) -> list[tuple[Network, tuple[str, ...]]]:
-    """The network in the job's precision and the layers that it keeps in float: as it stands, and for merging."""
-    network = steps.rewrite(job).to(torch_device())
-    if not job.precision.quantized_type:
-        return [(network, ())] * 2
-    calibration = calibrate(network, split.fitting.paths, format_for(job.precision, job.target), job.attention_blocks)
-    try:
-        kept = least_to_keep_float(calibration, split.fitting.paths, job.check(split.held_out), budget)
-    except CheckFailed:  # its trial will say by how much
-        kept = frozenset()
-    plain = quantized(calibration, kept), tuple(n for n in (*calibration.rounded, *calibration.attention) if n in kept)
-    if not calibration.attention or not calibration.format.is_integer:
-        return [plain] * 2
-    # The error of INT8 attention buys more time when it is spent on merging.
-    linears = tuple(name for name in calibration.rounded if name in kept)
-    return [plain, (quantized(calibration, {*linears, *calibration.attention}), (*linears, f"blocks.*.{ATTENTION}"))]
+    raise CheckFailed(f"No candidate meets the budget. {last_failure}\nLower {job.budget_options}.")

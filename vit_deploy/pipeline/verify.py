@@ -119,7 +119,7 @@ def _compared(
     from vit_deploy.graph.narrow import with_rounding
 
     outputs = manifest.outputs if folder else _outputs_for_the_photographs(manifest)
-    check = AccuracyCheck(checkpoint, manifest.input, outputs, ImageSet.of(folder))
+    check = AccuracyCheck(checkpoint, manifest.input, outputs, ImageSet.of(folder), manifest.min_agreement)
     budget = manifest.min_cosine if folder else _budget_for_the_photographs(manifest)
     parity, failures = [], list(result.failures)
     if (source := checkpoint.source_check) and source.mismatch:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from vit_deploy.cpus import has_vnni
 from vit_deploy.precisions import Precision
 from vit_deploy.targets import Target
 
@@ -48,8 +49,13 @@ INT8 = Format(torch.int8, 127)
 FP8 = Format(torch.float8_e4m3fn, 448)
 # Without VNNI, x86 adds pairs of products in 16 bits: 2 x 255 x 64 is the most that cannot saturate.
 CPU_INT8 = Format(torch.int8, 64, for_cpu=True)
+VNNI_INT8 = Format(torch.int8, 127, for_cpu=True)
 
 
 def format_for(precision: Precision, target: Target) -> Format:
     wanted = getattr(torch, str(precision.quantized_type)), target.integer_operators
-    return next(format for format in (INT8, FP8, CPU_INT8) if (format.dtype, format.for_cpu) == wanted)
+    return next(
+        format
+        for format in (INT8, FP8, VNNI_INT8 if has_vnni() else CPU_INT8)
+        if (format.dtype, format.for_cpu) == wanted
+    )

@@ -97,7 +97,7 @@ def _open(
 
 def quantized_for_cpu(path: Path) -> BadInput:
     return BadInput(
-        f"{path} was quantized for the CPU, with operators that only ONNX Runtime's cpu backend has.\n"
+        f"{path} was quantized for the CPU, with operators that only the cpu and openvino backends have.\n"
         "For a GPU, export again with `target='tensorrt'` or `target='rtx'`."
     )
 

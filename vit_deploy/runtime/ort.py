@@ -64,6 +64,8 @@ def session_options(*, threads: int | None, optimize: bool = True, fuse_qdq: boo
     options.inter_op_num_threads = 1
     # Workers spin between operators, which is fastest, but not between runs, when image decoding needs the cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # On x86 without VNNI, full 8-bit weights then take a slower kernel whose sums cannot saturate.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     if not fuse_qdq:
         options.add_session_config_entry("session.disable_quant_qdq", "1")  # fused kernels round unlike TensorRT's
     if not optimize:
@@ -88,20 +90,19 @@ def session(model: Path | bytes, *, threads: int | None = None, optimize: bool =
     return open_session(model, options, ["CPUExecutionProvider"])
 
 
-def translated(error: Exception, action: str) -> VitDeployError:
+def translated(error: Exception, action: str, library: str = CPU.title) -> VitDeployError:
     text = str(error).strip()
     if isinstance(error, MemoryError) or any(sign in text.lower() for sign in _OUT_OF_MEMORY):
-        return MachineLacks(
-            f"ONNX Runtime has too little memory to {action}: {text}\nFree some, or use smaller batches."
-        )
+        return MachineLacks(f"{library} has too little memory to {action}: {text}\nFree some, or use smaller batches.")
     kind = MachineLacks if any(sign in text.lower() for sign in _GPU_FAULTS) else BadInput
-    return kind(f"ONNX Runtime cannot {action}: {text}")
+    return kind(f"{library} cannot {action}: {text}")
 
 
 class Signature:
     """A session's input, outputs and batch limits."""
 
-    def __init__(self, path: Path, opened: Any, manifest: Manifest | None) -> None:
+    def __init__(self, path: Path, opened: Any, manifest: Manifest | None, library: str = CPU.title) -> None:
+        self._library = library
         inputs = opened.get_inputs()
         require_one_input(path, [tensor.name for tensor in inputs])
         dims = _dims(inputs[0])
@@ -131,7 +132,7 @@ class Signature:
             try:
                 values = opened.run(None, {self.input.name: np.zeros((self.min_batch, *shape), self.input.dtype)})
             except Exception as error:
-                failure = failure or translated(error, f"run {path} on {[self.min_batch, *shape]}")
+                failure = failure or translated(error, f"run {path} on {[self.min_batch, *shape]}", self._library)
             else:
                 if shape != self.input.shape:
                     progress.note(f"{path} runs only at another size; taking {list(shape)}.")
@@ -142,7 +143,7 @@ class Signature:
 
 
 class CpuBackend(Backend):
-    name = CPU.name
+    name, title = CPU.name, CPU.title
 
     @staticmethod
     def require(target: Target) -> None:
@@ -151,11 +152,11 @@ class CpuBackend(Backend):
     def __init__(self, path: Path, manifest: Manifest | None, device: int, threads: int | None) -> None:
         if manifest and not manifest.float_type.runs_on_cpu:
             raise MachineLacks(
-                f"{path} is in {manifest.precision.upper()}, which ONNX Runtime cannot run on a CPU.\n"
+                f"{path} is in {manifest.precision.upper()}, which {self.title} cannot run on a CPU.\n"
                 "Use a TensorRT backend, or export in another `precision`. verify simulates it."
             )
-        self._session = session(path, threads=threads, fuse_qdq=fuses_qdq(manifest))
-        signature = Signature(path, self._session, manifest)
+        self._session = self._open(path, manifest, threads)
+        signature = Signature(path, self._session, manifest, self.title)
         self.device_name = cpu_name()
         self.input, self.outputs, self.max_batch = signature.input, signature.outputs, signature.max_batch
         self.any_image_size = signature.any_image_size
@@ -169,12 +170,15 @@ class CpuBackend(Backend):
         try:
             values = self._session.run(self._output_names, {self.input.name: np.ascontiguousarray(batch)})
         except Exception as error:
-            raise translated(error, f"run a batch of {rows}") from error
+            raise translated(error, f"run a batch of {rows}", self.title) from error
         # Copies, because one result left in ONNX Runtime's arena keeps the whole arena alive.
         return {name: value[:rows].copy() for name, value in zip(self._output_names, values, strict=True)}
 
     def close(self) -> None:
         self._session = None
+
+    def _open(self, path: Path, manifest: Manifest | None, threads: int | None) -> Any:
+        return session(path, threads=threads, fuse_qdq=fuses_qdq(manifest))
 
 
 def _dims(tensor: Any) -> list[int]:

@@ -1,7 +1,7 @@
 """transformers' ViT and DeiT."""
 
 from vit_deploy.reference.description import Description, Layout
-from vit_deploy.reference.families import hf, makers
+from vit_deploy.reference.families import hf
 from vit_deploy.reference.repository import Config
 
 ANCHOR = "embeddings.patch_embeddings.projection.weight"
@@ -36,7 +36,6 @@ def describe(config: Config) -> Description:
     return Description(
         family=family,
         layout=Layout(library="transformers", anchor=ANCHOR, trunk=f"{family}.", renames=RENAMES, unused=_UNUSED),
-        makers_layout=makers.LAYOUT,
         architecture=encoder.architecture(
             prefix_tokens=len(prefix), head_pools=("cls", "dist") if teacher else ("cls",)
         ),

@@ -1,8 +1,10 @@
 """open_clip, from a config and a state dict, or from a loaded model. It is never left to fetch a tower by itself."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +12,7 @@ from torch import Tensor
 from vit_deploy.errors import BadInput, require
 from vit_deploy.reference.libraries.model import CannotOpen, LibraryModel, TextTower, Weights, installed, require_short
 from vit_deploy.reference.repository import Config, Folder, NotFound, Repository
+from vit_deploy.spec import Architecture
 
 _NO_TEXT = {"width": 8, "heads": 1, "layers": 1, "vocab_size": 8, "context_length": 4}
 _PREPROCESSING = ("mean", "std", "interpolation", "resize_mode")
@@ -74,9 +77,12 @@ def open_saved(config: Config, name: str, repository: Repository | None, weights
 
 
 def open_loaded(model: Any, weights: Weights) -> LibraryModel:
-    open_clip, visual, size = installed("open_clip"), getattr(model, "visual", model), weights.arch.image_size
-    if tuple(visual.image_size) != size:
-        raise CannotOpen("open_clip does not run this model at another size")
+    open_clip, size = installed("open_clip"), weights.arch.image_size
+    if tuple(getattr(model, "visual", model).image_size) != size:
+        if weights.tensors is not None:
+            raise CannotOpen("open_clip does not resize this loaded model as it does a checkpoint")
+        model = _resized(copy.deepcopy(model).float(), weights.arch)
+    visual = getattr(model, "visual", model)
     recipe = {key: value for key, value in getattr(visual, "preprocess_cfg", {}).items() if key in _PREPROCESSING}
     inner = getattr(visual, "trunk", None)
     return LibraryModel(
@@ -88,6 +94,17 @@ def open_loaded(model: Any, weights: Weights) -> LibraryModel:
         text_tower=partial(_text_tower, model, partial(_name_of, model)) if visual is not model else None,
         replaced=weights.tensors,
     )
+
+
+def _resized(model: Any, arch: Architecture) -> Any:
+    visual = getattr(model, "visual", model)
+    if hasattr(visual, "trunk"):
+        visual.trunk.set_input_size(arch.image_size)
+    else:
+        visual.grid_size, state = arch.grid, {"visual.positional_embedding": visual.positional_embedding.data}
+        installed("open_clip").model.resize_pos_embed(state, SimpleNamespace(visual=visual))
+        visual.positional_embedding.data = state["visual.positional_embedding"]
+    return model
 
 
 def _outputs(visual: Any, pixel_values: Tensor) -> dict[str, Tensor]:

@@ -1,0 +1,107 @@
+"""The two CPU backends on the same files, and graphs that move between CPUs."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+import vit_deploy
+from tests.export.helpers import export
+from vit_deploy.errors import BadInput, CheckFailed, MachineLacks
+from vit_deploy.manifest import read_manifest
+from vit_deploy.metrics import relative_errors
+from vit_deploy.photos import PHOTOS
+from vit_deploy.quantize import formats
+from vit_deploy.runtime import openvino
+
+
+@pytest.fixture(scope="module")
+def exported(tiny, photos, tmp_path_factory):
+    """Merged INT8, as it is made on a CPU with VNNI and on one without."""
+
+    def made(vnni):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(formats, "has_vnni", lambda: vnni)
+            options = {"precision": "int8", "target": "cpu", "merge_tokens": 2 * (not vnni), "min_cosine": 0.9}
+            return export(tiny("siglip"), tmp_path_factory.mktemp("cpu"), calibration=photos, **options).onnx
+
+    return {vnni: made(vnni) for vnni in (False, True)}
+
+
+@pytest.mark.parametrize(("vnni", "largest", "format_version"), [(False, 64, 1), (True, 127, 2)])
+def test_weights_get_their_eighth_bit_only_with_vnni(exported, vnni, largest, format_version):
+    stored = [numpy_helper.to_array(tensor) for tensor in onnx.load(exported[vnni]).graph.initializer]
+    assert max(np.abs(values.astype(int)).max() for values in stored if values.dtype == np.int8) == largest
+    assert read_manifest(exported[vnni]).format_version == format_version  # an older runtime could overflow the sums
+
+
+def test_openvino_runs_our_int8_in_integers(exported):
+    with vit_deploy.load(exported[False], backend="openvino", check=True) as model:
+        actual = model.embed(PHOTOS)
+    with vit_deploy.load(exported[False]) as model:
+        assert model.backend == "cpu" and np.median(relative_errors(actual, model.embed(PHOTOS))) < 0.03
+    backend = openvino.OpenVinoBackend(exported[False], read_manifest(exported[False]), 0, 1)
+    kernels = [node.get_rt_info() for node in backend._session._compiled.get_runtime_model().get_ops()]
+    products = [info["runtimePrecision"].get() for info in kernels if info["layerType"].get() == "FullyConnected"]
+    assert products.count("u8") >= 8 and set(products) <= {"u8", "f32"}
+
+
+@pytest.mark.parametrize("name", ["vit.onnx", "int8.onnx", "fp8.onnx"])
+def test_openvino_runs_released_graphs(name, tmp_path):
+    graph = shutil.copytree(Path(__file__).parents[1] / "formats/1", tmp_path / "old") / name
+    if name == "int8.onnx" and openvino.saturates_8_bit_sums():
+        pytest.skip("refused here, as the next test shows")
+    with vit_deploy.load(graph, backend="openvino", check=True) as model:
+        assert model.backend == "openvino"
+
+
+def test_openvino_refuses_full_weights_where_they_would_overflow(exported, monkeypatch):
+    monkeypatch.setattr(openvino, "saturates_8_bit_sums", lambda: True)
+    with pytest.raises(MachineLacks, match="no VNNI"):
+        vit_deploy.load(exported[True], backend="openvino")
+    vit_deploy.load(exported[False], backend="openvino").close()
+    vit_deploy.load(exported[True], check=True).close()
+
+
+NO_TELEMETRY = """
+import sys, vit_deploy
+sys.addaudithook(lambda event, _: event.startswith(("socket.connect", "socket.getaddr")) and sys.exit(event))
+vit_deploy.load(sys.argv[1], backend="openvino").close()
+import openvino_telemetry
+assert openvino_telemetry.Telemetry().consent is False
+"""
+
+
+def test_openvino_reports_nothing(exported, tmp_path):
+    environment = {key: value for key, value in os.environ.items() if key not in ("CI", "OPENVINO_TELEMETRY_OPTOUT")}
+    command = [sys.executable, "-c", NO_TELEMETRY, exported[False]]
+    subprocess.run(command, env=environment | {"HOME": str(tmp_path)}, check=True)
+    assert not (tmp_path / "intel").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"precision": "fp32"}, "needs 100 images: 100 that only judge. There are 0"),
+        ({"precision": "int8", "calibration": True}, "needs 116 images: 100 that only judge, and 16 more.*are 48"),
+        ({"min_agreement": 0.95, "precision": "int8", "calibration": True, "images": True}, "needs 20 .* are 0"),
+        ({"min_agreement": 0.9, "images": True, "outputs": "tokens"}, "Add logits or embedding"),
+        ({"min_agreement": 99}, "is a share"),
+    ],
+)
+def test_agreement_that_cannot_be_shown_is_refused(tiny, photos, options, message, tmp_path):
+    options = {key: photos if value is True else value for key, value in options.items()}
+    with pytest.raises(BadInput, match=message):
+        export(tiny("vit"), tmp_path, **{"min_agreement": 0.99} | options)
+
+
+def test_an_export_that_changes_the_neighbours_fails(tiny, photos, tmp_path):
+    options = {"precision": "fp32", "target": "cpu", "merge_tokens": 8, "min_cosine": 0.6, "images": photos}
+    with pytest.raises(CheckFailed, match=r"embedding keeps \d+\.\d% of its nearest neighbours, under 97.5%"):
+        export(tiny("vit-headless"), tmp_path, min_agreement=0.975, **options)

@@ -1,0 +1,43 @@
+"""Whether the answers stay the same: each image's top class, or its nearest neighbours among the images."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+NEIGHBOURS = 5
+MOST_IMAGES = 4096  # that are compared with each other
+
+
+def images_needed(min_agreement: float) -> int:
+    """With fewer, one changed answer is more than the budget allows, so all that they can show is that none changed."""
+    return math.ceil(round(1 / (1 - min_agreement), 6))
+
+
+def leads(logits: Floats, classes: NDArray[np.intp]) -> Floats:
+    """By how much each row's class beats its best rival."""
+    rivals, rows = logits.copy(), np.arange(len(logits))
+    rivals[rows, classes] = -np.inf
+    return logits[rows, classes] - rivals.max(1)
+
+
+def expected_agreement(true_leads: Floats, actual_leads: Floats) -> float:
+    """If any image might have had any other's error. On few images that is far steadier than a count of changes."""
+    errors = np.sort(actual_leads - true_leads)
+    return 1 - float(np.searchsorted(errors, -true_leads).mean()) / len(errors)
+
+
+def neighbours_kept(actual: Floats, expected: Floats) -> float | None:
+    """The share of each image's nearest, by cosine, that stay so. None if there are too few to tell."""
+    if len(actual) <= 2 * NEIGHBOURS:
+        return None
+
+    def nearest(vectors: Floats) -> NDArray[np.intp]:
+        units = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)
+        similarity = units @ units.T
+        np.fill_diagonal(similarity, -np.inf)
+        return np.argsort(-similarity, axis=1, kind="stable")[:, :NEIGHBOURS]
+
+    return float((nearest(actual)[:, :, None] == nearest(expected)[:, None]).any(2).mean())

@@ -1,0 +1,103 @@
+"""`tune`'s search within one precision, in PyTorch: the candidate without merging, and those with."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from vit_deploy.accuracy.check import in_torch
+from vit_deploy.accuracy.images import ImageSet, Split
+from vit_deploy.accuracy.merge_search import ScheduleSearch, planner_for
+from vit_deploy.errors import CheckFailed
+from vit_deploy.layer_names import ATTENTION
+from vit_deploy.measure.candidates import Candidate
+from vit_deploy.network.planner import Planner
+from vit_deploy.network.vit import Network
+from vit_deploy.pipeline import steps
+from vit_deploy.pipeline.job import ExportJob
+from vit_deploy.precisions import Precision
+from vit_deploy.quantize.calibration import calibrate, quantized
+from vit_deploy.quantize.formats import format_for
+from vit_deploy.quantize.search import least_to_keep_float
+from vit_deploy.reference.checkpoint import torch_device
+
+_SEARCH_IMAGES = 128
+_SCALE_IMAGES = 64
+_SEARCH_MARGIN = 0.95  # of the allowed error, so that the winner is likely to be confirmed at the first try
+_GENTLER = (0.6, 0.25)  # of its price, for the candidates that stand by in case it is not
+
+
+def search_split(job: ExportJob) -> Split:
+    """The search sees none of the images that judge the result."""
+    assert job.split is not None
+    name, paths = job.split.fitting.name, job.split.fitting.paths
+    count = min(len(paths) // 3, _SCALE_IMAGES)
+    spare = job.split.held_out.paths if job.min_agreement else ()  # others judge
+    return Split(ImageSet(name, paths[:count]), ImageSet(name, (paths[count:] + spare)[:_SEARCH_IMAGES]))
+
+
+class Variants:
+    def __init__(self, job: ExportJob, precision: Precision) -> None:
+        self._job, self._split = replace(job, precision=precision), search_split(job)
+        self._check, self._budget = job.check(self._split.held_out), 1 - _SEARCH_MARGIN * (1 - job.min_cosine)
+        network = steps.rewrite(self._job).to(torch_device())
+        plain, mergeable = self._quantized(network) if precision.quantized_type else [(network, ())] * 2
+        self._plain = _Variant(self._job, *plain, self._budget)
+        self._mergeable = self._plain if mergeable is plain else _Variant(self._job, *mergeable, self._budget)
+
+    def unmerged(self) -> Candidate:
+        return self._plain.candidate(())
+
+    def planner(self) -> Planner:
+        """Where merging hurts least depends on the model, so one precision's serves the others."""
+        return planner_for(self._mergeable.network, self._check, self._job.target.merging)
+
+    def merged(self, planner: Planner) -> list[Candidate]:
+        """As far as the budget allows, and then ever more gently."""
+        trials = self._mergeable.trials
+        price = trials.highest_price(planner) if trials.trial(()).meets_budget else 0
+        schedules = dict.fromkeys(planner.schedule(share * price) for share in (1, *_GENTLER))
+        return [self._mergeable.candidate(schedule) for schedule in schedules if schedule]
+
+    def _quantized(self, network: Network) -> list[tuple[Network, tuple[str, ...]]]:
+        """With the layers that it keeps in float: as it stands, and for merging."""
+        job, fitting = self._job, self._split.fitting.paths
+        calibration = calibrate(network, fitting, format_for(job.precision, job.target), job.attention_blocks)
+        try:
+            kept = least_to_keep_float(calibration, fitting, self._check, self._budget)
+        except CheckFailed:  # its trial will say by how much
+            kept = frozenset()
+        linears = tuple(name for name in calibration.rounded if name in kept)
+        plain = quantized(calibration, kept), (*linears, *(name for name in calibration.attention if name in kept))
+        if not calibration.attention or not calibration.format.is_integer:
+            return [plain] * 2
+        # The error of INT8 attention buys more time when it is spent on merging.
+        return [
+            plain,
+            (quantized(calibration, {*linears, *calibration.attention}), (*linears, f"blocks.*.{ATTENTION}")),
+        ]
+
+
+class _Variant:
+    def __init__(self, job: ExportJob, network: Network, keep_float: tuple[str, ...], budget: float) -> None:
+        self._job, self.network, self._keep_float = job, network, keep_float
+        self.trials = ScheduleSearch(network, job.check(search_split(job).held_out), budget)
+
+    def candidate(self, schedule: tuple[int, ...]) -> Candidate:
+        trial = self.trials.trial(schedule)
+        return Candidate(
+            precision=self._job.precision.name,
+            merge_schedule=schedule,
+            keep_float=self._keep_float,
+            multiply_adds=trial.multiply_adds,
+            mean_cosine=trial.mean_cosine,
+            agreement=trial.agreement,
+            top1=self._top1(schedule),
+            outcome="slower" if trial.meets_budget else "missed the budget",
+        )
+
+    def _top1(self, schedule: tuple[int, ...]) -> float | None:
+        job = self._job
+        if not job.classes.keys() >= set(job.images.paths):
+            return None
+        logits = job.check(job.images).compare(in_torch(self.network.merged(schedule)), "Measuring top-1")["logits"]
+        return float(np.equal(logits.top1, [job.classes[path] for path in job.images.paths]).mean())
