@@ -1,6 +1,7 @@
 """The same model by other tools. Each function writes its ONNX file once and returns the path."""
 
 import copy
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,9 +9,13 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from vit_deploy.cpus import has_vnni
 from vit_deploy.files import publish, sha256_of, staging
 from vit_deploy.images import find_images
 from vit_deploy.runtime import ort
+from vit_deploy.runtime.openvino import require_openvino
+
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # NNCF reads it too
 
 
 def _once(path, write):
@@ -48,18 +53,46 @@ def dynamic(study):
     return _once(study.work / "dynamic.onnx", write)
 
 
-def nncf(study):
+def static(study):
+    """ONNX Runtime's static quantizer on the linear layers alone, which is its most accurate setting."""
+
     def write(path):
+        from onnxruntime import quantization
+
+        class Reader(quantization.CalibrationDataReader):
+            files = iter(find_images([study.calibration])[:32])
+
+            def get_next(self):
+                return (file := next(self.files, None)) and {"pixel_values": study.pixel_values([file])}
+
+        graph, linears = onnx.load(stock(study)), [node.name for node, _, _ in _linears(stock(study))]
+        del graph.graph.value_info[:]
+        settings = {
+            "per_channel": True,
+            "activation_type": quantization.QuantType.QUInt8,
+            "reduce_range": not has_vnni(),
+        }
+        unrounded = {"OpTypesToExcludeOutputQuantization": ["MatMul"]}
+        quantization.quantize_static(
+            graph, path, Reader(), nodes_to_quantize=linears, extra_options=unrounded, **settings
+        )
+
+    return _once(study.work / "static.onnx", write)
+
+
+def nncf(study):
+    """On OpenVINO's own model, where NNCF gives its fastest result."""
+    path = study.work / "nncf.xml"
+    if not path.exists():
         import nncf
 
+        openvino = require_openvino()
         files = find_images([study.calibration])
         data = nncf.Dataset(files, lambda file: {"pixel_values": study.pixel_values([file])})
-        quantized = nncf.quantize(
-            onnx.load(stock(study)), data, model_type=nncf.ModelType.TRANSFORMER, subset_size=len(files)
-        )
-        onnx.save(quantized, path)
-
-    return _once(study.work / "nncf.onnx", write)
+        model, kind = openvino.Core().read_model(stock(study)), nncf.ModelType.TRANSFORMER
+        quantized = nncf.quantize(model, data, model_type=kind, subset_size=len(files))
+        openvino.save_model(quantized, path, compress_to_fp16=False)
+    return path
 
 
 def modelopt(study, python, *, tuned):
@@ -107,10 +140,8 @@ def on_onnxruntime(path: Path, *, as_written=False):
 
 
 def on_openvino(path: Path):
-    import openvino
-
-    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
-    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    settings = {"PERFORMANCE_HINT": "LATENCY"}  # its own choice of precision, which with AMX is BF16
+    request = require_openvino().Core().compile_model(path, "CPU", settings).create_infer_request()
     return lambda values: request.infer([values])[0]
 
 
@@ -142,7 +173,7 @@ def _linears(path):
         return name, "DequantizeLinear" in passed
 
     for node in graph.node:
-        if node.op_type in ("MatMul", "MatMulInteger"):
+        if node.op_type == "MatMul":
             (_, input_quantized), (weight, weight_quantized) = map(behind_casts, node.input[:2])
             if weight in sizes:
-                yield node, sizes[weight], node.op_type == "MatMulInteger" or (input_quantized and weight_quantized)
+                yield node, sizes[weight], input_quantized and weight_quantized

@@ -26,13 +26,10 @@ def our_rows(study):
 
 
 def peer_rows(study, python):
-    """Each tool's graph, and the runtime that it is meant for; ModelOpt's Q/DQ is evaluated as written."""
+    """ModelOpt's graphs, with their Q/DQ evaluated as written."""
     for name, tuned in (("ModelOpt, defaults", False), ("ModelOpt, linears only, max calibration", True)):
         path = peers.modelopt(study, python, tuned=tuned)
         yield name, path, peers.answers(study, path, peers.on_onnxruntime, as_written=True)
-    yield "NNCF, transformer preset", peers.nncf(study), peers.answers(study, peers.nncf(study), peers.on_openvino)
-    path = peers.dynamic(study)
-    yield "ONNX Runtime quantize_dynamic", path, peers.answers(study, path, peers.on_onnxruntime)
 
 
 def peak_with(study, files, count):

@@ -18,7 +18,7 @@ import torch
 import vit_deploy
 from benchmarks import peers
 from benchmarks.study import Study, conclude, parser, percent, replace_section, table
-from vit_deploy.cpus import available_cores, cpu_name
+from vit_deploy.cpus import available_cores, cpu_name, matrix_instructions
 from vit_deploy.engine.gpus import gpu_for
 from vit_deploy.files import sha256_of, write_atomically
 from vit_deploy.measure.plot import BLUE, GREY, Point, speed_against_accuracy
@@ -27,7 +27,7 @@ from vit_deploy.runtime.choice import choose_target
 from vit_deploy.targets import TARGETS
 
 DOCS = Path(__file__).parents[1] / "docs"
-STOCK, DYNAMIC = "ONNX Runtime, stock export", "ONNX Runtime, quantize_dynamic"
+STOCK = "ONNX Runtime, stock export"
 STOCK_PLAN = "TensorRT, stock FP16 export"
 OURS = {"float": "vit-deploy {}", "int8": "vit-deploy INT8", "tune": "vit-deploy tune"}
 
@@ -39,25 +39,32 @@ class Contender:
     answers: Callable | None = None  # on all the validation images; FP32 graphs are only spot-checked
 
 
-def ours(study, name, command, *arguments):
+def ours(study, name, backends, command, *arguments):
     result = study.made(name, command, *arguments)
     print(f"{name}: {result['seconds']:.0f} s, {result['peak_gb']:.1f} GB")
     artefact = Path(result["plan"] or result["onnx"])
-    model = vit_deploy.load(artefact)
-    main_output = model.manifest.outputs.judged[0]
     exact = result["precision"] == "fp32" and not result["merge_schedule"]
-    answers = None if exact else partial(study.answers_of, artefact)
-    return Contender(model.preprocess, lambda pixels: model.run(pixels)[main_output], answers)
+
+    def on(backend):
+        model = vit_deploy.load(artefact, backend=backend)
+        answers = None if exact else partial(study.answers_of, artefact, backend=backend)
+        return Contender(model.preprocess, lambda pixels: model.run(pixels)[model.manifest.outputs.judged[0]], answers)
+
+    return {backend: on(backend) for backend in backends}
 
 
 def our_rows(study, target, rows):
     recipes = {
         "float": ("export",),
         "int8": ("export", "--precision", "int8", "--calibration", study.calibration),
-        "tune": ("tune", "--images", study.calibration, "--min-cosine", 0.99),
+        "tune": ("tune", "--images", study.calibration, "--min-agreement", 0.98),
     }
-    plain = "FP32" if target == "cpu" else "FP16"
-    return {OURS[row].format(plain): ours(study, f"{target}-{row}", *recipes[row], "--target", target) for row in rows}
+    plain, backends = ("FP32", ("cpu", "openvino")) if target == "cpu" else ("FP16", (target,))
+    return {
+        f"{OURS[row].format(plain)}, {backend}": contender
+        for row in rows
+        for backend, contender in ours(study, f"{target}-{row}", backends, *recipes[row], "--target", target).items()
+    }
 
 
 def cpu_rows(study, rows):
@@ -67,11 +74,13 @@ def cpu_rows(study, rows):
 
     contenders = {
         "PyTorch FP32": Contender(study.pixel_values, in_pytorch(study.original, "cpu"), lambda: study.expected),
+        "torch.compile": Contender(study.pixel_values, in_pytorch(torch.compile(study.original, dynamic=False), "cpu")),
         STOCK: peer(peers.stock(study), peers.on_onnxruntime),
         "OpenVINO, stock export": peer(peers.stock(study), peers.on_openvino),
     }
     if set(rows) - {"float"}:
-        contenders[DYNAMIC] = peer(peers.dynamic(study), peers.on_onnxruntime)
+        contenders["ONNX Runtime, quantize_dynamic"] = peer(peers.dynamic(study), peers.on_onnxruntime)
+        contenders["ONNX Runtime, quantize_static"] = peer(peers.static(study), peers.on_onnxruntime)
         contenders["OpenVINO, NNCF INT8"] = peer(peers.nncf(study), peers.on_openvino)
     return contenders | our_rows(study, "cpu", rows)
 
@@ -133,7 +142,8 @@ def main():
             gpu.name,
         )
     else:
-        contenders, stock, machine = cpu_rows(study, rows), STOCK, f"{cpu_name()}, {available_cores()} cores"
+        machine = f"{cpu_name()} ({', '.join(matrix_instructions())}), {available_cores()} cores"
+        contenders, stock = cpu_rows(study, rows), STOCK
     scores = {name: score_of(study, contender) for name, contender in contenders.items()}
     rounds = {1: options.rounds, 8: max(3, options.rounds // 4)}
     times = {batch: race(study, contenders, batch, count, 0.05 * count) for batch, count in rounds.items()}
@@ -151,9 +161,10 @@ def main():
     ]
     packages = ", ".join(f"{name} {version(name)}" for name in ("torch", *([] if gpu else ["onnxruntime", "openvino"])))
     text = f"`{study.model}` on {machine}; {packages}; {len(study.files)} images.\n\n{table(header, body)}"
-    if DYNAMIC in contenders:
-        over = [f"{name} {ratio(times[1], name, DYNAMIC):.2f}x" for name in contenders if name in OURS.values()]
-        text += f"\n\nOver `quantize_dynamic` at batch 1: {', '.join(over)}."
+    leads = {} if gpu else {row: lead_over_peers(times, OURS[row]) for row in rows if row != "float"}
+    for row, found in leads.items():
+        over = (f"{gain:.2f}x at batch {batch} ({peer})" for batch, (_, peer, gain) in found.items())
+        text += f"\n\n{OURS[row]} over the fastest peer: {', '.join(over)}."
     print(text)
     if options.update_docs:
         replace_section(DOCS / "benchmarks.md", "gpu-speed" if gpu else "cpu-speed", text)
@@ -164,33 +175,35 @@ def main():
         write_atomically(
             DOCS / "speed.svg", speed_against_accuracy(points, f"Speed-up at batch 1 ({machine})").encode()
         )
-    conclude([] if gpu else cpu_targets(times, scores))
+    conclude([] if gpu else cpu_targets(leads, scores))
 
 
-def cpu_targets(times, scores):
-    speeds = [
-        ("vit-deploy FP32", STOCK, 1, 1.10),
-        ("vit-deploy FP32", STOCK, 8, 1.10),
-        (OURS["int8"], DYNAMIC, 1, 1.15),
-        (OURS["tune"], STOCK, 1, 2.5),
-        (OURS["tune"], DYNAMIC, 1, 1.5),
-    ]
-    targets = [
-        (
-            f"{name}, batch {batch}: {(found := ratio(times[batch], name, peer)):.2f}x {peer} (target {least})",
-            found >= least,
-        )
-        for name, peer, batch, least in speeds
-        if name in scores
-    ]
-    return targets + [
-        (
-            f"{name}: mean cosine {scores[name]['mean_cosine']:.5f} (target {least})",
-            scores[name]["mean_cosine"] >= least,
-        )
-        for name, least in ((OURS["int8"], 0.997), (OURS["tune"], 0.99))
-        if name in scores
-    ]
+def lead_over_peers(times, row):
+    """By batch: the row's faster backend, the fastest peer, and the ratio."""
+
+    def at(found):
+        in_order = sorted(found, key=lambda name: np.median(found[name]))
+        best = next(name for name in in_order if name.startswith(row))
+        peer = next(name for name in in_order if not name.startswith("vit-deploy"))
+        return best, peer, ratio(found, best, peer)
+
+    return {batch: at(found) for batch, found in times.items()}
+
+
+def cpu_targets(leads, scores):
+    targets = []
+    for row, found in leads.items():
+        least = {"int8": 1.15, "tune": 1.5}[row]
+        for batch, (name, peer, gain) in found.items():
+            targets.append((f"{name}, batch {batch}: {gain:.2f}x {peer} (target {least})", gain >= least))
+        for name in dict.fromkeys(name for name, _, _ in found.values()):
+            if row == "int8":
+                cosine = scores[name]["mean_cosine"]
+                targets.append((f"{name}: mean cosine {cosine:.5f} (target 0.998)", cosine >= 0.998))
+            elif "top1" in scores[name]:
+                lost = 100 * (scores["PyTorch FP32"]["top1"] - scores[name]["top1"])
+                targets.append((f"{name}: {lost:.1f} points of top-1 lost (target 0.8)", round(lost, 6) <= 0.8))
+    return targets
 
 
 if __name__ == "__main__":

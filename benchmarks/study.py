@@ -109,13 +109,13 @@ class Study:
             np.save(path, np.concatenate(batches))
         return np.load(path)
 
-    def answers_of(self, artefact, *, true_fp16=False):
+    def answers_of(self, artefact, *, true_fp16=False, backend=None):
         """From the image files, through our own preprocessing."""
         manifest = read_manifest(artefact)
 
         def opener():
             if not true_fp16:
-                model = vit_deploy.load(artefact)
+                model = vit_deploy.load(artefact, backend=backend)
                 return lambda files: model.run(model.preprocess(files))[manifest.outputs.judged[0]]
             from vit_deploy.graph import narrow, storage
             from vit_deploy.images import read_batch
@@ -125,7 +125,7 @@ class Study:
             return lambda files: run(read_batch(files, manifest.preprocessing))[manifest.outputs.judged[0]]
 
         with ExitStack() as stack:
-            return self.answers(f"{manifest.checksum.sha256[:12]}{'-fp16' if true_fp16 else ''}", opener)
+            return self.answers(f"{manifest.checksum.sha256[:12]}{'-fp16' if true_fp16 else ''}-{backend}", opener)
 
     def score(self, answers):
         similarity = cosines(answers, self.expected)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vit_deploy import progress
-from vit_deploy.cpus import available_cores, cpu_name
+from vit_deploy.cpus import available_cores, cpu_name, saturates_8_bit_sums
 from vit_deploy.engine.shapes import SIDES, filled, image_shape, require_one_input
 from vit_deploy.errors import BadInput, MachineLacks, VitDeployError, install_command, require
 from vit_deploy.manifest import Manifest
@@ -64,8 +64,8 @@ def session_options(*, threads: int | None, optimize: bool = True, fuse_qdq: boo
     options.inter_op_num_threads = 1
     # Workers spin between operators, which is fastest, but not between runs, when image decoding needs the cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    # On x86 without VNNI, full 8-bit weights then take a slower kernel whose sums cannot saturate.
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    if saturates_8_bit_sums():  # full 8-bit weights then take a kernel that is right, and half as fast
+        options.add_session_config_entry("session.x64quantprecision", "1")
     if not fuse_qdq:
         options.add_session_config_entry("session.disable_quant_qdq", "1")  # fused kernels round unlike TensorRT's
     if not optimize:
