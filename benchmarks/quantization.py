@@ -1,4 +1,4 @@
-"""INT8 and FP8 for TensorRT against ModelOpt, NNCF and ONNX Runtime: accuracy, and each one's share of work in 8 bits.
+"""INT8 and FP8 for TensorRT against ModelOpt: accuracy, and each one's share of work in 8 bits.
 
 Ours are evaluated with FP16 rounding simulated, and built by TensorRT-RTX. Exits 1 if a target is missed.
 """

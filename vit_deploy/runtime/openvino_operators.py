@@ -5,32 +5,46 @@ Left to itself, it would run the 8-bit products in float.
 
 from typing import Any
 
-import numpy as np
-
 
 def extensions(openvino: Any) -> list[Any]:
     from openvino.frontend.onnx import ConversionExtension
 
     op = openvino.opset13
+    operands: dict[str, list[Any]] = {}  # of each product, by its name
+
+    def multiplied(values: Any, weight: Any, weight_scales: Any, bias: Any) -> Any:
+        return op.add(op.matmul(values, op.multiply(op.convert(weight, "f32"), weight_scales), False, False), bias)
 
     def product(node: Any) -> list[Any]:
         codes, weight, scale, weight_scales, zero = (node.get_input(index) for index in range(5))
         values = op.multiply(op.subtract(op.convert(codes, "f32"), op.convert(zero, "f32")), scale)
-        weights = op.multiply(op.convert(weight, "f32"), weight_scales)
-        return op.add(op.matmul(values, weights, False, False), node.get_input(6)).outputs()
+        parts = [values, weight, weight_scales, node.get_input(6)]
+        result = multiplied(*parts)
+        operands[result.get_name()] = parts
+        return result.outputs()
+
+    def unsplit(part: Any, width: int) -> Any:
+        """A share of one product as a product of its own, since a Split would copy it."""
+        split = part.get_node()
+        if "Split" not in split.get_type_name() or not (
+            found := operands.get(split.input_value(0).get_node().get_name())
+        ):
+            return part
+        columns = slice(part.get_index() * width, (part.get_index() + 1) * width)
+        return multiplied(found[0], *(op.constant(each.get_node().data[..., columns].copy()) for each in found[1:]))
 
     def attention(node: Any) -> list[Any]:
         heads, swap = node.get_attribute("num_heads"), [0, 2, 1, 3]
         width = node.get_input(0).get_partial_shape()[2].get_length()
         q, k, v = (
-            op.transpose(op.reshape(node.get_input(index), [0, 0, heads, width // heads], True), swap)
+            op.transpose(op.reshape(unsplit(node.get_input(index), width), [0, 0, heads, width // heads], True), swap)
             for index in range(3)
         )
         scores = op.matmul(q, k, False, True)
         if node.get_input_size() > 5:
             scores = op.add(scores, node.get_input(5))
         mixed = op.matmul(op.softmax(scores, 3), v, False, False)
-        return op.reshape(op.transpose(mixed, swap), np.array([0, 0, width]), True).outputs()
+        return op.reshape(op.transpose(mixed, swap), [0, 0, width], True).outputs()
 
     converters = {"MatMulIntegerToFloat": product, "MultiHeadAttention": attention}
     return [ConversionExtension(name, "com.microsoft", converter) for name, converter in converters.items()]
