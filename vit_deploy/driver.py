@@ -4,7 +4,14 @@ import ctypes
 import os
 
 OLDEST_CUDA = 12
-CUDA_EXTRAS = ("export", "gpu", "tensorrt", "rtx", "cuda")  # each brings CUDA 13, and has a twin for CUDA 12
+CUDA_EXTRAS = (
+    "export",
+    "gpu",
+    "tensorrt",
+    "rtx",
+    "cuda",
+    "gpu-decode",
+)  # each brings CUDA 13, and has a twin for CUDA 12
 
 
 def driver_cuda() -> int | None:

@@ -28,6 +28,10 @@ class BadInput(VitDeployError):
     exit_status = 2
 
 
+class BadInputImage(BadInput):
+    """One image cannot be read. Nothing else is wrong, so the others can go on."""
+
+
 class MachineLacks(VitDeployError):
     """The machine lacks a GPU, a package, the network, memory or a writable disk."""
 

@@ -16,7 +16,7 @@ from tests.artefacts import expected_outputs, make_graph, random_pixels, write_a
 from tests.runtime.rigs import assert_right
 from vit_deploy.errors import BadInput, MachineLacks
 from vit_deploy.images import batches
-from vit_deploy.runtime import interchange, ort, selfcheck
+from vit_deploy.runtime import feed, interchange, ort, selfcheck
 
 
 @pytest.fixture(scope="module")
@@ -113,14 +113,14 @@ def test_streaming_reads_a_bounded_distance_ahead(model):
 
 def test_decoding_overlaps_inference(graph, monkeypatch):
     """The first batch's inference waits for an image of the second to be decoded, which nothing serial survives."""
-    second_batch, read_pixels, run = threading.Event(), batches.read_pixels, ort.CpuBackend.run
+    second_batch, read_pixels, run = threading.Event(), feed.read_pixels, ort.CpuBackend.run
 
-    def reading(image, preprocessing, position):
+    def reading(image, preprocessing, position, **options):
         if position >= 4:
             second_batch.set()
-        return read_pixels(image, preprocessing, position)
+        return read_pixels(image, preprocessing, position, **options)
 
-    monkeypatch.setattr(batches, "read_pixels", reading)
+    monkeypatch.setattr(feed, "read_pixels", reading)
     monkeypatch.setattr(ort.CpuBackend, "run", lambda *arguments: second_batch.wait(30) and run(*arguments))
     with vit_deploy.load(graph, backend="cpu") as model:
         assert len(model.embed(list(random_pixels(12)))) == 12

@@ -1,29 +1,55 @@
 """Images to batches of pixels, decoded in parallel. Pillow releases the GIL while it decodes and resizes."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from itertools import islice
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image
 
 from vit_deploy.cpus import available_cpus
-from vit_deploy.errors import BadInput
-from vit_deploy.images.decode import ImageLike, decoded, naming_failures
+from vit_deploy.errors import BadInput, BadInputImage
+from vit_deploy.images import fast as simd
+from vit_deploy.images.decode import ImageLike, decoded, naming_failures, out_of_row
 from vit_deploy.images.resize import fit
 from vit_deploy.spec import Preprocessing, TensorSpec
 
 T = TypeVar("T")
 R = TypeVar("R")
 
+_SIGNS_OF_ONE = ("read", "__dlpack__", "__cuda_array_interface__")
 
-def read_pixels(image: ImageLike, preprocessing: Preprocessing, called: int | str | None = None) -> np.ndarray:
+
+def read_pixels(
+    image: ImageLike | BadInputImage,
+    preprocessing: Preprocessing,
+    called: int | str | None = None,
+    *,
+    fast: bool = False,
+    bgr: bool = False,
+) -> np.ndarray:
     """uint8 [height, width, 3], which the caller owns. `called` is the image's index or name, for errors."""
-    with decoded(image, called) as picture:
-        return np.array(fit(picture, preprocessing))
+    if isinstance(image, BadInputImage):  # found while it was copied
+        raise image
+    image = out_of_row(image)
+    if isinstance(image, np.ndarray) and image.ndim == 3:
+        if image.shape[2] == 3 and image.strides[2] < 0:  # frame[..., ::-1], which is slow to copy
+            return read_pixels(image[..., ::-1], preprocessing, called, fast=fast, bgr=not bgr)
+        if bgr:  # channels are resized apart, so they are swapped when they are small
+            return _swapped(read_pixels(image, preprocessing, called, fast=fast))
+        if image.dtype == np.uint8 and image.shape == (*preprocessing.size, 3) == (*preprocessing.resize_to, 3):
+            return np.array(image, order="C")
+    fast = fast and preprocessing.interpolation in simd.FILTERS
+    with decoded(image, called, partial(simd.least_size, preprocessing) if fast else None) as stored:
+        return np.array((simd.fit if fast else fit)(stored, preprocessing))
+
+
+def _swapped(pixels: np.ndarray) -> np.ndarray:
+    pixels[..., 0], pixels[..., 2] = pixels[..., 2], pixels[..., 0].copy()
+    return pixels
 
 
 def read_batch(
@@ -34,12 +60,9 @@ def read_batch(
     batch = np.empty((len(listed), *preprocessing.size, 3), np.uint8)
 
     def fill(position: int) -> None:
-        with decoded(listed[position], position) as picture:
-            batch[position] = np.asarray(fit(picture, preprocessing))
+        batch[position] = read_pixels(listed[position], preprocessing, position)
 
-    threads = 1 if len(listed) < 2 else min(threads or available_cpus(), len(listed))
-    positions = range(len(listed))
-    deque(map(fill, positions) if threads == 1 else map_ahead(fill, positions, threads, 4 * threads), maxlen=0)
+    map_all(fill, range(len(listed)), threads or available_cpus())
     return batch
 
 
@@ -54,13 +77,13 @@ def stream_batches(
     def read(numbered: tuple[int, ImageLike]) -> np.ndarray:
         return read_pixels(numbered[1], preprocessing, numbered[0])
 
-    with closing(map_ahead(read, enumerate(_each_image(images)), threads, batch_size + threads)) as pixels:
+    with closing(map_ahead(read, enumerate(each_image(images)), threads, batch_size + threads)) as pixels:
         for batch in batched(pixels, batch_size):
             yield np.stack(batch)
 
 
 def as_image_list(images: ImageLike | Iterable[ImageLike]) -> list[ImageLike]:
-    return list(_each_image(images))
+    return list(each_image(images))
 
 
 def to_model_input(pixels: np.ndarray, preprocessing: Preprocessing, input: TensorSpec) -> np.ndarray:
@@ -74,13 +97,18 @@ def to_model_input(pixels: np.ndarray, preprocessing: Preprocessing, input: Tens
     return values
 
 
+def map_all(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
+    threads = min(threads, len(items))
+    return list(map(function, items) if threads < 2 else map_ahead(function, items, threads, 4 * threads))
+
+
 def map_ahead(function: Callable[[T], R], items: Iterable[T], threads: int, ahead: int) -> Generator[R, None, None]:
     """`map` on threads, in order, never more than `ahead` items ahead of the caller."""
     pool = ThreadPoolExecutor(threads, thread_name_prefix="vit-deploy-decode")  # one per call, so a fork finds none
     pending: deque[Future[R]] = deque()
     try:
-        for item in items:
-            pending.append(pool.submit(function, item))
+        for future in _submitted(pool, function, items):
+            pending.append(future)
             if len(pending) > ahead:
                 yield pending.popleft().result()
         while pending:
@@ -89,36 +117,66 @@ def map_ahead(function: Callable[[T], R], items: Iterable[T], threads: int, ahea
         pool.shutdown(wait=False, cancel_futures=True)
 
 
+def _submitted(pool: ThreadPoolExecutor, function: Callable[[T], R], items: Iterable[T]) -> Iterator[Future[R]]:
+    try:
+        for item in items:
+            yield pool.submit(function, item)
+    except Exception as error:  # it takes its turn, after what the source gave before
+        failure: Future[R] = Future()
+        failure.set_exception(error)
+        yield failure
+
+
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    iterator = iter(items)
-    while batch := list(islice(iterator, size)):
+    """If the source fails, what it gave before that comes first."""
+    batch: list[T] = []
+    try:
+        for item in items:
+            batch.append(item)
+            if len(batch) == size:
+                yield batch
+                batch = []
+    except Exception:
+        if batch:
+            yield batch
+        raise
+    if batch:
         yield batch
 
 
-def _each_image(images: Any) -> Iterator[ImageLike]:
-    if _is_one(images):
+def each_image(images: Any) -> Iterator[Any]:
+    if is_one(images):
         yield images
-    elif isinstance(images, list | tuple | np.ndarray):
+    elif is_listed(images):
         yield from images
     else:
         for position, image in enumerate(images):
-            yield _snapshot(image, position)
+            try:
+                image = _snapshot(image, position)
+            except BadInputImage as error:  # raised when its turn comes
+                image = error
+            yield image
 
 
-def _is_one(images: object) -> bool:
+def is_listed(images: object) -> bool:
+    """Whether they are all in memory already, so that going through them takes no time and changes nothing."""
+    return isinstance(images, list | tuple | np.ndarray) or is_one(images)
+
+
+def is_one(images: object) -> bool:
     """Whatever is neither an image nor a collection counts as one, so that reading it says what is wrong."""
     if isinstance(images, np.ndarray):
         return images.ndim != 4 and not (images.ndim == 1 and images.dtype.kind in "OU")
     if isinstance(images, str | bytes | bytearray | memoryview | Mapping):
         return True
-    return not isinstance(images, Iterable) or hasattr(images, "read") or hasattr(images, "__dlpack__")
+    return not isinstance(images, Iterable) or any(hasattr(images, name) for name in _SIGNS_OF_ONE)
 
 
 def _snapshot(image: ImageLike, position: int) -> ImageLike:
     """A generator may refill or close what it yielded (a video frame, a GIF's frames) before that is decoded."""
     if isinstance(image, Image.Image):
-        with decoded(image, position) as picture:
-            copy = picture.copy() if picture is image else picture
+        with decoded(image, position) as (picture, turn, *_):
+            copy = picture.transpose(turn) if turn is not None else picture.copy() if picture is image else picture
         copy.info = {}  # it is upright already
         return copy
     with naming_failures(image, position):

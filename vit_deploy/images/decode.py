@@ -1,30 +1,55 @@
 """Any image, as an upright, opaque, 8-bit RGB or grey Pillow image. docs/images.md states the policy."""
 
+import errno
 import io
 import os
 import stat
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from PIL import ExifTags, Image
+from PIL.JpegImagePlugin import JpegImageFile
 
-from vit_deploy.errors import BadInput, MachineLacks
+from vit_deploy.errors import BadInputImage, MachineLacks
 from vit_deploy.images.formats import open_header
 
+
+@dataclass(frozen=True)
+class Named:
+    """An image that errors call by this name, and not by its path or index."""
+
+    image: str | bytes
+    name: str
+
+
 ImageLike: TypeAlias = (
-    str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | np.ndarray | Mapping[str, Any]
+    str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | np.ndarray | Mapping[str, Any] | Named
 )
+Turn: TypeAlias = Image.Transpose | None
+
+
+class Stored(NamedTuple):
+    """An image that has yet to be turned upright."""
+
+    picture: Image.Image
+    turn: Turn
+    size: tuple[int, int]  # width and height at full scale
+    reduction: float = 1  # of the picture against that
+
 
 _ROW_KEYS = ("image", "img", "bytes", "path")
 
 MAX_PIXELS = 178_000_000  # just under the size at which Pillow itself refuses
 MAX_SIDE = 1_000_000  # the resizer's tables grow with the side, whatever the area
-_DECODED_ALONE = 64_000_000  # pixels; so that memory does not grow with the number of threads
+DECODED_ALONE = 64_000_000  # pixels; so that memory does not grow with the number of threads
+_READ_AT_ONCE = 4 << 20  # bytes; each piece costs a wait for the GIL
+_MACHINE_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -56,9 +81,14 @@ if hasattr(os, "register_at_fork"):
 
 
 @contextmanager
-def decoded(image: ImageLike, called: int | str | None = None) -> Iterator[Image.Image]:
-    """The caller's own object is never changed. `called` is its index or name, if it has no path."""
-    image = _out_of_row(image)
+def decoded(
+    image: ImageLike, called: int | str | None = None, least: Callable[[Stored], tuple[int, int]] | None = None
+) -> Iterator[Stored]:
+    """The caller's own object is never changed. `called` is its index or name, if it has no path.
+
+    With `least`, a JPEG file may be decoded at a reduced scale, down to the size that it returns for the header.
+    """
+    image = out_of_row(image)
     with naming_failures(image, called), ExitStack() as stack:
         if isinstance(image, Image.Image):
             picture = image
@@ -66,19 +96,25 @@ def decoded(image: ImageLike, called: int | str | None = None) -> Iterator[Image
             picture = _from_array(image)
         else:
             picture = open_header(stack.enter_context(open_file(image)))
-        _check_size(*picture.size)
-        if picture.width * picture.height > _DECODED_ALONE:
+        check_size(*picture.size)
+        if picture.width * picture.height > DECODED_ALONE:
             stack.enter_context(_locks.huge_image)
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-        with _locks.loading(picture) if picture is image else ExitStack():
+        if picture is not image and isinstance(picture, JpegImageFile):
+            stored = Stored(picture, turn_to_upright(picture), picture.size)
+            if least and (drafted := picture.draft(None, least(stored))):
+                stored = stored._replace(reduction=stored.size[0] / drafted[1][2])
+            picture.decodermaxblock = _READ_AT_ONCE
             picture.load()
-            turn = _turn_to_upright(picture)
-        picture = _opaque_8_bit(picture)
-        yield picture if turn is None else picture.transpose(turn)
+        else:
+            with _locks.loading(picture) if picture is image else ExitStack():
+                picture.load()  # first, as some readers turn the image themselves
+                stored = Stored(picture, turn_to_upright(picture), picture.size)
+        yield stored._replace(picture=_opaque_8_bit(picture))
 
 
-def _out_of_row(image: Any) -> Any:
+def out_of_row(image: Any) -> Any:
     """A Hugging Face dataset keeps an image as its bytes and path, in a column that is usually called image."""
     while isinstance(image, Mapping) and (keys := [key for key in _ROW_KEYS if image.get(key) is not None]):
         image = image[keys[0]]
@@ -90,13 +126,14 @@ def naming_failures(image: object, called: int | str | None) -> Iterator[None]:
     try:
         yield
     except MemoryError as error:
-        raise MachineLacks(f"The machine ran out of memory while reading {_name(image, called)}.") from error
+        raise MachineLacks(f"The machine ran out of memory while reading {name_of(image, called)}.") from error
     except Exception as error:  # Pillow's readers raise almost any type for a damaged file
         reason = getattr(error, "strerror", None) or str(error) or "it is damaged or closed"
-        raise BadInput(f"Cannot read {_name(image, called)}: {reason.strip().rstrip('.')}.") from error
+        kind = MachineLacks if getattr(error, "errno", None) in _MACHINE_ERRNOS else BadInputImage
+        raise kind(f"Cannot read {name_of(image, called)}: {reason.strip().rstrip('.')}.") from error
 
 
-def _check_size(width: int, height: int) -> None:
+def check_size(width: int, height: int) -> None:
     if width < 1 or height < 1:
         raise ValueError(f"it has no pixels ({width}x{height})")
     if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
@@ -106,14 +143,16 @@ def _check_size(width: int, height: int) -> None:
         )
 
 
-def _name(image: object, called: int | str | None) -> str:
+def name_of(image: object, called: int | str | None) -> str:
     path = getattr(image, "filename", "") if isinstance(image, Image.Image) else image
+    path = path.name if isinstance(path, Named) else path
     if isinstance(path, str | os.PathLike) and (name := str(path)):
         return name if len(name) <= 1000 else f"{name[:100]}..."
     return f"the image at index {called}" if isinstance(called, int) else called or "the image"
 
 
 def open_file(image: object) -> IO[bytes]:
+    image = image.image if isinstance(image, Named) else image
     if isinstance(image, bytes | bytearray | memoryview):
         return io.BytesIO(bytes(image))
     if not isinstance(image, str | os.PathLike):
@@ -127,20 +166,24 @@ def open_file(image: object) -> IO[bytes]:
     return Path(image).open("rb")
 
 
-def _from_array(array: np.ndarray) -> Image.Image:
+def check_array(dtype: str, shape: tuple[int, ...]) -> None:
     wanted = "Pass uint8 [height, width, 3] RGB (or grey, or RGBA)"
-    if array.dtype != np.uint8:
-        example = "(array * 255).round().astype('uint8')" if array.dtype.kind == "f" else "array.astype('uint8')"
-        raise TypeError(f"it is a {array.dtype} array. {wanted}, from 0 to 255 and not normalised, such as {example}")
-    if not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3, 4))):
-        channel_first = array.ndim == 3 and array.shape[0] in (1, 3, 4)
+    if dtype != "uint8":
+        example = "(array * 255).round().astype('uint8')" if "float" in dtype else "array.astype('uint8')"
+        raise TypeError(f"it is a {dtype} array. {wanted}, from 0 to 255 and not normalised, such as {example}")
+    if not (len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4))):
+        channel_first = len(shape) == 3 and shape[0] in (1, 3, 4)
         hint = ": this looks channel-first, so use array.transpose(1, 2, 0)" if channel_first else ""
-        raise ValueError(f"it is an array of shape {list(array.shape)}. {wanted}{hint}")
-    _check_size(array.shape[1], array.shape[0])
+        raise ValueError(f"it is an array of shape {list(shape)}. {wanted}{hint}")
+    check_size(shape[1], shape[0])
+
+
+def _from_array(array: np.ndarray) -> Image.Image:
+    check_array(str(array.dtype), array.shape)
     return Image.fromarray(np.ascontiguousarray(array[..., 0] if array.shape[2:] == (1,) else array))
 
 
-def _turn_to_upright(picture: Image.Image) -> Image.Transpose | None:
+def turn_to_upright(picture: Image.Image) -> Turn:
     try:
         return _TO_UPRIGHT.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # damaged EXIF beside whole pixels: viewers show the image as stored

@@ -4,13 +4,16 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from importlib import import_module
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
 from vit_deploy.errors import BadInput
-from vit_deploy.spec import TensorSpec
+from vit_deploy.spec import Preprocessing, TensorSpec
 from vit_deploy.targets import Target
+
+if TYPE_CHECKING:
+    from vit_deploy.runtime.gpu_images import GpuImages
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -38,6 +41,7 @@ class Backend(ABC):
     outputs: tuple[TensorSpec, ...]
     max_batch: int
     any_image_size = False
+    at_once = 1  # batches that are worth running side by side; further calls wait, and share the next
 
     @staticmethod
     @abstractmethod
@@ -49,10 +53,11 @@ class Backend(ABC):
         """From one to `max_batch` rows, with any strides. Returns new arrays."""
 
     def run_on_device(self, tensor: object) -> dict[str, Any]:
-        raise BadInput(
-            f"The batch is on a GPU, and this model runs on the {self.name} backend.\n"
-            "Copy the batch to the host, or load the model with a GPU backend."
-        )
+        raise self._no_gpu()
+
+    def images(self, preprocessing: Preprocessing) -> "GpuImages":
+        """What prepares images on this backend's GPU."""
+        raise self._no_gpu()
 
     def time(self, batch: NDArray[Any]) -> Timing:
         start = perf_counter()
@@ -61,6 +66,12 @@ class Backend(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def _no_gpu(self) -> BadInput:
+        return BadInput(
+            f"The batch is on a GPU, and this model runs on the {self.name} backend.\n"
+            "Copy the batch to the host, or load the model with a GPU backend."
+        )
 
 
 def backend_of(target: Target) -> Any:

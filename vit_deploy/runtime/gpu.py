@@ -1,6 +1,9 @@
 """What the GPU backends share: moving a batch in, running it on a lane, and moving the answers out."""
 
+import threading
 from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 from time import perf_counter
 from typing import Any
@@ -11,8 +14,10 @@ from vit_deploy.engine.cuda import Cuda
 from vit_deploy.engine.gpus import Gpu
 from vit_deploy.errors import BadInput
 from vit_deploy.runtime.backend import Arrays, Backend, Timing, mismatch
+from vit_deploy.runtime.gpu_images import GpuImages
 from vit_deploy.runtime.interchange import Borrowed, DeviceArray, DeviceMemory, borrow
 from vit_deploy.runtime.lanes import Executor, Lane, LanePool
+from vit_deploy.spec import Preprocessing
 
 _ALIGNMENT = 256
 
@@ -21,11 +26,14 @@ class GpuBackend(Backend):
     """A subclass describes its tensors, then calls `_open_lanes` with the GPU selected."""
 
     min_batch = 1  # a shorter batch runs with leftover rows behind it, whose answers are dropped
+    at_once = 2  # one computes while the other is copied
 
     def __init__(self, gpu: Gpu) -> None:
         self.device_name = gpu.name
         self.gpu = gpu
         self.cuda = Cuda()
+        self._images: GpuImages | None = None
+        self._opening_images = threading.Lock()
 
     @abstractmethod
     def _executor(self, lane: Lane) -> Executor: ...
@@ -38,17 +46,33 @@ class GpuBackend(Backend):
         tensors = (self.input, *self.outputs)
         self._lanes = LanePool(lambda: Lane(self.cuda, tensors, self.max_batch, self._executor))
 
-    def run(self, batch: NDArray[Any]) -> Arrays:
+    @contextmanager
+    def lane(self) -> Iterator[Lane]:
         with self.cuda.on(self.gpu.index), self._lanes.borrow() as lane:
+            yield lane
+
+    def images(self, preprocessing: Preprocessing) -> GpuImages:
+        with self._opening_images:
+            if self._images is None:
+                with self.cuda.on(self.gpu.index):
+                    self._images = GpuImages(self, preprocessing)
+            return self._images
+
+    def run(self, batch: NDArray[Any]) -> Arrays:
+        with self.lane() as lane:
             lane.input.host[: len(batch)] = batch
             self._copy_in(lane, len(batch))
-            lane.executor.enqueue(max(len(batch), self.min_batch))
-            self._copy_out(lane, len(batch))
-            return self._collect(lane, len(batch))
+            return self.run_lane(lane, len(batch))
+
+    def run_lane(self, lane: Lane, rows: int) -> Arrays:
+        """Run what its stream puts into its input buffer."""
+        lane.executor.enqueue(max(rows, self.min_batch))
+        self._copy_out(lane, rows)
+        return self._collect(lane, rows)
 
     def time(self, batch: NDArray[Any]) -> Timing:
         start = perf_counter()
-        with self.cuda.on(self.gpu.index), self._lanes.borrow() as lane:
+        with self.lane() as lane:
             marks = iter(lane.events)
 
             def mark() -> None:
@@ -72,12 +96,11 @@ class GpuBackend(Backend):
         return Timing(total_ms, compute, copy_in, copy_out, enqueue_ms)
 
     def run_on_device(self, tensor: object) -> dict[str, Any]:
-        with self.cuda.on(self.gpu.index), self._lanes.borrow() as lane:
+        with self.lane() as lane:
             batch = borrow(tensor, int(lane.stream))
             self._check(batch)
             if batch.wait_for is not None:
-                self.cuda.call("cudaEventRecord", lane.events[0], batch.wait_for)
-                self.cuda.call("cudaStreamWaitEvent", lane.stream, lane.events[0], 0)
+                lane.wait_for(batch.wait_for)
             total = batch.shape[0]
             offsets = [0]
             for output in lane.outputs:
@@ -100,6 +123,9 @@ class GpuBackend(Backend):
 
     def close(self) -> None:
         with self.cuda.on(self.gpu.index, cleaning_up=True):
+            if self._images:
+                self._images.close()
+                self._images = None
             self._lanes.close()
             self._release()
 
@@ -123,8 +149,11 @@ class GpuBackend(Backend):
             raise mismatch(self.input, batch.dtype, batch.shape)
         if not batch.contiguous:
             raise BadInput("The batch on the GPU is not contiguous. Call .contiguous() or ascontiguousarray first.")
+        self.require_same_gpu(batch)
+
+    def require_same_gpu(self, batch: Borrowed) -> None:
         device = batch.device
-        if device is None and batch.shape[0]:
+        if device is None and 0 not in batch.shape:
             device = self.cuda.call("cudaPointerGetAttributes", batch.address).device
         if device not in (None, self.gpu.index):
             raise BadInput(f"The batch is on GPU {device}, and the model on GPU {self.gpu.index}. Move one of them.")

@@ -4,6 +4,8 @@ import ctypes
 import os
 import threading
 import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from vit_deploy.errors import BadInput
 from vit_deploy.runtime.backend import Backend
@@ -23,21 +25,37 @@ class Guard:
         self._refusal: str | None = None
         self._lock = threading.RLock()  # re-entrant, as a signal handler may close the model in mid-call
         self._idle = threading.Condition(self._lock)
-        self._callers: list[int] = []
+        self._callers: list[object] = []
+        self.on_close: list[Callable[[], None]] = []
         _guards.add(self)
 
     def __enter__(self) -> Backend:
+        return self.hold(threading.get_ident())
+
+    def __exit__(self, *exception: object) -> None:
+        self.release(threading.get_ident())
+
+    @contextmanager
+    def helping(self) -> Iterator[Backend]:
+        """For a thread that works on calls which have begun elsewhere, and which `close` lets finish."""
+        backend = self.hold(threading.get_ident(), begun=True)
+        try:
+            yield backend
+        finally:
+            self.__exit__()
+
+    def hold(self, caller: object, *, begun: bool = False) -> Backend:
+        """`caller` is a thread's id, or stands for a call that moves between threads."""
         with self._lock:
-            in_a_call = threading.get_ident() in self._callers  # which `close` lets finish
-            self._callers.append(threading.get_ident())  # before the test, so that no signal handler closes in between
-            if (self._refusal and not in_a_call) or self._backend is None:
-                self.__exit__()
+            self._callers.append(caller)  # before the test, so that no signal handler closes in between
+            if (self._refusal and not begun and self._callers.count(caller) == 1) or self._backend is None:
+                self.release(caller)
                 raise BadInput(self._refusal)
             return self._backend
 
-    def __exit__(self, *exception: object) -> None:
+    def release(self, caller: object) -> None:
         with self._lock:
-            self._callers.remove(threading.get_ident())
+            self._callers.remove(caller)
             if self._refusal:
                 self._release_if_idle()
 
@@ -53,6 +71,8 @@ class Guard:
         if self._backend is not None and not self._callers:
             backend, self._backend = self._backend, None
             self._idle.notify_all()
+            while self.on_close:
+                self.on_close.pop()()
             backend.close()
 
     def _abandon(self) -> None:

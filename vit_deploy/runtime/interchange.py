@@ -23,10 +23,15 @@ class Borrowed:
     address: int
     dtype: str
     shape: tuple[int, ...]
-    contiguous: bool
+    strides: tuple[int, ...]  # in elements
     device: int | None  # None where only CUDA can tell, from the address
     wait_for: int | None  # a stream that may still be writing it
     owner: object
+
+    @property
+    def contiguous(self) -> bool:
+        pairs = zip(self.shape, self.strides, _packed(self.shape), strict=True)
+        return 0 in self.shape or all(size == 1 or stride == packed for size, stride, packed in pairs)
 
 
 def is_on_gpu(value: Any) -> bool:
@@ -40,7 +45,7 @@ def borrow(tensor: Any, stream: int) -> Borrowed:
     try:
         if hasattr(tensor, "__dlpack__"):
             return _from_dlpack(tensor, stream)
-        return _from_interface(tensor)
+        return from_interface(tensor)
     except (BufferError, RuntimeError, TypeError, ValueError, KeyError) as error:
         raise BadInput(f"Cannot share the {type(tensor).__name__} on the GPU: {error}") from error
 
@@ -58,14 +63,14 @@ def _from_dlpack(tensor: Any, stream: int) -> Borrowed:
         address=view.ptr,
         dtype=str(view.dtype),
         shape=view.shape,
-        contiguous=view.strides is None or _is_contiguous(view.shape, view.strides, 1),
+        strides=view.strides or _packed(view.shape),
         device=view.device_id if tensor.__dlpack_device__()[0] == _DLPACK_CUDA else None,
         wait_for=None,
         owner=view,
     )
 
 
-def _from_interface(tensor: Any) -> Borrowed:
+def from_interface(tensor: Any) -> Borrowed:
     interface = tensor.__cuda_array_interface__
     if interface.get("mask") is not None:
         raise ValueError("it has a mask")
@@ -74,17 +79,15 @@ def _from_interface(tensor: Any) -> Borrowed:
         address=interface["data"][0],
         dtype=str(dtype),
         shape=shape,
-        contiguous=strides is None or _is_contiguous(shape, strides, dtype.itemsize),
+        strides=tuple(stride // dtype.itemsize for stride in strides) if strides else _packed(shape),
         device=None,
         wait_for=interface.get("stream") if interface["version"] >= 3 else _LEGACY_DEFAULT_STREAM,
         owner=tensor,
     )
 
 
-def _is_contiguous(shape: tuple[int, ...], strides: Any, unit: int) -> bool:
-    return 0 in shape or all(
-        size == 1 or strides[axis] == unit * math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape)
-    )
+def _packed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 class DeviceMemory:
@@ -109,11 +112,11 @@ class DeviceArray:
         self.shape = shape
         self.dtype = np.dtype(dtype)
         self._memory = memory
-        self._address = memory.address + offset
+        self.address = memory.address + offset
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        data = self._address if math.prod(self.shape) else 0, False
+        data = self.address if math.prod(self.shape) else 0, False
         return dict(version=3, shape=self.shape, typestr=self.dtype.str, data=data, strides=None, stream=None)  # noqa: C408
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -125,7 +128,7 @@ class DeviceArray:
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("This array is shared only in place, on its own GPU.")
         size = math.prod(self.shape) * self.dtype.itemsize
-        buffer = _cuda_core().Buffer.from_handle(self._address, size, owner=self._memory)
+        buffer = _cuda_core().Buffer.from_handle(self.address, size, owner=self._memory)
         view = _cuda_core(".utils").StridedMemoryView.from_buffer(buffer, self.shape, dtype=self.dtype)
         return view.__dlpack__(max_version=max_version)  # the output is finished, so no stream has to wait
 

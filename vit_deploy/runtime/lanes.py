@@ -50,6 +50,7 @@ class Lane:
         """`tensors` are the input and then the outputs. A lane that cannot be completed leaves nothing behind."""
         self.cuda = cuda
         self._cleanup = ExitStack()
+        self._scratch = self._scratch_size = 0
         try:
             flags = cuda.api.cudaStreamNonBlocking  # takes no part in the default stream's waiting
             self.stream = self.acquire("cudaStreamCreateWithFlags", flags, release="cudaStreamDestroy")
@@ -70,6 +71,19 @@ class Lane:
         """Device memory, aligned as TensorRT needs, for as long as the lane lives."""
         return int(self.acquire("cudaMalloc", max(size, 1), release="cudaFree"))
 
+    def scratch(self, size: int) -> int:
+        """Device memory that grows as needed. Ask while the stream is idle."""
+        if size > self._scratch_size:
+            self._free_scratch()
+            size = 1 << size.bit_length()
+            self._scratch, self._scratch_size = int(self.cuda.call("cudaMalloc", size)), size
+        return self._scratch
+
+    def wait_for(self, stream: object) -> None:
+        """Order what follows after the work that another stream has now."""
+        self.cuda.call("cudaEventRecord", self.events[0], stream)
+        self.cuda.call("cudaStreamWaitEvent", self.stream, self.events[0], 0)
+
     def copy(self, destination: int, source: int, size: int) -> None:
         kind = self.cuda.api.cudaMemcpyKind.cudaMemcpyDefault  # the addresses tell the direction
         self.cuda.call("cudaMemcpyAsync", destination, source, size, kind, self.stream)
@@ -78,7 +92,13 @@ class Lane:
         self.cuda.call("cudaStreamSynchronize", self.stream)
 
     def close(self) -> None:
+        self._free_scratch()
         self._cleanup.close()
+
+    def _free_scratch(self) -> None:
+        if self._scratch_size:
+            self.cuda.release("cudaFree", self._scratch)
+            self._scratch = self._scratch_size = 0
 
 
 class LanePool:

@@ -15,6 +15,7 @@ from vit_deploy.manifest import Manifest, find_manifest, read_manifest
 from vit_deploy.precisions import PRECISIONS
 from vit_deploy.runtime import selfcheck
 from vit_deploy.runtime.backend import Backend, backend_of
+from vit_deploy.runtime.feed import require_decoder
 from vit_deploy.runtime.model import Model, require_count
 from vit_deploy.runtime.ort import CpuBackend, require_onnxruntime
 from vit_deploy.runtime.ort_cuda import CudaBackend
@@ -24,7 +25,13 @@ from vit_deploy.targets import CPU, TARGETS, Target
 
 
 def load(
-    path: StrPath, *, backend: str | None = None, device: int = 0, threads: int | None = None, check: bool | None = None
+    path: StrPath,
+    *,
+    backend: str | None = None,
+    device: int = 0,
+    threads: int | None = None,
+    check: bool | None = None,
+    decode: str = "exact",
 ) -> Model:
     """Load a `.plan` or an `.onnx` file, after verifying its checksums.
 
@@ -35,20 +42,27 @@ def load(
     threads: CPU threads for inference and for decoding; by default, what the container allows.
     check: whether to run the self-check; by default, whenever TensorRT runs the model. A file from another tool has no
         manifest, and needs `check=False`.
+    decode: `exact` gives the source model's pixels. `fast` is within a few levels of them. `gpu` decodes JPEGs there.
     """
     try:
         path = Path(path)
     except TypeError as error:
         raise BadInput(f"load takes the path of a .plan or an .onnx file, not {type(path).__name__}.") from error
     manifest = read_manifest(path) if check or check is None else find_manifest(path)
-    return _open(path, manifest, backend, device, threads, check)
+    return _open(path, manifest, backend, device, threads, check, decode)
 
 
 def open_model(
-    path: StrPath, manifest: Manifest | None, *, backend: str | None = None, device: int = 0, threads: int | None = None
+    path: StrPath,
+    manifest: Manifest | None,
+    *,
+    backend: str | None = None,
+    device: int = 0,
+    threads: int | None = None,
+    decode: str = "exact",
 ) -> Model:
     """`load` without checksums or self-check, for files that are staged or have been verified already."""
-    return _open(Path(path), manifest, backend, device, threads, check=False)
+    return _open(Path(path), manifest, backend, device, threads, False, decode)
 
 
 def backend_named(name: str | None) -> Target | None:
@@ -62,9 +76,16 @@ def is_graph(path: Path) -> bool:
 
 
 def _open(
-    path: Path, manifest: Manifest | None, name: str | None, device: int, threads: int | None, check: bool | None
+    path: Path,
+    manifest: Manifest | None,
+    name: str | None,
+    device: int,
+    threads: int | None,
+    check: bool | None,
+    decode: str,
 ) -> Model:
     backend = backend_named(name)
+    require_decoder(decode)
     builds = bool(backend and backend.builder)
     checked = builds or not is_graph(path) if check is None else check
     require_count("device", device, minimum=0)
@@ -72,8 +93,10 @@ def _open(
         require_count("threads", threads)
 
     def finish(opened: Backend, check: bool = checked) -> Model:
-        model = Model(path, opened, manifest, threads)
+        model = Model(path, opened, manifest, threads, decode)
         try:
+            if manifest and decode == "gpu":
+                model._feed.start_gpu_decoder()
             if check:
                 selfcheck.check(model)
         except BaseException:

@@ -1,7 +1,7 @@
 """A loaded artefact: images or tensors in, answers out."""
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,17 @@ from numpy.typing import NDArray
 
 from vit_deploy.engine.plans import known_fault
 from vit_deploy.errors import BadInput, CheckFailed, MachineLacks
-from vit_deploy.images import ImageLike, as_image_list, read_batch, stream_batches, to_model_input
+from vit_deploy.images import ImageLike
 from vit_deploy.manifest import Manifest, manifest_path
 from vit_deploy.metrics import scores_of
+from vit_deploy.runtime.awaiting import Awaiting
 from vit_deploy.runtime.backend import Arrays, Backend, mismatch
+from vit_deploy.runtime.batcher import Batcher
+from vit_deploy.runtime.feed import Batch, Feed
+from vit_deploy.runtime.gpu_images import GpuRows
 from vit_deploy.runtime.guard import Guard
 from vit_deploy.runtime.interchange import is_on_gpu
+from vit_deploy.runtime.streaming import Answered, answer_all, outputs_of_all
 from vit_deploy.spec import TensorSpec, is_whole_number
 
 Images = ImageLike | Iterable[ImageLike]
@@ -30,9 +35,11 @@ class Prediction:
 
 
 class Model:
-    """Made by `vit_deploy.load`. One instance is safe to share between threads."""
+    """Made by `vit_deploy.load`. It is safe to share between threads, and calls that overlap share batches."""
 
-    def __init__(self, path: Path, backend: Backend, manifest: Manifest | None, threads: int | None) -> None:
+    def __init__(
+        self, path: Path, backend: Backend, manifest: Manifest | None, threads: int | None, decode: str = "exact"
+    ) -> None:
         self.backend: str = backend.name
         self.device_name: str = backend.device_name
         self.manifest = manifest
@@ -40,11 +47,16 @@ class Model:
         self.outputs: tuple[TensorSpec, ...] = backend.outputs
         self.max_batch: int = backend.max_batch
         self._path = path
-        self._threads = threads
         self._dtype = np.dtype(backend.input.dtype)
         self._any_image_size = backend.any_image_size
         self._guard = Guard(backend)
         self._finalizer = weakref.finalize(self, self._guard.close)  # at exit too, while CUDA is still there
+        # Only our own graphs are known to keep each row's answer apart from its neighbours'.
+        self._batcher = Batcher(self._guard, backend.max_batch if manifest else 1, backend.at_once)
+        if manifest:
+            size = min(manifest.bulk_batch(backend.name), backend.max_batch)
+            self._feed = Feed(self._guard, manifest.preprocessing, backend.input, size, threads, decode)
+            self._awaiting = Awaiting(self._guard, self._feed, self._batcher)
 
     def run(self, batch: Any) -> dict[str, Any]:
         """Every output for a batch of any length, as `preprocess` returns it, in arrays that the caller owns.
@@ -52,45 +64,63 @@ class Model:
         A batch on the GPU (DLPack or the CUDA array interface) gives outputs that stay on the GPU.
         """
         with self._guard as backend:
-            if type(batch) is not np.ndarray and is_on_gpu(batch):
-                return backend.run_on_device(batch)
-            batch = self._checked(batch)
+            if type(batch) is not GpuRows:
+                if type(batch) is not np.ndarray and is_on_gpu(batch):
+                    return backend.run_on_device(batch)
+                batch = self._checked(batch)
             try:
-                outputs = backend.run(batch) if 0 < len(batch) <= self.max_batch else self._in_pieces(backend, batch)
+                fits = 0 < len(batch) <= self.max_batch
+                outputs = self._batcher.run(backend, batch) if fits else self._in_pieces(backend, batch)
             except MemoryError as error:
                 raise MachineLacks(f"Too little memory for a batch of {len(batch)}. Use smaller ones.") from error
-        for name, values in outputs.items():
-            if not np.isfinite(values).all():
-                raise self._not_finite(name, values, batch)
-        return outputs
+        return self._finite(outputs, batch)
 
-    def preprocess(self, images: Images) -> NDArray[Any]:
-        """Decode, resize and crop as the source model does. Returns what `run` takes, one row per image."""
-        preprocessing = self._require_manifest().preprocessing
-        return to_model_input(read_batch(images, preprocessing, self._threads), preprocessing, self.input)
+    def preprocess(self, images: Images, *, order: str = "rgb") -> Any:
+        """Decode, resize and crop as the source model does. Returns what `run` takes, one row per image.
 
-    def classify(self, images: Images, top_k: int = 5) -> list[list[Prediction]]:
+        `order="bgr"`, here and below, is for OpenCV's arrays. Images on the GPU give a batch on the GPU.
+        """
+        self._require_manifest()
+        return self._feed.preprocess(self._feed.take(images, order))
+
+    def classify(self, images: Images, top_k: int = 5, *, order: str = "rgb") -> list[list[Prediction]]:
         """The likeliest classes of each image, best first."""
         manifest = self._require_output("logits")
         require_count("top_k", top_k)
         with self._guard:
-            return [row for found in self._batches(images) for row in top_predictions(found["logits"], manifest, top_k)]
+            return _predictions(outputs_of_all(self._feed, self.run, self._feed.take(images, order)), manifest, top_k)
 
-    def embed(self, images: Images, normalize: bool = False) -> NDArray[np.float32]:
+    def embed(self, images: Images, normalize: bool = False, *, order: str = "rgb") -> NDArray[np.float32]:
         """One vector per image; of unit length with `normalize`."""
         self._require_output("embedding")
         with self._guard:
-            parts = [outputs["embedding"] for outputs in self._batches(images)]
-            vectors = np.concatenate(parts) if parts else self.run(self.preprocess([]))["embedding"]
-        if normalize:
-            vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-        return vectors
+            return self._vectors(outputs_of_all(self._feed, self.run, self._feed.take(images, order)), normalize)
 
-    def stream(self, images: Images) -> Iterator[Arrays]:
-        """Each image's outputs, in order, in bounded memory: for iterables too long to hold, or endless."""
-        for outputs in self._batches(images):
-            for row in zip(*outputs.values(), strict=True):
-                yield {name: values.copy() for name, values in zip(outputs, row, strict=True)}
+    async def aclassify(self, images: Images, top_k: int = 5, *, order: str = "rgb") -> list[list[Prediction]]:
+        """`classify`, without blocking the event loop."""
+        manifest = self._require_output("logits")
+        require_count("top_k", top_k)
+        return _predictions(await self._awaiting.outputs(self, images, order, "logits"), manifest, top_k)
+
+    async def aembed(self, images: Images, normalize: bool = False, *, order: str = "rgb") -> NDArray[np.float32]:
+        """`embed`, without blocking the event loop."""
+        self._require_output("embedding")
+        return self._vectors(await self._awaiting.outputs(self, images, order, "embedding"), normalize)
+
+    def stream(self, images: Images, *, order: str = "rgb", skip_bad: bool = False) -> Iterator[dict[str, Any]]:
+        """Each image's outputs, in order, in bounded memory: for iterables too long to hold, or endless.
+
+        An unreadable image raises when its turn comes. With `skip_bad` it gives `{"error": reason}` instead.
+        """
+        for outputs, errors in self._answers(images, order):
+            rows = zip(*outputs.values(), strict=True)
+            for error in errors:
+                if error is None:
+                    yield {name: values.copy() for name, values in zip(outputs, next(rows), strict=True)}
+                elif skip_bad:
+                    yield {"error": str(error)}
+                else:
+                    raise error
 
     def close(self) -> None:
         """Wait for calls in flight, then free the model's memory. Safe to repeat."""
@@ -109,18 +139,21 @@ class Model:
     def __reduce__(self) -> Any:
         raise BadInput("A model cannot be pickled or copied. Pass its path, and load it in each process.")
 
-    def _batches(self, images: Images) -> Iterator[Arrays]:
-        manifest = self._require_manifest()
+    def _answers(self, images: Any, order: str = "rgb") -> Iterator[Answered]:
+        self._require_manifest()
         with self._guard:  # refuses a closed model before any decoding
             pass
-        size = min(manifest.bulk_batch(self.backend), self.max_batch)
-        if isinstance(images, list | tuple | str | bytes | Mapping | np.ndarray) or not isinstance(images, Iterable):
-            images = as_image_list(images)
-            if len(images) <= size:  # nothing to overlap
-                yield self.run(self.preprocess(images))
-                return
-        for pixels in stream_batches(images, manifest.preprocessing, size, self._threads):
-            yield self.run(to_model_input(pixels, manifest.preprocessing, self.input))
+        return answer_all(self._feed, self.run, self._feed.take(images, order))
+
+    def _vectors(self, batches: Iterable[Arrays], normalize: bool) -> NDArray[np.float32]:
+        parts = [outputs["embedding"] for outputs in batches]
+        vectors = np.concatenate(parts) if parts else self._no_outputs()["embedding"]
+        if normalize:
+            vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+        return vectors
+
+    def _no_outputs(self) -> Arrays:
+        return {output.name: np.empty((0, *output.shape), output.dtype) for output in self.outputs}
 
     def _checked(self, batch: Any) -> NDArray[Any]:
         if type(batch) is not np.ndarray:
@@ -135,7 +168,7 @@ class Model:
 
     def _in_pieces(self, backend: Backend, batch: NDArray[Any]) -> Arrays:
         if not len(batch):
-            return {output.name: np.empty((0, *output.shape), output.dtype) for output in self.outputs}
+            return self._no_outputs()
         whole: Arrays = {}
         for start in range(0, len(batch), self.max_batch):
             for name, piece in backend.run(batch[start : start + self.max_batch]).items():
@@ -144,9 +177,15 @@ class Model:
                 whole[name][start : start + len(piece)] = piece
         return whole
 
-    def _not_finite(self, name: str, values: NDArray[Any], batch: NDArray[Any]) -> Exception:
+    def _finite(self, outputs: Arrays, batch: Batch | None = None) -> Arrays:
+        for name, values in outputs.items():
+            if not np.isfinite(values).all():
+                raise self._not_finite(name, values, batch)
+        return outputs
+
+    def _not_finite(self, name: str, values: NDArray[Any], batch: Batch | None) -> Exception:
         row = int(np.argwhere(~np.isfinite(values))[0][0])
-        if not np.isfinite(batch[row]).all():
+        if isinstance(batch, np.ndarray) and not np.isfinite(batch[row]).all():
             return BadInput(f"Row {row} of the input {self.input.name!r} holds NaN or infinity.")
         return self._wrong(
             f"{self._path} gave NaN or infinity in {name!r} for row {row}, on {self.backend} ({self.device_name}).",
@@ -172,6 +211,10 @@ class Model:
             cure = "Its checkpoint has no classifier; use embed." if headless else f"Export it with `outputs='{name}'`."
             raise BadInput(f"{self._path} has no {name!r} output, only {', '.join(names)}. {cure}")
         return manifest
+
+
+def _predictions(batches: Iterable[Arrays], manifest: Manifest, top_k: int) -> list[list[Prediction]]:
+    return [row for outputs in batches for row in top_predictions(outputs["logits"], manifest, top_k)]
 
 
 def top_predictions(logits: NDArray[Any], manifest: Manifest, top_k: int) -> list[list[Prediction]]:

@@ -160,6 +160,7 @@ class CpuBackend(Backend):
         self.device_name = cpu_name()
         self.input, self.outputs, self.max_batch = signature.input, signature.outputs, signature.max_batch
         self.any_image_size = signature.any_image_size
+        self.at_once = max(1, available_cores() // threads) if threads else 1
         self._min_batch = signature.min_batch
         self._output_names = [output.name for output in self.outputs]
 

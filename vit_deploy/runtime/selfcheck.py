@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vit_deploy.errors import BadInput
+from vit_deploy.images import read_batch, to_model_input
 from vit_deploy.manifest import SelfCheck
 from vit_deploy.metrics import FEW_CLASSES, Floats, relative_errors
 from vit_deploy.photos import PHOTOS
@@ -38,7 +39,8 @@ def batch_sizes(max_batch: int) -> tuple[int, ...]:
 
 def check(model: Model) -> float:
     """The worst relative error of any output, for any photograph, at any of `batch_sizes`."""
-    pixels = model.preprocess(PHOTOS)
+    preprocessing = model._require_manifest().preprocessing  # exactly, however the model decodes
+    pixels = to_model_input(read_batch(PHOTOS, preprocessing), preprocessing, model.input)
     expected, tolerance = _stored(model)
     sizes = list(batch_sizes(model.max_batch))
     while sum(sizes) < len(PHOTOS):

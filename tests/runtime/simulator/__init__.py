@@ -14,6 +14,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 import pytest
+from cuda.bindings import nvrtc  # noqa: F401 (it is the real one, which needs no GPU)
 from cuda.core import utils  # noqa: F401 (loaded before its bindings are replaced)
 
 from tests.runtime.simulator.cuda import CudaDriver, CudaRuntime

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from cuda.bindings import driver as real_driver
 from cuda.bindings import runtime as real
 
+from tests.runtime.simulator import kernels
 from tests.runtime.simulator.device import Stream
 
 Status = real.cudaError_t
@@ -17,7 +18,7 @@ class _Refused(Exception):
     pass
 
 
-def entry(results=0, failure=Status.cudaErrorLaunchFailure):
+def entry(results=0, failure=Status.cudaErrorLaunchFailure, success=Status.cudaSuccess):
     """Makes a method answer as the bindings do, with a status and then its results, and lets it be failed."""
 
     def decorate(method):
@@ -34,11 +35,15 @@ def entry(results=0, failure=Status.cudaErrorLaunchFailure):
                     result = method(self, *arguments)
                 except _Refused as refusal:
                     return (refusal.args[0], *[None] * results)
-            return (Status.cudaSuccess, *[result] * results)
+            return (success, *[result] * results)
 
         return call
 
     return decorate
+
+
+def driver_entry(results=0, failure=real_driver.CUresult.CUDA_ERROR_LAUNCH_FAILED):
+    return entry(results, failure, real_driver.CUresult.CUDA_SUCCESS)
 
 
 class CudaRuntime:
@@ -218,7 +223,44 @@ class CudaDriver:
         self.device = device
 
     def names(self):
-        return {"cuCtxGetCurrent": self.cuCtxGetCurrent, "cuCtxSetCurrent": self.cuCtxSetCurrent}
+        return {name: getattr(self, name) for name in dir(self) if name.startswith("cu")}
+
+    @driver_entry(1, real_driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY)
+    def cuModuleLoadData(self, image):
+        self.device.require(self.device.current is not None, "this thread has selected no GPU")
+        self.device.require(image.startswith(b"\x7fELF"), "the module is not machine code")
+        return real_driver.CUmodule(self.device.handle(self.device.modules, (image, self.device.current)))
+
+    @driver_entry(1)
+    def cuModuleGetFunction(self, hmod, name):
+        self.device.require(b"\0" + name + b"\0" in self.device.modules[int(hmod)][0], f"there is no kernel {name}")
+        return real_driver.CUfunction(self.device.handle(self.device.functions, (int(hmod), name.decode())))
+
+    @driver_entry(failure=None)
+    def cuModuleUnload(self, hmod):
+        self.device.require(self.device.modules.pop(int(hmod))[1] == self.device.current, "it is another GPU's module")
+
+    @driver_entry()
+    def cuLaunchKernel(
+        self,
+        f,
+        gridDimX,
+        gridDimY,
+        gridDimZ,
+        blockDimX,
+        blockDimY,
+        blockDimZ,
+        sharedMemBytes,
+        hStream,
+        kernelParams,
+        extra,
+    ):
+        device, (module, name) = self.device, self.device.functions[int(f)]
+        gpus = {device.modules[module][1], device.stream(hStream).gpu, device.current}
+        device.require(len(gpus) == 1, "kernel, stream and thread disagree on the GPU")
+        device.require(gridDimX > 0 and 0 < gridDimY < 2**16 and 0 < blockDimX <= 1024, "no GPU takes such a grid")
+        device.require((gridDimZ, blockDimY, blockDimZ, sharedMemBytes, extra) == (1, 1, 1, 0, 0), "is not simulated")
+        device.stream(hStream).submit(kernels.bound(device, name, (gridDimX, gridDimY), blockDimX, kernelParams))
 
     def cuCtxGetCurrent(self):
         gpu = self.device.current

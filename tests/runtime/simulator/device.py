@@ -57,6 +57,8 @@ class Device:
         self.streams = {1: Stream(0)}  # the legacy default stream
         self.events = {}
         self.graphs = {}
+        self.modules = {}
+        self.functions = {}
         self.objects = weakref.WeakSet()  # TensorRT's engines and contexts
         self._handles = itertools.count(0x1000, 0x10)
         self._next_address = _DEVICE_ADDRESSES
@@ -95,6 +97,7 @@ class Device:
             "streams": len(self.streams) - 1,
             "events": len(self.events),
             "graphs": len(self.graphs),
+            "modules": len(self.modules),
             "TensorRT objects": len(self.objects),
         }
         return {kind: count for kind, count in held.items() if count}
