@@ -20,6 +20,7 @@ from vit_deploy.deploy.triton import write_repository
 from vit_deploy.photos import PHOTOS
 from vit_deploy.pipeline.doctor import doctor
 from vit_deploy.pipeline.inspect import inspect as inspect_artefact
+from vit_deploy.pipeline.serve import serve
 from vit_deploy.runtime.ort import translated
 
 BUILD, RUN, REFERENCE = "max-batch opt-batch compute-capability", "backend device", "model weights"
@@ -29,8 +30,9 @@ OPTIONS = {
     f"outputs pool token-block merge-tokens attention {BUILD}",
     "build": f"onnx out target {BUILD}",
     "verify": f"engine images labels per-block {REFERENCE} {RUN}",
-    "bench": f"engine batch images baseline compare {REFERENCE} {RUN}",
-    "predict": f"engine images top-k out skip-bad ray {RUN}",
+    "bench": f"engine batch images baseline compare decode {REFERENCE} {RUN}",
+    "predict": f"engine images top-k out skip-bad ray decode {RUN}",
+    "serve": f"engine host port max-queue decode {RUN}",
     "tune": f"{MODEL} images labels min-cosine batch out target compute-capability",
     "triton": "engine out",
     "inspect": "engine",
@@ -94,6 +96,7 @@ def test_predict_takes_one_path_and_tells_a_bad_image_from_the_rest(tmp_path):
 
 
 RESULTS = {verb: getattr(vit_deploy, verb) for verb in ("export", "build", "verify", "bench", "tune", "predict")} | {
+    "serve": serve,
     "triton": write_repository,
     "inspect": inspect_artefact,
     "doctor": doctor,

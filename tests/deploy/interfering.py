@@ -50,7 +50,13 @@ def kill_own_actors_once(done, total):
                     seen["killed"].append(process.pid)
 
 
+def touch_one_file(done, total):
+    """After the listing, so that it looks to workers as another machine's file would."""
+    os.utime("photos/0009.png", (1, 1))
+
+
 if __name__ == "__main__":
-    with progress.listening(Interference({"die": die_half_way, "kill-actors": kill_own_actors_once}[sys.argv[1]])):
-        predict(**json.loads(sys.argv[2]))
-    print(json.dumps(seen, default=sorted))
+    acts = {"die": die_half_way, "kill-actors": kill_own_actors_once, "touch": touch_one_file}
+    with progress.listening(Interference(acts[sys.argv[1]])):
+        report = predict(**json.loads(sys.argv[2]))
+    print(json.dumps(seen | {"resumed": report.resumed}, default=sorted))

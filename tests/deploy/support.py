@@ -1,3 +1,4 @@
+import io
 import json
 
 import numpy as np
@@ -13,6 +14,11 @@ def write_images(folder, count):
     folder.mkdir(parents=True)
     for index, pixels in enumerate(random_pixels(count)):
         Image.fromarray(pixels).save(folder / f"{index:04}.png")
+
+
+def png(pixels):
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
 
 
 def run(*arguments):

@@ -212,12 +212,13 @@ class TestResuming:
         monkeypatch.chdir(photos.parent)
         assert run_json("predict", "--engine", engine, "photos", "--out", "out.jsonl", "--skip-bad")["resumed"] == 7
 
-    @pytest.mark.parametrize("difference", ["another model", "another --top-k", "other files"])
+    @pytest.mark.parametrize("difference", ["another model", "another --top-k", "another --decode", "other files"])
     def test_another_jobs_leftovers_are_refused_and_kept(self, difference, stopped, photos, tmp_path):
         write_images(tmp_path / "others", 2)
         arguments = {
             "another model": [*stopped, "--engine", write_artefact(tmp_path, seed=1)],
             "another --top-k": [*stopped, "--top-k", 2],
+            "another --decode": [*stopped, "--decode", "fast"],
             "other files": [tmp_path / "others" if argument == photos else argument for argument in stopped],
         }[difference]
         result = run(*arguments, "--skip-bad")

@@ -7,6 +7,7 @@ import secrets
 import socket
 import subprocess
 import sys
+import tarfile
 import tempfile
 from contextlib import nullcontext
 from pathlib import Path
@@ -48,14 +49,17 @@ def environment():
 def on_cluster(environment, tmp_path_factory):
     """Runs `predict` on a cluster that was started in another folder, where relative paths lead nowhere."""
     shared = environment | LOOPBACK_ONLY | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16)}
+    shared["PYTHONPATH"] = str(ROOT)
     options = {"env": shared, "text": True, "stdout": subprocess.PIPE}
     elsewhere = tmp_path_factory.mktemp("cluster")
     with subprocess.Popen([sys.executable, "-c", SERVE], stdin=subprocess.PIPE, cwd=elsewhere, **options) as cluster:
         address = cluster.stdout.readline().strip()
         assert address.startswith("127.0.0.1:")
 
-        def predict(folder, *arguments):
+        def predict(folder, *arguments, touching=None):
             command = [sys.executable, "-m", "vit_deploy", "predict", "--ray", address, *arguments]
+            if touching:
+                command[2:] = "tests.deploy.interfering", "touch", json.dumps(touching | {"ray": address})
             return subprocess.run(command, cwd=folder, stderr=subprocess.PIPE, timeout=600, **options)
 
         yield predict
@@ -82,23 +86,27 @@ def test_local_gives_the_same_rows_though_its_workers_are_killed_and_stays_on_lo
     assert "dashboard.py" not in seen["programs"]  # the process that asks clouds' metadata services
 
 
-def test_a_cluster_is_sent_the_model_and_the_images_and_resumes(on_cluster, photos, tmp_path, monkeypatch):
+def test_a_cluster_reads_what_it_sees_is_sent_the_rest_and_resumes(on_cluster, photos, tmp_path, monkeypatch):
     write_artefact(tmp_path, external_data=True)
     (photos / "0005.png").write_bytes(b"<html>")
     (photos / "0006a.png").symlink_to("nowhere")
-    arguments = ["--engine", "vit.onnx", "photos", "--out"]
+    arguments = ["--engine", "vit.onnx", "photos", "shard.tar", "--out"]
+    with tarfile.open(tmp_path / "shard.tar", "w") as shard:
+        shard.add(photos / "0001.png", "a.png")
 
     stopped = on_cluster(tmp_path, *arguments, "ray.jsonl")
     assert stopped.returncode == 2, stopped.stderr
     assert "Error: Cannot read photos/0005.png" in stopped.stderr
-    assert "Traceback" not in stopped.stderr
+    assert "Traceback" not in stopped.stderr and "sent from this machine" not in stopped.stderr
 
-    finished = on_cluster(tmp_path, *arguments, "ray.jsonl", "--skip-bad", "--json")
+    options = {"engine": "vit.onnx", "images": ["photos", "shard.tar"], "out": "ray.jsonl", "skip_bad": True}
+    finished = on_cluster(tmp_path, touching=options)
     assert finished.returncode == 0, finished.stderr
     assert json.loads(finished.stdout)["resumed"] >= 2
+    assert f"does not see the same {photos / '0009.png'}" in finished.stderr
     monkeypatch.chdir(tmp_path)
     run_json("predict", *arguments, "one.jsonl", "--skip-bad")
-    assert_same_rows(tmp_path / "ray.jsonl", tmp_path / "one.jsonl", 12)
+    assert_same_rows(tmp_path / "ray.jsonl", tmp_path / "one.jsonl", 13)
 
 
 def assert_same_rows(table, other, count):

@@ -12,6 +12,7 @@ from tests.runtime.simulator import simulated_gpu
 from vit_deploy.errors import BadInput
 from vit_deploy.measure import confidence, timing
 from vit_deploy.pipeline import bench
+from vit_deploy.runtime.model import Model
 from vit_deploy.runtime.timing import Timing
 
 
@@ -48,6 +49,30 @@ def test_the_report_names_what_ran(fp16, photos, cli):
         assert row["images_per_second"] == pytest.approx(1000 * row["batch"] / row["latency_ms"]["mean"])
         assert 0 < row["speedup_interval"][0] <= row["speedup"] <= row["speedup_interval"][1]
         assert row["gpu_compute_ms"] is None and row["decode_to_answer_ms"]["p50"] > 0
+
+
+@pytest.mark.parametrize(("slow", "limit"), [("preprocess", "decoding"), ("run", "engine")])
+def test_the_rate_from_files_names_the_slower_half(fp16, photos, cli, monkeypatch, slow, limit):
+    """On a clock that counts work: a second for each image in the slow half, and a millisecond in the other."""
+    clock = [0.0]
+
+    def counting(real):
+        def counted(model, batch):
+            clock[0] += len(batch) * (1 if real.__name__ == slow else 0.001)
+            return real(model, batch)
+
+        return counted
+
+    for method in (Model.preprocess, Model.run):
+        monkeypatch.setattr(Model, method.__name__, counting(method))
+    monkeypatch.setattr(timing, "perf_counter", lambda: clock[0])
+    arguments = "bench", "--engine", fp16.onnx, "--images", photos, "--no-compare", "--batch", 1, "--decode", "fast"
+    rates = json.loads(cli(*arguments, "--json").stdout)["from_files"]
+    assert (rates["limit"], rates["decode"]) == (limit, "fast")
+    alone = rates["decoding_images_per_second"], rates["engine_images_per_second"]
+    assert alone == pytest.approx((1, 1000) if limit == "decoding" else (1000, 1))
+    assert rates["images_per_second"] == pytest.approx(alone[1])  # overlapped decoding is not on this clock
+    assert f"limited by {limit.replace('engine', 'the engine')}." in cli(*arguments).stdout
 
 
 def test_on_a_gpu_compute_is_apart_from_copies(earlier, cli):

@@ -5,7 +5,6 @@ import gc
 import io
 import itertools
 import threading
-import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -19,31 +18,10 @@ from PIL import Image
 
 import vit_deploy
 from tests.artefacts import expected_outputs, make_graph, random_pixels
+from tests.gate import BLACK, WHITE, Gate, wait_until
 from tests.runtime.rigs import assert_right
 from vit_deploy.errors import BadInput, CheckFailed, MachineLacks
 from vit_deploy.runtime.batcher import BATCHES_WAITING
-from vit_deploy.runtime.ort import CpuBackend
-
-WHITE, BLACK = (np.full((1, 16, 16, 3), level, np.uint8) for level in (255, 0))
-
-
-class Gate:
-    """Notes each batch's size. A white image overflows the model, and a black one fails its whole batch."""
-
-    def __init__(self, monkeypatch):
-        self.open, self.sizes, self.threads, real = threading.Event(), [], [], CpuBackend.run
-
-        def run(backend, batch):
-            self.sizes.append(len(batch))
-            self.threads.append(threading.current_thread())
-            assert self.open.wait(60)
-            if not batch.max(axis=(1, 2, 3)).all():
-                raise MachineLacks("a fault")
-            outputs = real(backend, batch)
-            outputs["embedding"][batch.min(axis=(1, 2, 3)) == 255] = np.inf
-            return outputs
-
-        monkeypatch.setattr(CpuBackend, "run", run)
 
 
 @pytest.fixture
@@ -56,13 +34,6 @@ def model(_original, gate):
     with vit_deploy.load(_original, backend="cpu") as loaded:
         yield loaded
         gate.open.set()
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.001)
 
 
 async def until(condition):

@@ -6,7 +6,7 @@ import click
 
 from vit_deploy import __version__
 
-_COMMANDS = ("export", "build", "verify", "bench", "predict", "tune", "triton", "inspect", "models", "doctor")
+_COMMANDS = ("export", "build", "verify", "bench", "predict", "serve", "tune", "triton", "inspect", "models", "doctor")
 
 
 class _Commands(click.Group):

@@ -3,7 +3,16 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from vit_deploy.cli.common import PATH, Reply, command, engine_option, print_table, reference_options, run_options
+from vit_deploy.cli.common import (
+    PATH,
+    Reply,
+    command,
+    decode_option,
+    engine_option,
+    print_table,
+    reference_options,
+    run_options,
+)
 from vit_deploy.cli.flags import with_flags
 from vit_deploy.cli.output import echo
 from vit_deploy.errors import CheckFailed, MachineLacks
@@ -15,9 +24,10 @@ if TYPE_CHECKING:
 @command
 @engine_option
 @click.option("--batch", metavar="SIZES", help="Batch sizes to time.  [default: 1,8,32, up to the maximum]")
-@click.option("--images", type=PATH, help="Folder of images; adds the time from file to answer.")
+@click.option("--images", type=PATH, help="Folder of images; adds the rate from file to answer, and its limit.")
 @click.option("--baseline", type=PATH, help="A saved --json result. Exit 1 on a slowdown, 3 if too noisy to tell.")
 @click.option("--compare/--no-compare", default=True, help="Also time the PyTorch original.  [default: compare]")
+@decode_option
 @reference_options
 @run_options
 def bench(**options: Any) -> Reply:
@@ -29,6 +39,7 @@ def bench(**options: Any) -> Reply:
     return Reply(result, lambda: _show(result), result.failures, (CheckFailed if slower else MachineLacks).exit_status)
 
 
+_LIMITS = {"decoding": "decoding", "engine": "the engine"}
 _COLUMNS: dict[str, Callable[["BatchTiming"], float | None]] = {
     "p50 ms": lambda t: t.latency_ms.p50,
     "p90 ms": lambda t: t.latency_ms.p90,
@@ -55,6 +66,15 @@ def _show(result: "Benchmark") -> None:
         echo(f"The speed-up is over {result.pytorch}, timed in turns.")
     else:
         echo(f"Speed-up over PyTorch: not measured. {with_flags(str(result.speedup_not_measured))}")
+    if rates := result.from_files:
+        echo(
+            f"From file to answer: {rates.images_per_second:,.1f} images/s, limited by {_LIMITS[rates.limit]}. "
+            f"Alone, {rates.decode} decoding on {rates.threads} {'thread' if rates.threads == 1 else 'threads'} gives "
+            f"{rates.decoding_images_per_second:,.1f}, and the engine at batch {rates.batch} "
+            f"gives {rates.engine_images_per_second:,.1f}."
+        )
+        if rates.limit == "decoding" and rates.decode == "exact":
+            echo("Try --decode fast, or more cores.")
     for check in result.baseline:
         echo(
             f"Batch {check.batch}: {check.slowdown:+.1%} on the baseline's {check.baseline_ms:.2f} ms; "

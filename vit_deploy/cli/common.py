@@ -120,6 +120,14 @@ def _options(*options: Callable[[Any], Any]) -> Callable[[F], F]:
 
 engine_option = click.option("--engine", type=PATH, required=True, help="A .plan or an .onnx file.")
 
+decode_option = click.option(
+    "--decode",
+    type=click.Choice(("exact", "fast", "gpu")),
+    default="exact",
+    show_default=True,
+    help="The source model's own pixels; nearly those, sooner; or JPEGs decoded on the GPU.",
+)
+
 labels_option = click.option(
     "--labels", type=PATH, help="A folder with a subfolder for each class, or a file,label table; adds top-1 accuracy."
 )

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from vit_deploy.cli.common import PATH, Reply, command, engine_option, print_table, run_options
+from vit_deploy.cli.common import PATH, Reply, command, decode_option, engine_option, print_table, run_options
 from vit_deploy.cli.output import echo
 
 _VALUES_SHOWN = 4
@@ -17,9 +17,10 @@ _VALUES_SHOWN = 4
 @click.option("--out", type=PATH, help="Write a .parquet, .jsonl or .csv file. An interrupted run resumes.")
 @click.option("--skip-bad", is_flag=True, help="Give an unreadable file a row with its error, and go on.")
 @click.option("--ray", metavar="local|ADDRESS", help="Run on Ray Data, started here or at a cluster's HOST:PORT.")
+@decode_option
 @run_options
 def predict(engine: Path, images: tuple[str, ...], **options: Any) -> Reply:
-    """Classify or embed images, a few or whole folders."""
+    """Classify or embed images, a few or whole folders, tar shards and Parquet files."""
     import vit_deploy
 
     report = vit_deploy.predict(engine, images, **options)

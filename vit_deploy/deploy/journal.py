@@ -4,18 +4,21 @@ import os
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 import msgspec
 
-from vit_deploy.deploy.rows import Answer, File, Row
+from vit_deploy.deploy.rows import Answer, File, Part, Row
 from vit_deploy.errors import BadInput, MachineLacks, writing
 from vit_deploy.files import printable
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS job (setting TEXT PRIMARY KEY, value TEXT);
 CREATE TABLE IF NOT EXISTS answers (location BLOB PRIMARY KEY, stamp TEXT, failed INTEGER, answer BLOB);
-CREATE TABLE IF NOT EXISTS files (position INTEGER PRIMARY KEY, path BLOB, location BLOB, stamp TEXT);
+DROP TABLE IF EXISTS files;
+CREATE TABLE files (position INTEGER PRIMARY KEY, path BLOB, location BLOB, stamp TEXT, part BLOB);
 """
 _PAGE = 256
 
@@ -76,20 +79,18 @@ class Journal:
 
     def claim(self, settings: dict[str, str]) -> None:
         earlier = dict(self._database.execute("SELECT setting, value FROM job"))
-        differing = [setting for setting, value in settings.items() if earlier.get(setting) != value]
+        differing = [setting for setting, value in settings.items() if earlier.get(setting, "") != value]
         if differing and self.has_answers():
             raise self._another_job(f"with another {' and '.join(differing).replace('--top-k', '`top_k`')}")
         with self._database:
             self._database.executemany("INSERT OR REPLACE INTO job VALUES (?, ?)", settings.items())
 
-    def set_files(self, paths: Iterable[str]) -> tuple[int, int]:
+    def set_files(self, images: Iterable[tuple[str, Part | None]]) -> tuple[int, int]:
         """Replace the list of files; returns how many there are, and how many of those are finished."""
-        folder = os.getcwd()  # noqa: PTH109
         with self._database:
             self._database.execute("DELETE FROM files")
             self._database.executemany(
-                "INSERT INTO files (path, location, stamp) VALUES (?, ?, ?)",
-                ((os.fsencode(path), os.fsencode(os.path.join(folder, path)), _stamp(path)) for path in paths),  # noqa: PTH118
+                "INSERT INTO files (path, location, stamp, part) VALUES (?, ?, ?, ?)", _records(images)
             )
             known = self._count("SELECT EXISTS (SELECT 1 FROM files JOIN answers USING (location) WHERE NOT failed)")
             if not known and self.has_answers():
@@ -101,13 +102,14 @@ class Journal:
     def unfinished(self) -> Iterator[File]:
         """Read a page at a time, as answers are saved in between."""
         query = """
-            SELECT position, path FROM files LEFT JOIN answers USING (location, stamp)
+            SELECT position, path, location, stamp, part FROM files LEFT JOIN answers USING (location, stamp)
             WHERE position > ? AND answer IS NULL ORDER BY position LIMIT ?
         """
         position = 0
         while page := self._database.execute(query, (position, _PAGE)).fetchall():
-            for position, path in page:
-                yield File(position, os.fsdecode(path))
+            for position, path, location, stamp, part in page:
+                holder = os.fsdecode(location.partition(b"\0")[0])
+                yield File(position, os.fsdecode(path), holder, stamp, part and msgspec.msgpack.decode(part, type=Part))
 
     def save(self, answers: Iterable[tuple[int, Answer]]) -> None:
         with self._database:
@@ -136,7 +138,20 @@ class Journal:
         )
 
 
-def _stamp(path: str) -> str:
+def _records(images: Iterable[tuple[str, Part | None]]) -> Iterator[tuple[bytes, bytes, str, bytes | None]]:
+    folder = os.getcwd()  # noqa: PTH109
+    for path, parts in groupby(images, key=itemgetter(0)):
+        shown, location, stamp = os.fsencode(path), os.fsencode(os.path.join(folder, path)), stamp_of(path)  # noqa: PTH118
+        for _, part in parts:
+            if part is None:
+                yield shown, location, stamp, None
+            else:
+                name = os.fsencode(f"#{part.name}" if part.name else "")
+                stored = msgspec.msgpack.encode(part._replace(name="", error=part.error and printable(part.error)))
+                yield shown + name, b"%b\0%d %d" % (location, part.start, part.extent), stamp, stored
+
+
+def stamp_of(path: str) -> str:
     try:
         status = os.stat(path)  # noqa: PTH116
     except OSError:

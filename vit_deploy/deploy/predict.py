@@ -10,12 +10,13 @@ from typing import Any
 from vit_deploy import progress
 from vit_deploy.deploy.journal import Journal, open_journal
 from vit_deploy.deploy.rows import File, Row
+from vit_deploy.deploy.shards import list_images
 from vit_deploy.deploy.tables import check_destination, write_table
 from vit_deploy.deploy.worker import Finished, PredictJob, Worker
 from vit_deploy.errors import BadInput
 from vit_deploy.files import StrPath, sha256_of
-from vit_deploy.images import walk_images
 from vit_deploy.manifest import manifest_path, parse_manifest, read_manifest
+from vit_deploy.runtime.feed import require_decoder
 from vit_deploy.spec import Scoring
 
 
@@ -41,23 +42,29 @@ def predict(
     ray: str | None = None,
     backend: str | None = None,
     device: int = 0,
+    decode: str = "exact",
 ) -> PredictReport:
-    """Classify or embed files and folders, into `rows` or into `out`: a .parquet, .jsonl or .csv file.
+    """Classify or embed files, folders and shards, into `rows` or into `out`: a .parquet, .jsonl or .csv file.
 
     Finished work is kept beside `out`, and the same call carries on after any interruption.
     """
     started = time.perf_counter()
     engine, table = Path(engine), None if out is None else Path(out)
+    require_decoder(decode)
     if table:
         check_destination(table)
     if ray is not None and device:
         raise BadInput("`ray` uses every GPU, so it takes no `device`. Choose GPUs with CUDA_VISIBLE_DEVICES.")
     loading_checks_it = ray is None and engine.is_file() and manifest_path(engine).is_file()  # so hash it only once
     manifest = parse_manifest(manifest_path(engine)) if loading_checks_it else read_manifest(engine)
-    job = PredictJob.of(engine, manifest, top_k=top_k, keep_embedding=bool(table), backend=backend, device=device)
-    with open_journal(table, {"model": sha256_of(manifest_path(engine)), "--top-k": str(job.top_k)}) as journal:
+    job = PredictJob.of(
+        engine, manifest, top_k=top_k, keep_embedding=bool(table), backend=backend, device=device, decode=decode
+    )
+    settings = {"model": sha256_of(manifest_path(engine)), "--top-k": str(job.top_k)}
+    settings["`decode`"] = "" if decode == "exact" else decode  # a journal that does not say was decoded exactly
+    with open_journal(table, settings) as journal:
         with progress.task("Listing images"):
-            files, resumed = journal.set_files(walk_images(images))
+            files, resumed = journal.set_files(list_images(images))
         if resumed:
             progress.inform(f"Resuming: {resumed:,} of {files:,} files are done.")
         batch = manifest.batch

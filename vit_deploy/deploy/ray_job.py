@@ -5,6 +5,7 @@ import logging
 import math
 import pickle
 import tempfile
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -13,18 +14,29 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vit_deploy import progress
+from vit_deploy.deploy.journal import stamp_of
 from vit_deploy.deploy.ray_cluster import connected
 from vit_deploy.deploy.rows import File
+from vit_deploy.deploy.shards import Reader
 from vit_deploy.deploy.worker import Finished, PredictJob, Worker
-from vit_deploy.errors import BadInput, MachineLacks, VitDeployError, writing
+from vit_deploy.errors import MachineLacks, VitDeployError, writing
+from vit_deploy.files import printable
 from vit_deploy.images.batches import batched
-from vit_deploy.images.decode import naming_failures, open_file
 from vit_deploy.manifest import write_manifest
 from vit_deploy.targets import CPU, CUDA, TARGETS
 
 _CPUS_PER_ACTOR = 4  # at most: several small sessions outrun one wide one
 _BATCHES_PER_CHUNK = 8  # at most: a chunk is redone when its worker dies
 _CHUNKS_PER_DATASET = 4096  # bounds the memory of this process; actors start afresh for each dataset
+_FILES_PER_MESSAGE = 8
+_SENDING_THREADS = 4
+
+
+class Remote(NamedTuple):
+    """What workers on other machines need."""
+
+    artefact: dict[str, Any]  # its files in Ray's object store, by name
+    sender: Any  # an actor on the machine where the command was given
 
 
 class Pool(NamedTuple):
@@ -34,8 +46,8 @@ class Pool(NamedTuple):
 
 
 def run_on_ray(where: str, job: PredictJob, files: Iterable[File], count: int) -> Iterator[Finished]:
-    """Answers come in any order. On the user's cluster the model and the images are sent: no disk need be shared."""
-    needs_gpu = job.manifest.plan is not None or bool(job.backend and job.backend.on_gpu)
+    """Answers come in any order. Workers read the files that they can reach, and are sent the rest, and the model."""
+    needs_gpu = job.manifest.plan is not None or job.decode == "gpu" or bool(job.backend and job.backend.on_gpu)
     likes_gpu = needs_gpu or (job.backend is None and TARGETS[job.manifest.target].on_gpu)
     with connected(where, gpus=likes_gpu) as ray:
         _quieten(ray)
@@ -47,10 +59,18 @@ def run_on_ray(where: str, job: PredictJob, files: Iterable[File], count: int) -
         chunk = batch * max(1, min(_BATCHES_PER_CHUNK, count // (4 * pool.actors * batch)))
         pool = pool._replace(actors=min(pool.actors, math.ceil(count / chunk)))
         progress.inform(f"Ray actors: {pool.actors}, each with {pool.cpus} CPU and {pool.gpus} GPU.")
-        shipped = None if where == "local" else _ship(ray, job)
+        remote = None if where == "local" else Remote(_ship(ray, job), _start_sender(ray))
+        told = False
         for chunks in batched(batched(files, chunk), _CHUNKS_PER_DATASET):
             try:
-                yield from _run_dataset(ray, chunks, job, pool, shipped)
+                for finished, sent in _run_dataset(ray, chunks, job, pool, remote):
+                    if sent and not told:
+                        told = True
+                        progress.note(
+                            f"A worker does not see the same {sent}, so such files are sent from this machine. "
+                            "A disk that every node mounts at the same path is faster."
+                        )
+                    yield from finished
             except VitDeployError:
                 raise
             except Exception as error:
@@ -91,20 +111,22 @@ def _ship(ray: ModuleType, job: PredictJob) -> dict[str, Any]:
     return {name: ray.put(np.asarray(np.memmap(job.engine.with_name(name), np.uint8, "r"))) for name in names}
 
 
+def _start_sender(ray: ModuleType) -> Any:
+    sender = ray.remote(_Sender).options(
+        num_cpus=0,  # a head node often offers none
+        label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
+        max_concurrency=_SENDING_THREADS,
+        max_restarts=-1,
+        max_task_retries=-1,
+    )
+    return sender.remote()
+
+
 def _run_dataset(
-    ray: ModuleType, chunks: list[list[File]], job: PredictJob, pool: Pool, shipped: dict[str, Any] | None
-) -> Iterator[Finished]:
+    ray: ModuleType, chunks: list[list[File]], job: PredictJob, pool: Pool, remote: Remote | None
+) -> Iterator[tuple[list[Finished], str | None]]:
+    """Each chunk's answers, and a file of it that had to be sent."""
     dataset = ray.data.from_items([{"chunk": pickle.dumps(chunk)} for chunk in chunks], override_num_blocks=len(chunks))
-    if shipped:
-        dataset = dataset.map_batches(
-            _with_contents,
-            batch_size=1,
-            batch_format="pyarrow",
-            compute=ray.data.TaskPoolStrategy(size=min(pool.actors, 8)),
-            num_cpus=0,  # a head node often offers none
-            label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
-            fn_args=(Path.cwd(),),
-        )
     dataset = dataset.map_batches(
         _Actor,
         batch_size=1,
@@ -112,13 +134,13 @@ def _run_dataset(
         compute=ray.data.ActorPoolStrategy(size=pool.actors),
         num_cpus=pool.cpus,
         num_gpus=pool.gpus,
-        fn_constructor_args=(job, max(pool.cpus, 1), shipped),
+        fn_constructor_args=(job, max(pool.cpus, 1), remote),
     )
     for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
         for outcome in _unpack(table):
             if isinstance(outcome, VitDeployError):
                 raise outcome
-            yield from outcome
+            yield outcome
 
 
 def _pack(value: object) -> Any:
@@ -131,36 +153,50 @@ def _unpack(table: Any) -> list[Any]:
     return [pickle.loads(cell.as_buffer()) for cell in table["chunk"]]
 
 
-def _with_contents(table: Any, folder: Path) -> Any:
-    """Runs on the machine where the command was given, which has the images."""
+class _Sender:
+    def __init__(self) -> None:
+        self._thread = threading.local()
 
-    def with_content(file: File) -> File:
-        try:
-            with naming_failures(file.path, None), open_file(folder / file.path) as opened:
-                return file._replace(content=opened.read())
-        except BadInput as error:
-            return file._replace(error=str(error))
-
-    return _pack([with_content(file) for chunk in _unpack(table) for file in chunk])
+    def with_contents(self, files: list[File]) -> list[File]:
+        if not hasattr(self._thread, "reader"):
+            self._thread.reader = Reader()
+        return [self._thread.reader.with_content(file) for file in files]
 
 
 class _Actor:
     """Our own errors come back as results, so that they keep their message and exit status and are not retried."""
 
-    def __init__(self, job: PredictJob, threads: int, shipped: dict[str, Any] | None) -> None:
+    def __init__(self, job: PredictJob, threads: int, remote: Remote | None) -> None:
         self._worker: Worker | VitDeployError
+        self._remote = remote
         try:
-            self._worker = _worker_from_store(job, threads, shipped) if shipped else Worker(job, threads)
+            self._worker = _worker_from_store(job, threads, remote.artefact) if remote else Worker(job, threads)
         except VitDeployError as error:
             self._worker = error
 
     def __call__(self, table: Any) -> Any:
         if isinstance(self._worker, VitDeployError):
             return _pack(self._worker)
+        files = [file for chunk in _unpack(table) for file in chunk]
+        stamps = (
+            {location: stamp_of(location) for location in {file.location for file in files}} if self._remote else {}
+        )
+        unseen = [file for file in files if stamps.get(file.location, file.stamp) != file.stamp]
+        sent, positions = self._sent(unseen), {file.position for file in unseen}
         try:
-            return _pack(list(self._worker.run(file for chunk in _unpack(table) for file in chunk)))
+            finished = list(self._worker.run(next(sent) if file.position in positions else file for file in files))
         except VitDeployError as error:
             return _pack(error)
+        return _pack((finished, printable(unseen[0].location) if unseen else None))
+
+    def _sent(self, files: list[File]) -> Iterator[File]:
+        """All are asked for at once, so that they arrive while the first ones are decoded."""
+        import ray
+
+        assert self._remote
+        messages = [self._remote.sender.with_contents.remote(some) for some in batched(files, _FILES_PER_MESSAGE)]
+        while messages:
+            yield from ray.get(messages.pop(0))
 
 
 def _worker_from_store(job: PredictJob, threads: int, shipped: dict[str, Any]) -> Worker:

@@ -7,10 +7,22 @@ import numpy as np
 Guess = tuple[int, str, float]  # index, label, score
 
 
+class Part(NamedTuple):
+    """An image inside a shard."""
+
+    name: str  # of a tar file's member, or a Parquet file's row number; empty for the shard's own damage
+    start: int  # a byte offset, or a row group
+    extent: int  # a size, or a row of that group
+    error: str | None = None
+
+
 class File(NamedTuple):
     position: int  # in the job
-    path: str  # as the user wrote it
-    content: bytes | None = None  # for a worker on another machine
+    path: str  # as the user wrote it, then # and the part's name
+    location: str  # the absolute path of the file, or of its shard
+    stamp: str  # of that, when it was listed
+    part: Part | None = None
+    content: bytes | None = None  # for a worker that cannot reach the disk
     error: str | None = None  # why that content could not be read
 
 
@@ -39,13 +51,13 @@ class Row(NamedTuple):
             {"index": index, "label": label, "score": float(f"{score:.9g}")}
             for index, label, score in self.predictions or ()
         ]
-        embedding = None if self.embedding is None else _nine_digits(self.embedding)
+        embedding = None if self.embedding is None else nine_digits(self.embedding)
         return {"path": self.path, "error": self.error, "predictions": guesses or None, "embedding": embedding}
 
 
-def _nine_digits(values: np.ndarray) -> list[float]:
+def nine_digits(values: np.ndarray) -> list[Any]:
     """Nine digits give back the same float32, in half the text. Formatting values one by one is far slower."""
     wide = values.astype(np.float64)
     scale = 10.0 ** (8 - np.floor(np.log10(np.abs(wide), where=wide != 0, out=np.zeros_like(wide))))
-    rounded: list[float] = (np.rint(wide * scale) / scale).tolist()
+    rounded: list[Any] = (np.rint(wide * scale) / scale).tolist()
     return rounded

@@ -1,7 +1,7 @@
 """Finding the images in folders."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from vit_deploy import progress
@@ -20,17 +20,20 @@ def find_images(paths: StrPath | Iterable[StrPath]) -> list[Path]:
     return [Path(path) for path in walk_images(paths)]
 
 
-def walk_images(paths: StrPath | Iterable[StrPath]) -> Iterator[str]:
+def walk_images(paths: StrPath | Iterable[StrPath], otherwise: Sequence[Callable[[str], bool]] = ()) -> Iterator[str]:
     """The named files and the images under the named folders, each once: in the order named, then sorted.
 
+    A folder without images gives its files of the first kind in `otherwise` that it has.
     Only one folder's names for each level are held in memory.
     """
     walk = _Walk()
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
         if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises where a parent cannot be entered)
-            if not any(_Walk().folder(path)):  # a walk of its own, as an earlier path may have covered this one
+            # Walks of their own, as an earlier path may have covered this one.
+            kind = next((kind for kind in (_is_image, *otherwise) if any(_Walk().folder(path, kind))), None)
+            if kind is None:
                 raise BadInput(f"There are no images in {path} or below it.")
-            yield from walk.folder(path)
+            yield from walk.folder(path, kind)
         elif os.path.lexists(path):
             yield from walk.named_file(path)
         else:
@@ -43,27 +46,29 @@ class _Walk:
     def __init__(self) -> None:
         self.others = 0
         self.first_other = ""
-        self._folders: set[str] = set()  # by real path, which also ends loops of links
+        self._folders: dict[
+            str, Callable[[str], bool]
+        ] = {}  # what was taken, by real path, which also ends loops of links
         self._named_files: set[tuple[str, str]] = set()
 
     def named_file(self, path: Path) -> Iterator[str]:
         parent = os.path.realpath(path.parent)
-        walked = parent in self._folders and not _is_litter(path.name) and _is_image(str(path))
+        walked = parent in self._folders and not is_litter(path.name) and self._folders[parent](str(path))
         if not walked and (parent, path.name) not in self._named_files:
             self._named_files.add((parent, path.name))
             yield str(path)
 
-    def folder(self, folder: Path) -> Iterator[str]:
+    def folder(self, folder: Path, wanted: Callable[[str], bool]) -> Iterator[str]:
         real = os.path.realpath(folder)
-        if real in self._folders:
+        if self._folders.get(real) is wanted:
             return
-        self._folders.add(real)
+        self._folders[real] = wanted
         prefix = str(folder / "_")[:-1]  # joining strings is many times faster than joining paths
         for name, is_folder in _entries(folder):
             path = prefix + name
             if is_folder:
-                yield from self.folder(Path(path))
-            elif _is_image(path):
+                yield from self.folder(Path(path), wanted)
+            elif wanted(path):
                 if (real, name) not in self._named_files:
                     yield path
             else:
@@ -74,7 +79,7 @@ class _Walk:
 def _entries(folder: Path) -> list[tuple[str, bool]]:
     try:
         with os.scandir(folder) as entries:
-            return sorted((entry.name, _is_folder(entry)) for entry in entries if not _is_litter(entry.name))
+            return sorted((entry.name, _is_folder(entry)) for entry in entries if not is_litter(entry.name))
     except OSError as error:
         raise BadInput(f"Cannot read the folder {folder}: {error.strerror}.") from error
 
@@ -86,7 +91,7 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-def _is_litter(name: str) -> bool:
+def is_litter(name: str) -> bool:
     return name.startswith(".") or name.lower() in _LITTER or name.endswith(_JOURNALS)
 
 

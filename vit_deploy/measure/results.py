@@ -36,6 +36,19 @@ class BatchTiming:
 
 
 @dataclass(frozen=True, kw_only=True)
+class FromFiles:
+    """Images a second in bulk, with decoding and the engine overlapped, and for each of them alone."""
+
+    decode: str
+    threads: int
+    batch: int
+    images_per_second: float
+    decoding_images_per_second: float
+    engine_images_per_second: float
+    limit: Literal["decoding", "engine"]  # the slower one
+
+
+@dataclass(frozen=True, kw_only=True)
 class BaselineCheck:
     batch: int
     baseline_ms: float
@@ -55,6 +68,7 @@ class Benchmark:
     speedup_not_measured: str | None = None
     baseline: tuple[BaselineCheck, ...] = ()
     failures: tuple[str, ...] = ()
+    from_files: FromFiles | None = None
 
 
 def read_baseline(path: Path) -> Benchmark:

@@ -15,6 +15,7 @@ from vit_deploy.files import StrPath
 from vit_deploy.images import find_images, read_batch, to_model_input
 from vit_deploy.manifest import find_manifest, read_manifest
 from vit_deploy.measure.confidence import Estimate, Race, race
+from vit_deploy.measure.from_files import from_files
 from vit_deploy.measure.results import (
     ERRORS_IN_AN_INTERVAL,
     BaselineCheck,
@@ -50,19 +51,23 @@ def bench(
     weights: Weights = None,
     backend: str | None = None,
     device: int = 0,
+    decode: str = "exact",
 ) -> Benchmark:
     """Time `engine`; with `compare`, in turns with PyTorch. What does not pass `baseline` is in `failures`."""
     path = Path(engine)
+    if decode != "exact" and images is None:
+        raise BadInput("Only files are decoded, so `decode` needs `images`.")
     asked = whole_numbers("batch", batch, 1)
     manifest = find_manifest(path) if images is None and model is None and weights is None else read_manifest(path)
     saved = None if baseline is None else read_baseline(Path(baseline))
     files = None if images is None else find_images([images])
-    with open_model(path, manifest, backend=backend, device=device) as opened:
+    with open_model(path, manifest, backend=backend, device=device, decode=decode) as opened:
         sizes = _batch_sizes(asked or ([timing.batch for timing in saved.batches] if saved else []), opened.max_batch)
         if saved:
             check_comparable(saved, opened.backend, opened.device_name, sizes)
         original, why_not = _original(opened, model, weights, device) if compare else (None, "It was not asked for.")
         timings = tuple(_time(opened, size, files, original) for size in sizes)
+        rates = from_files(opened, files) if files else None
     result = Benchmark(
         engine=str(path),
         backend=opened.backend,
@@ -71,6 +76,7 @@ def bench(
         batches=timings,
         pytorch=original.description if original else None,
         speedup_not_measured=why_not,
+        from_files=rates,
     )
     if saved is None:
         return result

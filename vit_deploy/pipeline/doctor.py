@@ -21,6 +21,8 @@ from vit_deploy.targets import TARGETS, Target
 
 _EXTRAS = {
     "export": ("torch", "onnx", "onnx-ir", "onnxscript", "onnxsim", "safetensors", "huggingface_hub", "matplotlib"),
+    "fast": ("cykooz-resizer",),
+    "serve": ("fastapi", "uvicorn", "httptools", "prometheus-client", "python-multipart"),
     "parquet": ("pyarrow",),
     "ray": ("ray",),
 }

@@ -4,7 +4,7 @@ import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
-from vit_deploy.errors import MachineLacks
+from vit_deploy.errors import BadInputImage, MachineLacks
 from vit_deploy.runtime.backend import Arrays
 from vit_deploy.runtime.batcher import Batcher
 from vit_deploy.runtime.feed import Feed, Item
@@ -48,6 +48,7 @@ class Awaiting:
             raise MachineLacks("Too little memory for a batch. Send fewer images at once.") from error
         finally:
             abandoned.set()
+            del future  # or its error, this frame and the images would hold each other until a collection
         return [model._finite(result)] if short else result
 
     def _long_call(self, model: "Model", items: Any, name: str, abandoned: threading.Event) -> list[Arrays]:
@@ -84,6 +85,8 @@ class _ShortCall:
     def _read(self, position: int) -> None:
         try:
             row: Any = self._feed.prepare(self._slots[position])
+        except BadInputImage as error:
+            row = BadInputImage(str(error))  # without the traceback, which holds the image
         except BaseException as error:  # of any kind, or the caller would wait for ever
             row = error
         with self._lock:
@@ -97,11 +100,11 @@ class _ShortCall:
         self._queue(self._slots.copy())
 
     def _queue(self, rows: list[Any]) -> None:
+        failure = next((row for row in rows if isinstance(row, BaseException)), None)
         try:
-            if error := next((row for row in rows if isinstance(row, BaseException)), None):
-                raise error
-            if rows:
+            if rows and not failure:
                 self._batcher.submit(self._feed.batch(rows), self._future)
         except BaseException as error:
-            if self._future.set_running_or_notify_cancel():
-                self._future.set_exception(error)
+            failure = error
+        if failure and self._future.set_running_or_notify_cancel():
+            self._future.set_exception(failure)

@@ -42,10 +42,10 @@ class Feed:
     ) -> None:
         self.size = size  # of a batch, in bulk
         self.threads = threads or available_cpus()
+        self.decode = decode
         self._guard = guard
         self._preprocessing = preprocessing
         self._input = input
-        self._decode = decode
 
     def start_gpu_decoder(self) -> None:
         with self._guard as backend:
@@ -73,9 +73,9 @@ class Feed:
         image = item.image
         if isinstance(image, Frame | DeviceArray):
             return image
-        if self._decode == "gpu" and (jpeg := gpu_jpeg.whole_jpeg(image, item.position)):
+        if self.decode == "gpu" and (jpeg := gpu_jpeg.whole_jpeg(image, item.position)):
             return jpeg
-        pixels = read_pixels(image, self._preprocessing, item.position, fast=self._decode == "fast", bgr=item.bgr)
+        pixels = read_pixels(image, self._preprocessing, item.position, fast=self.decode == "fast", bgr=item.bgr)
         return to_model_input(pixels[None], self._preprocessing, self._input)[0]
 
     def batch(self, rows: Sequence[Any]) -> Batch:

@@ -1,0 +1,174 @@
+import io
+import os
+import sqlite3
+import tarfile
+from contextlib import closing
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import vit_deploy
+from tests.artefacts import expected_outputs, random_pixels
+from tests.deploy.support import png, read_jsonl
+from vit_deploy.deploy.rows import File
+from vit_deploy.deploy.shards import Reader, list_images
+from vit_deploy.errors import BadInput
+
+PIXELS = random_pixels(40)
+
+
+PNGS = [png(pixels) for pixels in PIXELS]
+
+
+def write_tar(path, members, mode="w"):
+    with tarfile.open(path, mode) as archive:
+        for name, content in members:
+            member = tarfile.TarInfo(name)
+            if isinstance(content, bytes):
+                member.size = len(content)
+                archive.addfile(member, io.BytesIO(content))
+            else:
+                member.type, member.linkname = content
+                archive.addfile(member)
+    return path
+
+
+def samples(numbers):
+    return [
+        each for n in numbers for each in ((f"{n:04}.cls", b"7"), (f"{n:04}.png", PNGS[n]), (f"{n:04}.json", b"{}"))
+    ]
+
+
+@pytest.fixture
+def predict(engine, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def rows(*images, **options):
+        rows.report = vit_deploy.predict(engine, images, out="out.jsonl", **{"skip_bad": True} | options)
+        return read_jsonl(tmp_path / "out.jsonl")
+
+    return rows
+
+
+def assert_rows(rows, numbers):
+    expected = expected_outputs(PIXELS[list(numbers)])["embedding"]
+    np.testing.assert_allclose([row["embedding"] for row in rows], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "mode"), [("a.tar", "w"), ("a.TGZ", "w:gz"), ("a.tar.xz", "w:xz")])
+def test_a_webdataset_shard(predict, name, mode):
+    long, odd = f"{'deep/' * 30}x.JPG", os.fsdecode(b"./caf\xe9.png")
+    extra = [(long, PNGS[3]), (odd, PNGS[4]), ("0000.png", PNGS[5]), ("same.png", (tarfile.LNKTYPE, "0001.png"))]
+    litter = [("._0000.png", b"fork"), ("__MACOSX/a.png", b"fork"), ("folder.png", (tarfile.DIRTYPE, ""))]
+    rows = predict(write_tar(name, [*samples(range(3)), *litter, *extra], mode))
+    names = ["0000.png", "0001.png", "0002.png", long, r"caf\xe9.png", "0000.png", "same.png"]
+    assert [row["path"] for row in rows] == [f"{name}#{member}" for member in names]
+    assert_rows(rows, [0, 1, 2, 3, 4, 5, 1])
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array(PNGS),
+        pa.array(PNGS, pa.large_binary()),
+        pa.array([{"bytes": content, "path": "not/here.png"} for content in PNGS]),
+    ],
+    ids=["binary", "large", "hugging face"],
+)
+def test_a_parquet_file(predict, column):
+    pq.write_table(pa.table({"hash": [b"x"] * 40, "jpg": column, "label": range(40)}), "a.parquet", row_group_size=25)
+    rows = predict("a.parquet")
+    assert [row["path"] for row in rows] == [f"a.parquet#{row}" for row in range(40)]
+    assert_rows(rows, range(40))
+
+
+def test_bad_records_get_their_own_rows(predict, tmp_path):
+    (tmp_path / "beside.png").write_bytes(PNGS[1])
+    cells = [{"bytes": PNGS[0], "path": None}, None, {"bytes": b"<html>"}, {"bytes": None, "path": "beside.png"}]
+    pq.write_table(pa.table({"image": cells}), "a.parquet")
+    write_tar("a.tar", [("link.png", (tarfile.SYMTYPE, "beside.png")), ("empty.png", b""), *samples([2])])
+    rows = predict("a.parquet", "a.tar")
+    assert_rows([rows[0], rows[3], rows[6]], range(3))
+    assert [row["error"].partition(", PNG")[0] for row in rows if row["error"]] == [
+        "Cannot read a.parquet#1: it is null.",
+        "Cannot read a.parquet#2: it is not a JPEG",
+        "Cannot read a.tar#link.png: it is not a plain file.",
+        "Cannot read a.tar#empty.png: it is empty.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "message"),
+    [
+        ("a.tar", lambda path: path.write_text("<html>"), "not a tar file"),
+        ("a.tar", lambda path: write_tar(path, [("a.txt", b"x")]), "holds no images"),
+        ("a.parquet", lambda path: path.write_text("<html>" * 9), "magic bytes"),
+        ("a.parquet", lambda path: pq.write_table(pa.table({"url": ["x"]}), path), r"none of its columns \(url\)"),
+        ("a.parquet", lambda path: pq.write_table(pa.table({"a": [b""], "b": [b""]}), path), "columns a, b may hold"),
+    ],
+)
+def test_an_unusable_shard_is_named(predict, tmp_path, name, write, message):
+    write(tmp_path / name)
+    with pytest.raises(BadInput, match=f"Cannot read {name}: .*{message}"):
+        predict(name, skip_bad=False)
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(st.integers(1, 3 * 4096 - 1), st.booleans())
+def test_a_tar_that_is_cut_or_has_a_broken_header_never_looks_whole(tmp_path_factory, position, cut):
+    path = write_tar(tmp_path_factory.getbasetemp() / "damaged.tar", samples(range(3)))
+    content = path.read_bytes()
+    with tarfile.open(path) as archive:
+        headers = [member.offset for member in archive]
+    at = position % (headers[-1] + 1024) if cut else headers[position % len(headers)]
+    path.write_bytes(content[:at] if cut else content[:at] + b"!" + content[at + 1 :])
+    parts = [part for _, part in list_images(path)]
+    assert parts[-1].error and not any(part.error for part in parts[:-1])
+    assert len(parts) - 1 == sum(header + 512 <= at for header in headers[1::3])
+
+
+@settings(max_examples=20, derandomize=True, deadline=None)
+@given(st.lists(st.integers(0, 79), max_size=12))
+def test_parts_can_be_read_in_any_order(tmp_path_factory, order):
+    folder = tmp_path_factory.getbasetemp()
+    pq.write_table(pa.table({"image": PNGS}), folder / "any.parquet", row_group_size=25)
+    parts = list(list_images([folder / "any.parquet", write_tar(folder / "any.tgz", samples(range(40)), "w:gz")]))
+    with closing(Reader()) as reader:
+        for index in order:
+            location, part = parts[index]
+            assert reader.with_content(File(0, "", location, "", part)).content == PNGS[index % 40]
+
+
+def test_a_folders_shards_count_only_without_loose_images(predict, tmp_path):
+    (tmp_path / "data").mkdir()
+    pq.write_table(pa.table({"image": PNGS[:2]}), "data/train.parquet")
+    pq.write_table(pa.table({"url": ["x"]}), "data/0.parquet")
+    assert_rows(predict("data", "data/train.parquet"), range(2))
+    write_tar("data/0.tar", samples([2]))
+    assert_rows(predict("data"), [2])
+    (tmp_path / "data/a.png").write_bytes(PNGS[3])
+    assert_rows(predict("data", "data/0.tar"), [3, 2])
+
+
+def test_shards_resume_and_a_changed_one_is_done_again(predict):
+    write_tar("a.tar", samples(range(8)))
+    write_tar("b.tar", [*samples([8]), ("bad.png", b"")])
+    with pytest.raises(BadInput, match=r"b\.tar#bad\.png"):
+        predict("a.tar", "b.tar", skip_bad=False)
+    write_tar("b.tar", samples([20, 21]))
+    os.utime("b.tar", (1, 1))
+    assert_rows(predict("a.tar", "b.tar"), [*range(8), 20, 21])
+    assert predict.report.resumed == 8
+
+
+def test_a_journal_of_the_first_release_is_resumed(predict, photos):
+    (photos / "0005.png").write_bytes(b"")
+    with pytest.raises(BadInput):
+        predict(photos, skip_bad=False)
+    with closing(sqlite3.connect("out.jsonl.progress")) as journal:
+        journal.executescript("ALTER TABLE files DROP COLUMN part; DELETE FROM job WHERE setting = '`decode`'")
+    assert (len(predict(photos)), predict.report.resumed) == (11, 7)

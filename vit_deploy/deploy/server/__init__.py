@@ -1,0 +1,1 @@
+"""The HTTP server: a thin layer over `Model.aclassify` and `Model.aembed`."""

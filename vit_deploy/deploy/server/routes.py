@@ -1,0 +1,92 @@
+"""The routes."""
+
+import io
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from fastapi import FastAPI, HTTPException, Query, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from vit_deploy.deploy.rows import nine_digits
+from vit_deploy.deploy.server.service import Service
+from vit_deploy.files import printable
+from vit_deploy.images.decode import Named
+from vit_deploy.runtime.model import Model
+
+_NPY = "application/x-npy"
+_NO_TELEMETRY: Any = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
+
+
+def application(service: Service) -> FastAPI:
+    app = FastAPI(openapi_url=None, redirect_slashes=False, telemetry=_NO_TELEMETRY)
+    app.add_exception_handler(RequestValidationError, _bad_parameter)
+    app.add_exception_handler(Exception, _our_fault)
+
+    @app.post("/classify")
+    async def classify(request: Request, top_k: Annotated[int, Query(ge=1)] = 5) -> Response:
+        model = _model_with("logits", service)
+        images = await _uploads(request, service)
+        return _json({"predictions": await service.answer(len(images), lambda: model.aclassify(images, top_k))})
+
+    @app.post("/embed")
+    async def embed(request: Request, normalize: bool = False) -> Response:
+        model = _model_with("embedding", service)
+        images = await _uploads(request, service)
+        vectors = await service.answer(len(images), lambda: model.aembed(images, normalize))
+        if _NPY in request.headers.get("accept", "").lower():
+            np.save(file := io.BytesIO(), vectors)
+            return Response(file.getvalue(), media_type=_NPY)
+        return _json({"embeddings": nine_digits(vectors)})
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        await service.require_health()
+        return _json({"status": "ok"})
+
+    @app.get("/info")
+    async def info() -> Response:
+        model = service.model
+        return _json(service.info | {"backend": model.backend, "device": model.device_name})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return app
+
+
+def _model_with(output: str, service: Service) -> Model:
+    if output not in (names := [tensor.name for tensor in service.model.outputs]):
+        raise HTTPException(404, f"This model has no {output!r} output, only {', '.join(names)}.")
+    return service.model
+
+
+async def _uploads(request: Request, service: Service) -> list[Named]:
+    """Always bytes, so that nothing a client sends is taken for a path or an address."""
+    service.require_room(1)  # before the body is read
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        return [Named(b"".join([chunk async for chunk in request.stream()]), "the request's body")]
+    async with request.form(max_files=max(1000, service.max_queue)) as form:
+        parts = form.getlist("files")
+        files = [part for part in parts if not isinstance(part, str)]
+        if not files or len(files) < len(parts):
+            raise HTTPException(400, "Send each image as a file in the field 'files', as in: curl -F files=@cat.jpg")
+        return [
+            Named(await file.read(), f"{printable(file.filename or 'the file')[:200]} (at index {index})")
+            for index, file in enumerate(files)
+        ]
+
+
+def _json(document: object) -> Response:
+    return Response(msgspec.json.encode(document), media_type="application/json")
+
+
+async def _bad_parameter(request: Request, error: Any) -> Response:
+    return JSONResponse({"detail": " ".join(f"{each['loc'][-1]}: {each['msg']}." for each in error.errors())}, 422)
+
+
+async def _our_fault(request: Request, error: Exception) -> Response:
+    return JSONResponse({"detail": "The server failed. Its log says why."}, 500)

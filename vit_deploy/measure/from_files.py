@@ -1,0 +1,40 @@
+"""Images a second from file to answer, and which half sets that rate."""
+
+from collections import deque
+from collections.abc import Sequence
+from itertools import cycle, islice
+from pathlib import Path
+from statistics import fmean
+
+from vit_deploy.measure import timing
+from vit_deploy.measure.results import FromFiles
+from vit_deploy.runtime.model import Model
+
+_ROUNDS = 3
+_LEAST_BATCHES = 2  # in a run, so that decoding and the engine overlap
+_MOST_IMAGES = 1024  # decoding alone holds them all
+
+
+def from_files(model: Model, files: Sequence[Path]) -> FromFiles:
+    size, queue = model._feed.size, cycle(files)
+    batch = model.preprocess(list(islice(queue, size)))
+    batch_ms = timing.wall_ms(lambda: model.run(model.preprocess(list(islice(queue, size)))))()
+    # Long enough that filling and emptying the pipeline count for little.
+    count = size * max(_LEAST_BATCHES, min(int(1000 * timing.SECONDS / _ROUNDS / batch_ms), _MOST_IMAGES // size))
+    contenders = {
+        "both": timing.wall_ms(lambda: deque(model.stream(islice(queue, count)), maxlen=0)),
+        "decoding": timing.wall_ms(lambda: model.preprocess(list(islice(queue, count)))),
+        "engine": timing.wall_ms(lambda: model.run(batch)),
+    }
+    rounds = timing.interleave(contenders, "Timing from file to answer", rounds=_ROUNDS, least_runs=1)
+    seconds = {name: fmean(run for runs in each for run in runs) / 1000 for name, each in rounds.items()}
+    decoding, engine = count / seconds["decoding"], size / seconds["engine"]
+    return FromFiles(
+        decode=model._feed.decode,
+        threads=model._feed.threads,
+        batch=size,
+        images_per_second=count / seconds["both"],
+        decoding_images_per_second=decoding,
+        engine_images_per_second=engine,
+        limit="decoding" if decoding < engine else "engine",
+    )
