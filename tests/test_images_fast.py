@@ -14,6 +14,7 @@ from vit_deploy.photos import PHOTOS
 from vit_deploy.spec import Preprocessing
 
 pytest.importorskip("cykooz_resizer")
+pytest.importorskip("simplejpeg")
 
 with Image.open(PHOTOS[0]) as _photo:
     PHOTO = _photo.convert("RGB")
@@ -26,7 +27,7 @@ def recipe(size=(32, 32), resize_to=(32, 32), **options):
 def saved(image, format="JPEG", orientation=1, **options):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    image.save(file := io.BytesIO(), format, exif=exif, **options)
+    image.save(file := io.BytesIO(), format, exif=exif if orientation else b"", **options)
     return file.getvalue()
 
 
@@ -50,6 +51,38 @@ shapes = st.tuples(st.integers(9, 200), st.integers(9, 200))
 def test_any_crop_padding_and_orientation_is_within_rounding(preprocessing, shape, orientation, mode):
     muted = PHOTO.resize(shape).convert(mode).point(lambda level: 48 + level * 5 // 8)  # so that no pass clips
     assert distance(saved(muted, "PNG", orientation, compress_level=0), preprocessing).max() <= 2
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(recipes, shapes, st.sampled_from(["RGB", "L", "CMYK"]), st.sampled_from([0, 2]))
+def test_going_around_pillow_changes_no_pixel(preprocessing, shape, mode, subsampling):
+    image = PHOTO.resize(shape).convert(mode)
+    plain, with_exif = (saved(image, orientation=orientation, subsampling=subsampling) for orientation in (None, 1))
+    np.testing.assert_array_equal(*(read_pixels(each, preprocessing, fast=True) for each in (plain, with_exif)))
+
+
+def test_which_files_go_around_pillow(tmp_path):
+    small = PHOTO.resize((100, 70))
+    (tmp_path / "a.jpg").write_bytes(saved(small, orientation=None))
+    assert fast.plain_jpeg(tmp_path / "a.jpg", 0, recipe()).flags.writeable
+    for content in (saved(small), saved(small, orientation=None, xmp=b'<a tiff:Orientation="6"/>')):
+        assert fast.plain_jpeg(content, 0, recipe()) is None
+
+
+@settings(max_examples=300, deadline=None, derandomize=True)
+@given(st.lists(st.tuples(st.integers(0, 900), st.integers(0, 255)), max_size=3), st.integers(0, 3))
+def test_damage_gets_the_same_verdict(changes, cut):
+    content = bytearray(saved(PHOTO.resize((40, 24)), orientation=None))
+    for position, value in changes:
+        content[position % len(content)] = value
+
+    def verdict(is_fast):
+        try:
+            return read_pixels(bytes(content[: len(content) - cut]), recipe(), fast=is_fast).shape
+        except BadInput as error:
+            return str(error)
+
+    assert verdict(True) == verdict(False)
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))

@@ -1,6 +1,7 @@
 """One way to load the test artefact on each backend, real or simulated."""
 
 import importlib
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -30,6 +31,11 @@ def assert_right(outputs, pixels, tolerance=1e-3):
     for name, values in outputs.items():
         assert values.dtype == np.float32
         np.testing.assert_allclose(values, expected[name], atol=tolerance, rtol=tolerance)
+
+
+def in_a_thread(function, *arguments):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def simulator():

@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 from tests.artefacts import make_graph, random_pixels, write_artefact
-from tests.runtime.rigs import assert_right
+from tests.runtime.rigs import assert_right, in_a_thread
 from vit_deploy import VitDeployError
 from vit_deploy.errors import BadInput, CheckFailed, MachineLacks
 from vit_deploy.runtime.timing import timed_run
@@ -198,10 +198,6 @@ def test_threads_pass_gpu_tensors_while_graphs_are_captured(gpu_rig):
 
 
 def test_each_kind_of_call_works_from_a_fresh_thread(gpu_rig):
-    def in_a_thread(function, *arguments):
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(function, *arguments).result()
-
     model, pixels = in_a_thread(gpu_rig.load), random_pixels(2)
     assert_right(in_a_thread(model.run, pixels), pixels)
     assert in_a_thread(timed_run, model, pixels).compute_ms > 0

@@ -124,6 +124,17 @@ def test_failures_and_cancellations_touch_nobody_else(model, gate):
     assert gate.sizes == [1, 5, 1, 1, 1, 1, 1]  # the batch that failed, and then each of its calls alone
 
 
+def test_an_image_that_overflows_fails_alone_without_a_second_run(model, gate):
+    async def main():
+        tasks = await behind_a_running_batch(model, gate, map(model.aembed, [random_pixels(2), WHITE]), 3)
+        gate.open.set()
+        return await asyncio.gather(*tasks, return_exceptions=True)
+
+    good, failure, _ = asyncio.run(main())
+    assert_embeds(good, random_pixels(2))
+    assert isinstance(failure, CheckFailed) and "row 0" in str(failure) and gate.sizes == [1, 3]
+
+
 def test_the_queue_is_bounded_and_cancelled_calls_let_go_of_their_images(model, gate):
     room, pixels = BATCHES_WAITING * model.max_batch, random_pixels(200)
     images = [image.copy() for image in pixels]

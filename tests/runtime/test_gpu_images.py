@@ -12,7 +12,7 @@ from PIL import Image
 
 import vit_deploy
 from tests.artefacts import expected_outputs, random_pixels, write_artefact
-from tests.runtime.rigs import STANDIN, open_rig, simulator
+from tests.runtime.rigs import STANDIN, in_a_thread, open_rig, simulator
 from vit_deploy.errors import BadInput, MachineLacks
 from vit_deploy.images import read_batch, to_model_input
 from vit_deploy.manifest import read_manifest, write_manifest
@@ -211,6 +211,10 @@ def jpeg(pixels, mode="RGB", orientation=1, **options):
 
 @pytest.fixture
 def decoding(simulated, monkeypatch):
+    return decode_on_the_cpu(simulated, monkeypatch)
+
+
+def decode_on_the_cpu(simulated, monkeypatch):
     """The real nvImageCodec on its CPU backend, with each image then put on the simulated GPU."""
     try:
         library = gpu_jpeg.require_library()
@@ -278,6 +282,20 @@ def test_gpu_decoding_runs_or_raises(decoding):
     decoding.refused.add((64, 64, 3))
     with pytest.raises(MachineLacks, match="cannot use the GPU"):
         decoding.rig.load(decode="gpu")
+
+
+def test_each_kind_of_call_works_from_a_fresh_thread(decoding):
+    rig, frames, file = decoding.rig, random_pixels(9, (20, 30)), jpeg(photograph((20, 30)))
+    model = rig.load(check=False)
+    for make in (rig.to_gpu, lambda values: rig.to_interface(values, default_stream=False)):
+        tensor = make(frames)
+        np.testing.assert_array_equal(rig.to_host(in_a_thread(model.preprocess, tensor)), by_pillow(model, frames))
+    unused = rig.to_gpu(frames[0].astype(np.float32))  # its producer is waited for, and nothing reads it
+    with pytest.raises(BadInput):
+        model.embed(unused)
+    in_a_thread(model.close)
+    model = rig.load(decode="gpu", check=False)
+    np.testing.assert_array_equal(in_a_thread(model.preprocess, file), by_pillow(model, file))
 
 
 @pytest.mark.gpu

@@ -13,6 +13,7 @@ from tests.artefacts import make_graph, random_pixels, write_artefact
 from tests.runtime.rigs import assert_right, simulator
 from vit_deploy.errors import BadInput, CheckFailed, MachineLacks
 from vit_deploy.runtime import ort, selfcheck
+from vit_deploy.runtime.gpu import GpuBackend
 
 RTX = "1.7.1.116"
 LIBRARIES = {"tensorrt": {}, "rtx": {"tensorrt": None, "rtx": RTX}}
@@ -209,9 +210,9 @@ def test_only_our_graphs_for_tensorrt_run_with_qdq_fusions_off(tmp_path):
 
 @pytest.mark.parametrize(("backend", "sizes"), [("tensorrt", [4, 4, 2]), ("cuda", [8, 2])])
 def test_many_images_run_at_the_batch_that_the_kernels_are_tuned_for(simulated_gpu, graph, backend, sizes, monkeypatch):
-    seen, run = [], vit_deploy.Model.run
+    seen, run = [], GpuBackend.run
     with simulated_gpu(cuda_provider=True), vit_deploy.load(graph, backend=backend) as model:
-        monkeypatch.setattr(vit_deploy.Model, "run", lambda self, batch: seen.append(len(batch)) or run(self, batch))
+        monkeypatch.setattr(GpuBackend, "run", lambda self, batch: seen.append(len(batch)) or run(self, batch))
         model.embed(list(random_pixels(10)))
     assert seen == sizes
 

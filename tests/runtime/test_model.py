@@ -17,6 +17,7 @@ from tests.runtime.rigs import assert_right
 from vit_deploy.errors import BadInput, MachineLacks
 from vit_deploy.images import batches
 from vit_deploy.runtime import feed, interchange, ort, selfcheck
+from vit_deploy.runtime.model import top_predictions
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +31,8 @@ def model(_original):
 def test_one_row_for_each_image_in_order(model, count, container):
     pixels = random_pixels(count, seed=count)
     expected = expected_outputs(pixels)
-    assert_right(model.run(model.preprocess(container(pixels))), pixels)
+    assert_right(model.run(batch := model.preprocess(container(pixels))), pixels)
+    assert not np.shares_memory(batch, pixels)
     np.testing.assert_allclose(model.embed(container(pixels)), expected["embedding"], atol=1e-5)
     assert [row[0].index for row in model.classify(container(pixels))] == expected["logits"].argmax(1).tolist()
     streamed = [outputs["logits"] for outputs in model.stream(container(pixels))]
@@ -55,6 +57,13 @@ def test_classify_agrees_with_torch(model, tmp_path):
     assert_right(model.run(torch.from_numpy(pixels)), pixels)
     with pytest.raises(BadInput, match="top_k"):
         model.classify(pixels, top_k=0)
+
+
+@settings(derandomize=True, deadline=None, max_examples=50)
+@given(st.lists(st.integers(-2, 2), min_size=20, max_size=20), st.integers(1, 25))
+def test_equal_classes_are_ranked_by_index(model, logits, top_k):
+    (best,) = top_predictions(np.array([logits], np.float32), model.manifest, top_k)
+    assert [each.index for each in best] == sorted(range(20), key=lambda index: -logits[index])[:top_k]
 
 
 def test_a_single_logit_is_scored_by_its_sigmoid(tmp_path):
@@ -123,7 +132,7 @@ def test_decoding_overlaps_inference(graph, monkeypatch):
     monkeypatch.setattr(feed, "read_pixels", reading)
     monkeypatch.setattr(ort.CpuBackend, "run", lambda *arguments: second_batch.wait(30) and run(*arguments))
     with vit_deploy.load(graph, backend="cpu") as model:
-        assert len(model.embed(list(random_pixels(12)))) == 12
+        assert len(model.embed(list(random_pixels(12, (20, 20))))) == 12
 
 
 def test_running_out_of_memory_leaves_the_model_usable(model):

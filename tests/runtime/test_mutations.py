@@ -6,10 +6,10 @@ import types
 
 import pytest
 
-from tests.runtime import test_backends, test_faults
+from tests.runtime import test_backends, test_faults, test_gpu_images
 from tests.runtime.rigs import open_rig, simulator
 from vit_deploy.engine import cuda, library
-from vit_deploy.runtime import gpu, interchange, lanes, ort_cuda, tensorrt
+from vit_deploy.runtime import gpu, gpu_images, interchange, lanes, ort_cuda, tensorrt
 
 pytestmark = pytest.mark.cuda
 
@@ -22,7 +22,7 @@ SUITE = (
     test_faults.test_an_exported_copy_is_held_until_it_has_been_read,
     test_faults.test_every_failed_call_is_reported_and_survived,
 )
-ORDERING = ("cudaStreamSynchronize", "cudaStreamWaitEvent", ".synchronize()")
+ORDERING = ("cudaStreamSynchronize", "cudaStreamWaitEvent", ".synchronize()", "lane.wait_for(")
 OWNERS = ("owner=view", "owner=self._memory")
 STATUS_TESTS = ("int(status)", "result is None or result is False")
 
@@ -43,7 +43,7 @@ def without(node):
 
 
 def mutations():
-    for module in (cuda, library, gpu, interchange, lanes, ort_cuda, tensorrt):
+    for module in (cuda, library, gpu, gpu_images, interchange, lanes, ort_cuda, tensorrt):
         for owner in ast.parse(inspect.getsource(module)).body:
             for method in owner.body if isinstance(owner, ast.ClassDef) else [owner]:
                 sites = [node for node in ast.walk(method) if without(node)]
@@ -72,6 +72,13 @@ def run_suite(backend, graph):
             test(rig)
 
 
+def run_with_images(graph, monkeypatch):
+    with open_rig("simulated-tensorrt", graph) as rig:
+        test_gpu_images.test_each_kind_of_call_works_from_a_fresh_thread(
+            test_gpu_images.decode_on_the_cpu(rig, monkeypatch)
+        )
+
+
 def replace_code(monkeypatch, module, owner, method, position):
     function = inspect.unwrap(vars(module if owner == method else getattr(module, owner))[method])
     monkeypatch.setattr(function, "__code__", mutated_code(module, owner, method, position))
@@ -80,11 +87,12 @@ def replace_code(monkeypatch, module, owner, method, position):
 def test_the_suite_passes_when_the_same_methods_are_recompiled_whole(graph, monkeypatch):
     methods = {mutation.values[:3] for mutation in mutations()}
     assert {"call", "checked", "synchronize", "enqueue", "borrow"} <= (names := {each[2] for each in methods})
-    assert {"run", "run_on_device", "close", "_free", "_from_dlpack", "__dlpack__"} <= names
+    assert {"lane", "run_on_device", "_fill", "close", "_free", "_from_dlpack", "__dlpack__"} <= names
     for method in methods:
         replace_code(monkeypatch, *method, position=None)
     for backend in ("tensorrt", "rtx", "cuda"):
         run_suite(backend, graph)
+    run_with_images(graph, monkeypatch)
 
 
 @pytest.mark.parametrize(("module", "owner", "method", "position"), list(mutations()))
@@ -95,4 +103,7 @@ def test_the_suite_fails_without(module, owner, method, position, graph, monkeyp
 
     replace_code(monkeypatch, module, owner, method, position)
     with pytest.raises((Exception, Violation)):
-        run_suite("cuda" if module is ort_cuda else "rtx" if owner == "_CompiledKernels" else "tensorrt", graph)
+        if module is gpu_images or method == "images":
+            run_with_images(graph, monkeypatch)
+        else:
+            run_suite("cuda" if module is ort_cuda else "rtx" if owner == "_CompiledKernels" else "tensorrt", graph)

@@ -40,9 +40,9 @@ def read_pixels(
             return read_pixels(image[..., ::-1], preprocessing, called, fast=fast, bgr=not bgr)
         if bgr:  # channels are resized apart, so they are swapped when they are small
             return _swapped(read_pixels(image, preprocessing, called, fast=fast))
-        if image.dtype == np.uint8 and image.shape == (*preprocessing.size, 3) == (*preprocessing.resize_to, 3):
-            return np.array(image, order="C")
     fast = fast and preprocessing.interpolation in simd.FILTERS
+    if fast and (pixels := simd.plain_jpeg(image, called, preprocessing)) is not None:
+        return pixels
     with decoded(image, called, partial(simd.least_size, preprocessing) if fast else None) as stored:
         return np.array((simd.fit if fast else fit)(stored, preprocessing))
 

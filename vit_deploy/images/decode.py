@@ -48,7 +48,7 @@ _ROW_KEYS = ("image", "img", "bytes", "path")
 MAX_PIXELS = 178_000_000  # just under the size at which Pillow itself refuses
 MAX_SIDE = 1_000_000  # the resizer's tables grow with the side, whatever the area
 DECODED_ALONE = 64_000_000  # pixels; so that memory does not grow with the number of threads
-_READ_AT_ONCE = 4 << 20  # bytes; each piece costs a wait for the GIL
+_READ_AT_ONCE = 256 << 10  # bytes; each piece costs a wait for the GIL
 _MACHINE_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 _TO_UPRIGHT = {

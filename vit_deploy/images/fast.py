@@ -1,42 +1,101 @@
 """decode="fast": JPEGs at a reduced scale, and Pillow's filters in SIMD arithmetic."""
 
+import os
 import threading
+from functools import lru_cache
 from types import ModuleType
+from typing import Any, NamedTuple
 
+import numpy as np
 from PIL import Image
 
 from vit_deploy.errors import require
-from vit_deploy.images.decode import Stored
+from vit_deploy.images.decode import Named, Stored, Turn, naming_failures, open_file
+from vit_deploy.images.formats import JPEG_START
 from vit_deploy.images.resize import Axis, cropped, stored_axes
 from vit_deploy.spec import Preprocessing
 
 FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3"}  # it has no match for the others
 _LEAST_SCALE = 2  # times the resized image: below that, JPEG's own scaling shows through the filter
+_SMALL_BYTES, _SMALL_PIXELS = 1 << 20, 2_000_000
 
 _thread = threading.local()  # a resizer keeps its buffers between calls, and takes one call at a time
 
 
-def require_library() -> ModuleType:
-    return require("cykooz_resizer", "fast")
+class _Plan(NamedTuple):
+    rows: Axis
+    columns: Axis
+    visible: tuple[int, int]  # width and height
+    options: Any
+
+
+def require_libraries() -> tuple[ModuleType, ModuleType]:
+    return require("cykooz_resizer", "fast"), require("simplejpeg", "fast")
 
 
 def least_size(preprocessing: Preprocessing, header: Stored) -> tuple[int, int]:
-    rows, columns = stored_axes(header, preprocessing)
-    return _LEAST_SCALE * columns.resized, _LEAST_SCALE * rows.resized
+    plan = _plan(header.size, header.turn, 1, preprocessing)
+    return _LEAST_SCALE * plan.columns.resized, _LEAST_SCALE * plan.rows.resized
 
 
 def fit(image: Stored, preprocessing: Preprocessing) -> Image.Image:
     """Only what the crop keeps is computed, and it is turned upright when it is small."""
-    library = require_library()
-    rows, columns = stored_axes(image, preprocessing)
-    (left, width), (top, height) = _source(columns, image.reduction), _source(rows, image.reduction)
+    plan = _plan(image.size, image.turn, image.reduction, preprocessing)
+    small = Image.new(image.picture.mode, plan.visible, None)
+    _tools().resizer.resize_pil(image.picture, small, plan.options)
+    return cropped(small, plan.rows, plan.columns, image.turn, only_visible=True)
+
+
+def plain_jpeg(image: object, called: int | str | None, preprocessing: Preprocessing) -> np.ndarray | None:
+    """For a small file, Pillow's own work is a tenth of the whole. So the commonest kind goes around it.
+
+    None unless it is a sound JPEG in colour that needs no turning, reducing or padding: Pillow judges all the rest.
+    """
+    content, tools = _small_file(image, called), _tools()
+    if not content.startswith(JPEG_START) or b"Exif\0" in content or b"Orientation" in content:
+        return None
+    try:
+        height, width, colours, _ = tools.jpeg.decode_jpeg_header(content)
+        if colours != "YCbCr" or height * width > _SMALL_PIXELS:
+            return None
+        plan = _plan((width, height), None, 1, preprocessing)
+        reducible = min(height / plan.rows.resized, width / plan.columns.resized) >= 2 * _LEAST_SCALE
+        if reducible or plan.visible != preprocessing.size[::-1]:
+            return None
+        pixels = tools.jpeg.decode_jpeg(content, buffer=tools.buffer)
+    except ValueError:  # which it raises for the least flaw
+        return None
+    make, kind = tools.library.ImageData, tools.library.PixelType.U8x3
+    small = make(*plan.visible, kind)
+    tools.resizer.resize(make(width, height, kind, pixels.tobytes()), small, plan.options)
+    return np.frombuffer(bytearray(small.get_buffer()), np.uint8).reshape(*preprocessing.size, 3)
+
+
+def _small_file(image: object, called: int | str | None) -> bytes:
+    source = image.image if isinstance(image, Named) else image
+    if isinstance(source, str | os.PathLike):
+        with naming_failures(image, called), open_file(source) as file:
+            size = os.fstat(file.fileno()).st_size
+            return file.read(size) if size <= _SMALL_BYTES else b""
+    return source if isinstance(source, bytes) and len(source) <= _SMALL_BYTES else b""
+
+
+def _tools() -> threading.local:
+    if not hasattr(_thread, "resizer"):
+        _thread.library, _thread.jpeg = require_libraries()
+        _thread.buffer = np.empty(3 * _SMALL_PIXELS, np.uint8)
+        _thread.resizer = _thread.library.Resizer()
+    return _thread
+
+
+@lru_cache(maxsize=1024)
+def _plan(size: tuple[int, int], turn: Turn, reduction: float, preprocessing: Preprocessing) -> _Plan:
+    library = _tools().library
+    rows, columns = stored_axes(size, turn, preprocessing)
+    (left, width), (top, height) = _source(columns, reduction), _source(rows, reduction)
     algorithm = library.ResizeAlg.convolution(library.FilterType[FILTERS[preprocessing.interpolation]])
     options = library.ResizeOptions(algorithm, crop_box=library.CropBox(left, top, width, height))
-    if not hasattr(_thread, "resizer"):
-        _thread.resizer = library.Resizer()
-    small = Image.new(image.picture.mode, (len(columns.visible), len(rows.visible)), None)
-    _thread.resizer.resize_pil(image.picture, small, options)
-    return cropped(small, rows, columns, image.turn, only_visible=True)
+    return _Plan(rows, columns, (len(columns.visible), len(rows.visible)), options)
 
 
 def _source(axis: Axis, reduction: float) -> tuple[float, float]:

@@ -16,6 +16,7 @@ _SIGNATURE_BYTES = 64
 _PNG_SIGNATURE_BYTES = 8
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
 
+JPEG_START = b"\xff\xd8\xff"
 SUFFIXES = frozenset(
     f".{suffix}"
     for suffixes in ("jpg jpeg jpe jfif mpo", "png apng", "webp tif tiff bmp gif avif", "heic heif hif", "ppm pgm pbm")

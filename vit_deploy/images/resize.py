@@ -58,10 +58,10 @@ def axes(height: int, width: int, preprocessing: Preprocessing) -> tuple[Axis, A
     return rows, columns
 
 
-def stored_axes(image: Stored, preprocessing: Preprocessing) -> tuple[Axis, Axis]:
+def stored_axes(size: tuple[int, int], turn: Turn, preprocessing: Preprocessing) -> tuple[Axis, Axis]:
     """The rows and the columns, for resizing first and turning afterwards."""
-    width, height = image.size
-    reverse_rows, reverse_columns, swap = STEPS[image.turn]
+    width, height = size
+    reverse_rows, reverse_columns, swap = STEPS[turn]
     rows, columns = axes(width, height, preprocessing)[::-1] if swap else axes(height, width, preprocessing)
     return rows.mirrored() if reverse_rows else rows, columns.mirrored() if reverse_columns else columns
 
@@ -106,7 +106,7 @@ def _turned_late(
     image: Stored, preprocessing: Preprocessing, resample: Image.Resampling, *, rows_first: bool
 ) -> Image.Image:
     """Turning a phone's photograph costs as much as resizing it. The same passes in the same order need no turn."""
-    rows, columns = stored_axes(image, preprocessing)
+    rows, columns = stored_axes(image.size, image.turn, preprocessing)
     half_way = (columns.length, rows.resized) if rows_first else (columns.resized, rows.length)
     picture = image.picture.resize(half_way, resample).resize((columns.resized, rows.resized), resample)
     return cropped(picture, rows, columns, image.turn)

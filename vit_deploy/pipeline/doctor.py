@@ -21,7 +21,7 @@ from vit_deploy.targets import TARGETS, Target
 
 _EXTRAS = {
     "export": ("torch", "onnx", "onnx-ir", "onnxscript", "onnxsim", "safetensors", "huggingface_hub", "matplotlib"),
-    "fast": ("cykooz-resizer",),
+    "fast": ("cykooz-resizer", "simplejpeg"),
     "serve": ("fastapi", "uvicorn", "httptools", "prometheus-client", "python-multipart"),
     "parquet": ("pyarrow",),
     "ray": ("ray",),

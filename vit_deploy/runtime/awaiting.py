@@ -2,14 +2,14 @@
 
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from vit_deploy.errors import BadInputImage, MachineLacks
-from vit_deploy.runtime.backend import Arrays
-from vit_deploy.runtime.batcher import Batcher
+from vit_deploy.runtime.batcher import Batcher, Finish, Request
 from vit_deploy.runtime.feed import Feed, Item
 from vit_deploy.runtime.guard import Guard
-from vit_deploy.runtime.streaming import outputs_of_all
+from vit_deploy.runtime.streaming import Run, outputs_of_all
 
 if TYPE_CHECKING:
     from vit_deploy.runtime.model import Model
@@ -20,12 +20,13 @@ _LONG_CALLS = 4  # at once; each fills batches by itself
 class Awaiting:
     def __init__(self, guard: Guard, feed: Feed, batcher: Batcher) -> None:
         self._guard, self._feed, self._batcher = guard, feed, batcher
-        self._decoders = ThreadPoolExecutor(feed.threads, thread_name_prefix="vit-deploy-decode")
+        # One more, for a lone call that runs its own batch.
+        self._decoders = ThreadPoolExecutor(feed.threads + 1, thread_name_prefix="vit-deploy-decode")
         self._long_calls = ThreadPoolExecutor(_LONG_CALLS, thread_name_prefix="vit-deploy-call")
         guard.on_close.append(self._close)
 
-    async def outputs(self, model: "Model", images: Any, order: str, name: str) -> list[Arrays]:
-        """The output `name`, a batch at a time."""
+    async def outputs(self, model: "Model", images: Any, order: str, finish: Finish) -> list[Any]:
+        """What `finish` makes of each batch."""
         import asyncio  # not for programs that never await
 
         # The guard's list keeps the model alive, so that its finalizer never waits on the thread that it runs on.
@@ -35,9 +36,9 @@ class Awaiting:
             items = self._feed.take(images, order)
             future: Future[Any]
             if short := isinstance(items, list) and 0 < len(items) <= self._batcher.limit:
-                future = _ShortCall(self._feed, self._batcher, list(items)).start(self._decoders)
+                future = _ShortCall(self._guard, self._feed, self._batcher, list(items), finish).start(self._decoders)
             else:
-                future = self._long_calls.submit(self._long_call, model, items, name, abandoned)
+                future = self._long_calls.submit(self._long_call, partial(model._run, finish=finish), items, abandoned)
         except BaseException:
             self._guard.release(caller)
             raise
@@ -49,15 +50,15 @@ class Awaiting:
         finally:
             abandoned.set()
             del future  # or its error, this frame and the images would hold each other until a collection
-        return [model._finite(result)] if short else result
+        return [result] if short else result
 
-    def _long_call(self, model: "Model", items: Any, name: str, abandoned: threading.Event) -> list[Arrays]:
+    def _long_call(self, run: Run, items: Any, abandoned: threading.Event) -> list[Any]:
         batches = []
         with self._guard.helping():
-            for outputs in outputs_of_all(self._feed, model.run, items):
+            for result in outputs_of_all(self._feed, run, items):
                 if abandoned.is_set():
                     break
-                batches.append({name: outputs[name]})
+                batches.append(result)
         return batches
 
     def _close(self) -> None:
@@ -68,14 +69,15 @@ class Awaiting:
 class _ShortCall:
     """Its images are decoded side by side, and the thread that finishes the last one queues them for a batch."""
 
-    def __init__(self, feed: Feed, batcher: Batcher, items: list[Item]) -> None:
-        self._feed, self._batcher = feed, batcher
+    def __init__(self, guard: Guard, feed: Feed, batcher: Batcher, items: list[Item], finish: Finish) -> None:
+        self._guard, self._feed, self._batcher = guard, feed, batcher
+        self._finish = finish
         self._slots: list[Any] = list(items)  # each item, then its row or its error
         self._left = len(items)
         self._lock = threading.Lock()
-        self._future: Future[Arrays] = Future()
+        self._future: Future[Any] = Future()
 
-    def start(self, pool: ThreadPoolExecutor) -> "Future[Arrays]":
+    def start(self, pool: ThreadPoolExecutor) -> "Future[Any]":
         slots = self._slots
         self._future.add_done_callback(lambda _: slots.clear())  # a cancelled call's images do not wait in the pool
         for position in range(len(slots)):
@@ -103,7 +105,8 @@ class _ShortCall:
         failure = next((row for row in rows if isinstance(row, BaseException)), None)
         try:
             if rows and not failure:
-                self._batcher.submit(self._feed.batch(rows), self._future)
+                send = self._batcher.run_or_submit if self._guard.calls == 1 else self._batcher.submit
+                send(Request(self._feed.batch(rows), self._finish, self._future))
         except BaseException as error:
             failure = error
         if failure and self._future.set_running_or_notify_cancel():

@@ -2,9 +2,11 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import NamedTuple
+from contextlib import contextmanager, suppress
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,9 +18,15 @@ from vit_deploy.runtime.guard import Guard
 BATCHES_WAITING = 4  # the queue's length; whoever finds it full waits for room
 
 
-class _Request(NamedTuple):
+# What a caller wants of its outputs, row by row: arrays by name, or a sequence. Doing that once for a whole batch
+# spares each caller a dozen NumPy calls, every one of which hands the GIL to another.
+Finish = Callable[[Arrays, Batch], Any]
+
+
+class Request(NamedTuple):
     batch: Batch
-    future: "Future[Arrays]"
+    finish: Finish
+    future: "Future[Any]"
 
 
 class Batcher:
@@ -31,37 +39,38 @@ class Batcher:
         self._at_once = at_once
         self._lock = threading.RLock()
         self._work, self._room = threading.Condition(self._lock), threading.Condition(self._lock)
-        self._queue: deque[_Request] = deque()
+        self._queue: deque[Request] = deque()
         self._queued_rows = self._running = self._threads = 0
         self._closed = False
         guard.on_close.append(self._close)
 
-    def run(self, backend: Backend, batch: Batch) -> Arrays:
+    def run(self, backend: Backend, batch: Batch, finish: Finish) -> Any:
         """On the caller's own thread, if the backend is free or the batch is full."""
         if len(batch) >= self.limit:
-            return self._run(backend, batch)
-        free = False
+            return finish(self._run(backend, batch), batch)
+        with self._turn() as free:
+            outputs = self._run(backend, batch) if free else {}
+        if free:
+            return finish(outputs, batch)
+        future: Future[Any] = Future()
         try:
-            with self._lock:
-                if free := self._running < self._at_once and not self._queue:
-                    self._running += 1
-            if free:
-                return self._run(backend, batch)
-        finally:
-            if free:
-                with self._lock:
-                    self._running -= 1
-                    if self._queue:
-                        self._work.notify()
-        future: Future[Arrays] = Future()
-        try:
-            self.submit(batch, future)
+            self.submit(Request(batch, finish, future))
             return future.result()
         finally:
             future.cancel()  # after an interrupt
 
-    def submit(self, batch: Batch, future: "Future[Arrays]") -> None:
-        """Cancelling `future` takes the rows out, until their batch has started."""
+    def run_or_submit(self, request: Request) -> None:
+        """For a thread that has nothing else to do, which saves waking another."""
+        with self._turn() as free:
+            outcomes = self._outcomes([request]) if free and request.future.set_running_or_notify_cancel() else []
+        for outcome in outcomes:
+            _resolve(request.future, outcome)
+        if not free:
+            self.submit(request)
+
+    def submit(self, request: Request) -> None:
+        """Cancelling its future takes the rows out, until their batch has started."""
+        batch = request.batch
         with self._lock:
             while self._queued_rows + len(batch) > BATCHES_WAITING * self.limit and not self._closed:
                 self._room.wait()
@@ -70,9 +79,28 @@ class Batcher:
             if self._threads < self._at_once:
                 threading.Thread(target=self._serve, name="vit-deploy-batches", daemon=True).start()
                 self._threads += 1
-            self._queue.append(_Request(batch, future))
+            self._queue.append(request)
             self._queued_rows += len(batch)
             if self._running < self._at_once:
+                self._work.notify()
+
+    @contextmanager
+    def _turn(self) -> Iterator[bool]:
+        """Takes the backend, if it is free and nobody waits for it."""
+        free = False
+        try:
+            with self._lock:
+                if free := self._running < self._at_once and not self._queue:
+                    self._running += 1
+            yield free
+        finally:
+            if free:
+                self._end_turn()
+
+    def _end_turn(self) -> None:
+        with self._lock:
+            self._running -= 1
+            if self._queue:
                 self._work.notify()
 
     def _close(self) -> None:
@@ -93,19 +121,13 @@ class Batcher:
                 return False
             requests = self._take()
             self._running += 1
-        outcomes = self._outcomes([request.batch for request in requests]) if requests else []
-        with self._lock:
-            self._running -= 1
-            if self._queue:
-                self._work.notify()
+        outcomes = self._outcomes(requests) if requests else []
+        self._end_turn()
         for request, outcome in zip(requests, outcomes, strict=True):
-            if isinstance(outcome, BaseException):
-                request.future.set_exception(outcome)
-            else:
-                request.future.set_result(outcome)
+            _resolve(request.future, outcome)
         return True
 
-    def _take(self) -> list[_Request]:
+    def _take(self) -> list[Request]:
         """In order of arrival, so that none starves."""
         requests, rows = [], 0
         while self._queue and rows + len(self._queue[0].batch) <= self.limit:
@@ -117,21 +139,17 @@ class Batcher:
         self._room.notify_all()
         return requests
 
-    def _outcomes(self, batches: list[Batch]) -> list[Arrays | BaseException]:
+    def _outcomes(self, requests: list[Request]) -> list[Any]:
+        """Each one's result, or its error."""
         try:
+            batch = _joined([request.batch for request in requests])
             with self._guard.helping() as backend:
-                if len(batches) == 1:
-                    return [self._run(backend, batches[0])]
-                outputs = self._run(backend, _joined(batches))
-            ends = np.cumsum([len(batch) for batch in batches]).tolist()
-            return [
-                {name: values[end - len(batch) : end].copy() for name, values in outputs.items()}
-                for batch, end in zip(batches, ends, strict=True)
-            ]
+                outputs = self._run(backend, batch)
+            return _shared_out(requests, batch, outputs)
         except BaseException as error:  # of any kind, or its caller would wait for ever
-            if len(batches) == 1:
+            if len(requests) == 1:
                 return [error]
-        return [self._outcomes([batch])[0] for batch in batches]  # alone, each fails only for its own reasons
+        return [self._outcomes([request])[0] for request in requests]  # alone, each fails only for its own reasons
 
     def _run(self, backend: Backend, batch: Batch) -> Arrays:
         outputs = batch.run() if isinstance(batch, GpuRows) else backend.run(batch)
@@ -139,8 +157,39 @@ class Batcher:
         return outputs
 
 
+def _shared_out(requests: list[Request], batch: Batch, outputs: Arrays) -> list[Any]:
+    spans = [slice(*ends) for ends in pairwise(accumulate((len(each.batch) for each in requests), initial=0))]
+    if len({request.finish for request in requests}) == 1:
+        with suppress(Exception):  # which of them it concerns shows below
+            whole = requests[0].finish(outputs, batch)
+            return [_part(whole, span) for span in spans]
+    outcomes = []
+    for request, span in zip(requests, spans, strict=True):
+        try:
+            outcomes.append(request.finish(_part(outputs, span), request.batch))
+        except Exception as error:
+            outcomes.append(error)
+    return outcomes
+
+
+def _part(whole: Any, span: slice) -> Any:
+    return {name: values[span].copy() for name, values in whole.items()} if isinstance(whole, dict) else whole[span]
+
+
+def _resolve(future: "Future[Any]", outcome: object) -> None:
+    if isinstance(outcome, BaseException):
+        future.set_exception(outcome)
+    else:
+        future.set_result(outcome)
+
+
 def _joined(batches: list[Batch]) -> Batch:
+    if len(batches) == 1:
+        return batches[0]
     for batch in batches:
         if isinstance(batch, GpuRows):
             return GpuRows(batch.images, [row for each in batches for row in each])
-    return np.concatenate([batch for batch in batches if isinstance(batch, np.ndarray)])
+    # np.concatenate gives up the GIL for each part, and the backend then idles until every woken caller has had it.
+    arrays = [np.ascontiguousarray(batch) for batch in batches if isinstance(batch, np.ndarray)]
+    joined = np.frombuffer(bytearray().join(array.data for array in arrays), arrays[0].dtype)
+    return joined.reshape(-1, *arrays[0].shape[1:])

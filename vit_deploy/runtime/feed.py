@@ -20,7 +20,7 @@ from vit_deploy.targets import TARGETS
 
 Batch = NDArray[Any] | GpuRows
 
-_LIBRARIES = {"exact": lambda: None, "fast": fast.require_library, "gpu": gpu_jpeg.require_library}
+_LIBRARIES = {"exact": lambda: None, "fast": fast.require_libraries, "gpu": gpu_jpeg.require_library}
 _ORDERS = ("rgb", "bgr")
 
 
@@ -46,6 +46,7 @@ class Feed:
         self._guard = guard
         self._preprocessing = preprocessing
         self._input = input
+        self._ready = input.shape if input.dtype == "uint8" and preprocessing.size == preprocessing.resize_to else None
 
     def start_gpu_decoder(self) -> None:
         with self._guard as backend:
@@ -73,6 +74,8 @@ class Feed:
         image = item.image
         if isinstance(image, Frame | DeviceArray):
             return image
+        if type(image) is np.ndarray and image.shape == self._ready and image.dtype == np.uint8 and not item.bgr:
+            return image
         if self.decode == "gpu" and (jpeg := gpu_jpeg.whole_jpeg(image, item.position)):
             return jpeg
         pixels = read_pixels(image, self._preprocessing, item.position, fast=self.decode == "fast", bgr=item.bgr)
@@ -86,9 +89,9 @@ class Feed:
         return np.stack(rows) if rows else np.empty((0, *self._input.shape), self._input.dtype)
 
     def preprocess(self, items: Iterable[Item]) -> Any:
-        rows = map_all(self.prepare, list(items), self.threads)
+        rows: list[Any] = map_all(self.prepare, list(items), self.threads)
         if all(isinstance(row, np.ndarray) for row in rows):
-            return self.batch(rows)
+            return np.stack(rows) if rows else self.batch(rows)  # a copy, even of one that needed no work
         with self._guard:
             stays = any(isinstance(row, Frame | DeviceArray) for row in rows)
             return self._gpu().to_device(rows) if stays else self._gpu().to_host(rows)

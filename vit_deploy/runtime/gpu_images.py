@@ -66,7 +66,6 @@ class GpuImages:
             self._decoder = Decoder(self._backend.gpu.index)
             self._cleanup.callback(self._decoder.close)
             self._decoder.prove(int(lane.stream))
-            lane.synchronize()
 
     def frames(self, tensor: object, *, bgr: bool, position: int | None = None) -> list[Frame]:
         """One image; or a batch of them, if it has no `position` in a list."""

@@ -22,9 +22,9 @@ from vit_deploy.images.decode import (
     out_of_row,
     turn_to_upright,
 )
-from vit_deploy.images.formats import open_header
+from vit_deploy.images.formats import JPEG_START, open_header
 
-_START, _END = b"\xff\xd8\xff", b"\xff\xd9"
+_END = b"\xff\xd9"
 
 
 class Jpeg(NamedTuple):
@@ -45,7 +45,7 @@ def whole_jpeg(image: Any, position: int) -> Jpeg | None:
     if not isinstance(image, str | os.PathLike | bytes | bytearray | memoryview | Named):
         return None
     with naming_failures(image, position), open_file(image) as file:
-        if file.read(len(_START)) != _START:
+        if file.read(len(JPEG_START)) != JPEG_START:
             return None
         file.seek(0)
         header = open_header(file)

@@ -59,6 +59,10 @@ class Guard:
             if self._refusal:
                 self._release_if_idle()
 
+    @property
+    def calls(self) -> int:
+        return len(self._callers)
+
     def close(self) -> None:
         """Refuse new calls, wait for those in flight, and free everything."""
         with self._lock:

@@ -3,6 +3,8 @@
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from vit_deploy.manifest import Manifest, manifest_path
 from vit_deploy.metrics import scores_of
 from vit_deploy.runtime.awaiting import Awaiting
 from vit_deploy.runtime.backend import Arrays, Backend, mismatch
-from vit_deploy.runtime.batcher import Batcher
+from vit_deploy.runtime.batcher import Batcher, Finish
 from vit_deploy.runtime.feed import Batch, Feed
 from vit_deploy.runtime.gpu_images import GpuRows
 from vit_deploy.runtime.guard import Guard
@@ -63,17 +65,8 @@ class Model:
 
         A batch on the GPU (DLPack or the CUDA array interface) gives outputs that stay on the GPU.
         """
-        with self._guard as backend:
-            if type(batch) is not GpuRows:
-                if type(batch) is not np.ndarray and is_on_gpu(batch):
-                    return backend.run_on_device(batch)
-                batch = self._checked(batch)
-            try:
-                fits = 0 < len(batch) <= self.max_batch
-                outputs = self._batcher.run(backend, batch) if fits else self._in_pieces(backend, batch)
-            except MemoryError as error:
-                raise MachineLacks(f"Too little memory for a batch of {len(batch)}. Use smaller ones.") from error
-        return self._finite(outputs, batch)
+        outputs: dict[str, Any] = self._run(batch, self._finite)
+        return outputs
 
     def preprocess(self, images: Images, *, order: str = "rgb") -> Any:
         """Decode, resize and crop as the source model does. Returns what `run` takes, one row per image.
@@ -85,27 +78,22 @@ class Model:
 
     def classify(self, images: Images, top_k: int = 5, *, order: str = "rgb") -> list[list[Prediction]]:
         """The likeliest classes of each image, best first."""
-        manifest = self._require_output("logits")
-        require_count("top_k", top_k)
-        with self._guard:
-            return _predictions(outputs_of_all(self._feed, self.run, self._feed.take(images, order)), manifest, top_k)
+        return list(chain.from_iterable(self._each_batch(images, order, self._ranking(top_k))))
 
     def embed(self, images: Images, normalize: bool = False, *, order: str = "rgb") -> NDArray[np.float32]:
         """One vector per image; of unit length with `normalize`."""
         self._require_output("embedding")
-        with self._guard:
-            return self._vectors(outputs_of_all(self._feed, self.run, self._feed.take(images, order)), normalize)
+        return self._vectors(self._each_batch(images, order, self._embeddings), normalize)
 
     async def aclassify(self, images: Images, top_k: int = 5, *, order: str = "rgb") -> list[list[Prediction]]:
         """`classify`, without blocking the event loop."""
-        manifest = self._require_output("logits")
-        require_count("top_k", top_k)
-        return _predictions(await self._awaiting.outputs(self, images, order, "logits"), manifest, top_k)
+        ranking = self._ranking(top_k)
+        return list(chain.from_iterable(await self._awaiting.outputs(self, images, order, ranking)))
 
     async def aembed(self, images: Images, normalize: bool = False, *, order: str = "rgb") -> NDArray[np.float32]:
         """`embed`, without blocking the event loop."""
         self._require_output("embedding")
-        return self._vectors(await self._awaiting.outputs(self, images, order, "embedding"), normalize)
+        return self._vectors(await self._awaiting.outputs(self, images, order, self._embeddings), normalize)
 
     def stream(self, images: Images, *, order: str = "rgb", skip_bad: bool = False) -> Iterator[dict[str, Any]]:
         """Each image's outputs, in order, in bounded memory: for iterables too long to hold, or endless.
@@ -145,8 +133,32 @@ class Model:
             pass
         return answer_all(self._feed, self.run, self._feed.take(images, order))
 
-    def _vectors(self, batches: Iterable[Arrays], normalize: bool) -> NDArray[np.float32]:
-        parts = [outputs["embedding"] for outputs in batches]
+    def _run(self, batch: Any, finish: Finish) -> Any:
+        with self._guard as backend:
+            if type(batch) is not GpuRows:
+                if type(batch) is not np.ndarray and is_on_gpu(batch):
+                    return backend.run_on_device(batch)
+                batch = self._checked(batch)
+            try:
+                if 0 < len(batch) <= self.max_batch:
+                    return self._batcher.run(backend, batch, finish)
+                return finish(self._in_pieces(backend, batch), batch)
+            except MemoryError as error:
+                raise MachineLacks(f"Too little memory for a batch of {len(batch)}. Use smaller ones.") from error
+
+    def _each_batch(self, images: Images, order: str, finish: Finish) -> list[Any]:
+        with self._guard:
+            return list(outputs_of_all(self._feed, partial(self._run, finish=finish), self._feed.take(images, order)))
+
+    def _ranking(self, top_k: int) -> "_Ranking":
+        self._require_output("logits")
+        require_count("top_k", top_k)
+        return _Ranking(self, top_k)
+
+    def _embeddings(self, outputs: Arrays, batch: Batch) -> NDArray[Any]:
+        return self._finite(outputs, batch)["embedding"]
+
+    def _vectors(self, parts: list[NDArray[Any]], normalize: bool) -> NDArray[np.float32]:
         vectors = np.concatenate(parts) if parts else self._no_outputs()["embedding"]
         if normalize:
             vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
@@ -177,13 +189,13 @@ class Model:
                 whole[name][start : start + len(piece)] = piece
         return whole
 
-    def _finite(self, outputs: Arrays, batch: Batch | None = None) -> Arrays:
+    def _finite(self, outputs: Arrays, batch: Batch) -> Arrays:
         for name, values in outputs.items():
             if not np.isfinite(values).all():
                 raise self._not_finite(name, values, batch)
         return outputs
 
-    def _not_finite(self, name: str, values: NDArray[Any], batch: Batch | None) -> Exception:
+    def _not_finite(self, name: str, values: NDArray[Any], batch: Batch) -> Exception:
         row = int(np.argwhere(~np.isfinite(values))[0][0])
         if isinstance(batch, np.ndarray) and not np.isfinite(batch[row]).all():
             return BadInput(f"Row {row} of the input {self.input.name!r} holds NaN or infinity.")
@@ -213,17 +225,31 @@ class Model:
         return manifest
 
 
-def _predictions(batches: Iterable[Arrays], manifest: Manifest, top_k: int) -> list[list[Prediction]]:
-    return [row for outputs in batches for row in top_predictions(outputs["logits"], manifest, top_k)]
+@dataclass(frozen=True)
+class _Ranking:
+    """Equal for calls that want the same, which are then ranked together."""
+
+    model: Model
+    top_k: int
+
+    def __call__(self, outputs: Arrays, batch: Batch) -> list[list[Prediction]]:
+        return top_predictions(self.model._finite(outputs, batch)["logits"], self.model._require_manifest(), self.top_k)
 
 
 def top_predictions(logits: NDArray[Any], manifest: Manifest, top_k: int) -> list[list[Prediction]]:
-    scores, labels = scores_of(logits, manifest.architecture.scoring), manifest.labels
-    best = np.argsort(-logits, axis=1, kind="stable")[:, :top_k]
+    best, labels = _best(logits, min(top_k, logits.shape[1])), manifest.labels
+    scores = scores_of(logits, manifest.architecture.scoring)[np.arange(len(best))[:, None], best]
     return [
-        [Prediction(index, labels[index] if labels else str(index), float(row[index])) for index in indices]
-        for row, indices in zip(scores, best.tolist(), strict=True)
+        [Prediction(index, labels[index] if labels else str(index), score) for index, score in zip(*row, strict=True)]
+        for row in zip(best.tolist(), scores.tolist(), strict=True)
     ]
+
+
+def _best(logits: NDArray[Any], count: int) -> NDArray[Any]:
+    """Of equals, the first. Sorting a thousand classes would take longer than all the rest of a call."""
+    rows, columns = (logits >= np.partition(logits, -count)[:, -count, None]).nonzero()
+    ranked = columns[np.lexsort((-logits[rows, columns], rows))]
+    return ranked[rows.searchsorted(np.arange(len(logits)))[:, None] + np.arange(count)]
 
 
 def require_count(name: str, value: object, minimum: int = 1) -> None:

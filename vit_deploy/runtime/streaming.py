@@ -2,25 +2,24 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vit_deploy.errors import BadInputImage, CheckFailed
 from vit_deploy.images.batches import batched, map_ahead, map_all
 from vit_deploy.images.decode import name_of, out_of_row
-from vit_deploy.runtime.backend import Arrays
 from vit_deploy.runtime.feed import Batch, Feed, Item
 from vit_deploy.runtime.gpu_images import Row
 
-Run = Callable[[Batch], Arrays]
+Run = Callable[[Batch], Any]  # to a row for each image
 Read = tuple[str, Row | BadInputImage]  # with the image's name
 
 
 class Answered(NamedTuple):
-    outputs: Arrays  # a row for each image that has no error
+    outputs: Any  # a row for each image that has no error
     errors: list[BadInputImage | None]  # for each image
 
 
-def outputs_of_all(feed: Feed, run: Run, items: Iterable[Item]) -> Iterator[Arrays]:
+def outputs_of_all(feed: Feed, run: Run, items: Iterable[Item]) -> Iterator[Any]:
     """For calls that one bad image fails."""
     if isinstance(items, list) and 0 < len(items) <= feed.size:  # nothing to overlap
         yield run(feed.batch(map_all(feed.prepare, items, feed.threads)))

@@ -164,6 +164,7 @@ class CudaRuntime:
 
     @entry()
     def cudaEventRecord(self, event, stream):
+        self._gpu()
         record, queue = self.device.events[int(event)], self.device.stream(stream)
         self.device.require(int(stream) == 1 or record.gpu == queue.gpu, "an event is recorded on another GPU")
         record.time = None
