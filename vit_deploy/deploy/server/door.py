@@ -3,8 +3,7 @@
 import asyncio
 import hmac
 import time
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable
 
 from fastapi import HTTPException
 from fastapi.responses import JSONResponse
@@ -31,7 +30,8 @@ class Door:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection, task, started = scope["state"]["connection"], asyncio.current_task(), time.perf_counter()
         assert task
-        visit, cancel = _Visit(self, scope, receive, send), task.cancel
+        cancel = task.cancel
+        visit = _Visit(self, scope, receive, send, cancel)
         connection.begin(cancel)  # a client that hangs up takes its images out of the queue
         try:
             if not connection.lost:
@@ -46,7 +46,8 @@ class Door:
 
 
 class _Visit:
-    def __init__(self, door: Door, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(self, door: Door, scope: Scope, receive: Receive, send: Send, cancel: Callable[[], object]) -> None:
+        self._cancel, self._timed_out = cancel, False
         self._door, self._scope, self._receive, self._send = door, scope, receive, send
         self._connection = scope["state"]["connection"]
         self._headers = dict(scope["headers"])
@@ -84,11 +85,16 @@ class _Visit:
     async def _read(self) -> Message:
         """Only bytes that have arrived count, so a client cannot reserve memory by announcing a body."""
         self._closes = False
+        self._connection.expect(min(connections.PATIENCE_S, self._deadline - time.monotonic()), self._time_out)
         try:
-            message = await self._next(min(connections.PATIENCE_S, self._deadline - time.monotonic()))
-        except asyncio.TimeoutError:
+            message = await self._receive()
+        except asyncio.CancelledError:
+            if not self._timed_out or self._connection.lost:
+                raise
             self._closes, self._more = True, False
             raise HTTPException(408, "The body arrived too slowly.") from None
+        self._connection.heard()
+        self._more = message.get("more_body", False)
         size = len(message.get("body", b""))
         self.held += size
         self._door.held += size
@@ -99,11 +105,9 @@ class _Visit:
             raise busy()
         return message
 
-    async def _next(self, seconds: float) -> Any:
-        message = await _within(seconds, self._receive())
-        self._connection.read()
-        self._more = message.get("more_body", False)
-        return message
+    def _time_out(self) -> None:
+        self._timed_out = True
+        self._cancel()
 
     async def _write(self, message: Message) -> None:
         if message["type"] == "http.response.start":
@@ -116,17 +120,11 @@ class _Visit:
             await self._send({**message, "more_body": True})
             self._door.held -= self.held
             self.held, end = 0, time.monotonic() + _DISCARD_S
-            with suppress(asyncio.TimeoutError):
-                while self._more and time.monotonic() < end:
-                    await self._next(end - time.monotonic())
-            if self._more:
-                self._connection.abort()
+            while self._more:
+                self._connection.expect(end - time.monotonic())
+                self._more = (await self._receive()).get("more_body", False)
+                self._connection.heard()
+                if self._more and time.monotonic() > end:
+                    self._connection.abort()
             message = {"type": "http.response.body"}
         await self._send(message)
-
-
-async def _within(seconds: float, awaitable: Any) -> Any:
-    if not hasattr(asyncio, "timeout"):  # Python 3.10. Until 3.12 `wait_for` costs a task for each call.
-        return await asyncio.wait_for(awaitable, max(seconds, 0.001))
-    async with asyncio.timeout(seconds):
-        return await awaitable

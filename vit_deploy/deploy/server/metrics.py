@@ -11,6 +11,7 @@ class Metrics:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.total = 0
+        self._series: dict[tuple[str, int], tuple[Counter, Histogram]] = {}
         self._requests = Counter("vit_deploy_requests", "Requests.", ["route", "status"], registry=registry)
         self._seconds = Histogram(
             "vit_deploy_request_seconds", "From headers to reply.", ["route"], buckets=_SECONDS, registry=registry
@@ -23,5 +24,8 @@ class Metrics:
     def answered(self, path: str, status: int, seconds: float) -> None:
         route = path if path in _ROUTES else "other"
         self.total += 1
-        self._requests.labels(route, status).inc()
-        self._seconds.labels(route).observe(seconds)
+        if (route, status) not in self._series:  # looking them up is most of the cost
+            self._series[route, status] = self._requests.labels(route, status), self._seconds.labels(route)
+        count, times = self._series[route, status]
+        count.inc()
+        times.observe(seconds)

@@ -1,12 +1,11 @@
 """The routes."""
 
 import io
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import numpy as np
-from fastapi import FastAPI, HTTPException, Query, Request, Response
-from fastapi.exceptions import RequestValidationError
+from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
@@ -16,30 +15,34 @@ from vit_deploy.files import printable
 from vit_deploy.images.decode import Named
 from vit_deploy.runtime.model import Model
 
+T = TypeVar("T")
+
+_COUNT = Annotated[int, msgspec.Meta(ge=1)]
 _NPY = "application/x-npy"
 _NO_TELEMETRY: Any = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
 
 
 def application(service: Service) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False, telemetry=_NO_TELEMETRY)
-    app.add_exception_handler(RequestValidationError, _bad_parameter)
     app.add_exception_handler(Exception, _our_fault)
 
-    @app.post("/classify")
-    async def classify(request: Request, top_k: Annotated[int, Query(ge=1)] = 5) -> Response:
-        model = _model_with("logits", service)
+    async def classify(request: Request) -> Response:
+        model, top_k = _model_with("logits", service), _parameter(request, "top_k", _COUNT, 5)
         images = await _uploads(request, service)
         return _json({"predictions": await service.answer(len(images), lambda: model.aclassify(images, top_k))})
 
-    @app.post("/embed")
-    async def embed(request: Request, normalize: bool = False) -> Response:
-        model = _model_with("embedding", service)
+    async def embed(request: Request) -> Response:
+        model, normalize = _model_with("embedding", service), _parameter(request, "normalize", bool, False)
         images = await _uploads(request, service)
         vectors = await service.answer(len(images), lambda: model.aembed(images, normalize))
         if _NPY in request.headers.get("accept", "").lower():
             np.save(file := io.BytesIO(), vectors)
             return Response(file.getvalue(), media_type=_NPY)
         return _json({"embeddings": nine_digits(vectors)})
+
+    # Plain routes: solving FastAPI's dependencies would cost as much as the rest of a request's HTTP.
+    app.add_route("/classify", classify, methods=["POST"])
+    app.add_route("/embed", embed, methods=["POST"])
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -84,8 +87,14 @@ def _json(document: object) -> Response:
     return Response(msgspec.json.encode(document), media_type="application/json")
 
 
-async def _bad_parameter(request: Request, error: Any) -> Response:
-    return JSONResponse({"detail": " ".join(f"{each['loc'][-1]}: {each['msg']}." for each in error.errors())}, 422)
+def _parameter(request: Request, name: str, kind: Any, default: T) -> T:
+    if not request.scope["query_string"] or name not in request.query_params:
+        return default
+    try:
+        return msgspec.convert(request.query_params[name], kind, strict=False)
+    except msgspec.ValidationError:
+        wanted = "true or false" if kind is bool else "a whole number of at least 1"
+        raise HTTPException(422, f"{name} must be {wanted}.") from None
 
 
 async def _our_fault(request: Request, error: Exception) -> Response:
