@@ -1,0 +1,58 @@
+"""A server in a process of its own, and a client that takes little of the CPU that they share."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+
+def request(route: str, body: bytes, kind: str = "image/jpeg", accept: str = "*/*") -> bytes:
+    head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Type: {kind}\r\nAccept: {accept}\r\n"
+    return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
+
+
+async def reply(reader: asyncio.StreamReader) -> tuple[int, bytes]:
+    head = (await reader.readuntil(b"\r\n\r\n")).lower()
+    return int(head[9:12]), await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0]))
+
+
+async def ask(port: int, message: bytes) -> tuple[int, bytes]:
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    try:
+        writer.write(message)
+        return await reply(reader)
+    finally:
+        writer.close()
+
+
+@contextmanager
+def running(python: str, name: str, engine: Path, probe: bytes) -> Iterator[tuple[int, int]]:
+    """Its port and its process's id, once it has answered `probe`."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [python, "-m", "benchmarks.servers", name, str(port), engine]
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    with engine.with_name(f"{name}.log").open("w+") as log:
+        process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
+        try:
+            deadline = time.monotonic() + 60
+            while not _answers(port, probe):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(f"{name} did not start:\n{Path(log.name).read_text()[-2000:]}")
+                time.sleep(0.2)
+            yield port, process.pid
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # with its workers
+            process.wait()
+
+
+def _answers(port: int, probe: bytes) -> bool:
+    with suppress(OSError, EOFError):
+        return asyncio.run(ask(port, probe))[0] == 200
+    return False
