@@ -127,7 +127,7 @@ def test_with_no_gpu_it_ranks_by_estimates_and_falls_back_when_not_confirmed(tin
     assert all(c["latency_ms"] is None and c["estimated_ms"] > 0 for c in candidates.values())
     assert tried[1] == (report["choice"]["precision"], report["choice"]["merge_schedule"]) != tried[0]
     (missed,) = (c for c in candidates.values() if c["outcome"] == "missed on the held-out images")
-    assert missed["estimated_ms"] <= 1.03 * min(c["estimated_ms"] for c in candidates.values())
+    assert missed["estimated_ms"] <= 1.03 * candidates["fp16", 0]["estimated_ms"]
     assert any("Name newer GPUs with --compute-capability" in note for note in report["exported"]["notes"])
     assert re.search("not timed; estimated", Page(tmp_path / "vit.html").text) and (tmp_path / "vit.plan").exists()
 
@@ -147,6 +147,15 @@ def test_within_timing_noise_the_more_accurate_wins():
 
     assert best_of([candidate("int8", 0.998, 1.0), candidate("fp16", 0.99999, 1.02)]).precision == "fp16"
     assert best_of([candidate("int8", 0.998, 1.0), candidate("fp16", 0.99999, 1.1)]).precision == "int8"
+
+
+def test_an_estimated_gain_from_8_bits_must_exceed_the_estimates_error():
+    def winner(int8_ms):
+        shared = {"multiply_adds": 1, "mean_cosine": 0.995}
+        fp16, int8 = (Candidate(precision=p, estimated_ms=ms, **shared) for p, ms in (("fp16", 1), ("int8", int8_ms)))
+        return best_of([fp16, int8]).precision
+
+    assert (winner(0.85), winner(0.7)) == ("fp16", "int8")
 
 
 def test_a_machine_that_changes_pace_does_not_reorder_the_candidates():

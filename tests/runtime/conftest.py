@@ -23,7 +23,7 @@ def graph(_original, tmp_path):
     return shutil.copytree(_original.parent, tmp_path / "model") / _original.name
 
 
-@pytest.fixture(params=["cpu", *GPU_RIGS])
+@pytest.fixture(params=["cpu", "openvino", *GPU_RIGS])
 def rig(request, graph):
     with open_rig(request.param, graph) as opened:
         yield opened

@@ -89,11 +89,11 @@ def test_timing(rig):
     for _ in range(4):
         timing = timed_run(model, random_pixels(4))
         parts = timing.copy_in_ms, timing.compute_ms, timing.copy_out_ms
-        if rig.backend == "cpu":
+        if rig.backend in ("cpu", "openvino"):
             assert timing.total_ms > 0 and parts == (None, None, None)
         else:
             assert min(parts) >= 0 and 0 < sum(parts) <= timing.total_ms
-        assert (timing.enqueue_ms is None) == (rig.backend in ("cpu", "cuda"))
+        assert (timing.enqueue_ms is None) == (rig.backend in ("cpu", "openvino", "cuda"))
     with pytest.raises(BadInput, match="1 to 8"):
         timed_run(model, random_pixels(9))
 

@@ -39,6 +39,8 @@ def write_repository(engine: StrPath, out: StrPath) -> TritonModel:
         )
     if _quantized_for_tensorrt(manifest):
         progress.note("ONNX Runtime only simulates this graph's quantization. For its speed, serve a TensorRT plan.")
+    if manifest.quantized_for_cpu and manifest.has_full_8_bit_weights:
+        progress.note("Serve this graph only on CPUs with VNNI: on other x86, Triton would overflow its 8-bit sums.")
     name = re.sub(r"[^A-Za-z0-9_.-]+", "_", engine.stem).strip("._") or "vit"  # it goes into URLs
     folder = out / name
     with writing(folder):

@@ -8,6 +8,7 @@ from vit_deploy.precisions import PRECISIONS, PrecisionName
 Outcome = Literal["chosen", "slower", "missed the budget", "missed on the held-out images", "could not be built"]
 
 _WORTHWHILE_GAIN = 1.03  # a lossier candidate has to be this much faster to be preferred
+_DOUBT = 1.3  # an estimated gain from 8 bits has been wrong by this much; see benchmarks/estimates.py
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,11 @@ class Candidate:
 
 def best_of(candidates: list[Candidate]) -> Candidate:
     """The most accurate of those that are as fast as the fastest, to within noise."""
-    least = min(candidate.cost for candidate in candidates)
-    near = (candidate for candidate in candidates if candidate.cost <= least * _WORTHWHILE_GAIN)
+
+    def cautious(candidate: Candidate) -> float:
+        doubted = candidate.estimated_ms and PRECISIONS[candidate.precision].quantized_type
+        return candidate.cost * (_DOUBT if doubted else 1)
+
+    least = min(map(cautious, candidates))
+    near = (candidate for candidate in candidates if cautious(candidate) <= least * _WORTHWHILE_GAIN)
     return max(near, key=lambda candidate: candidate.mean_cosine)

@@ -38,7 +38,9 @@ def _row(candidate: Candidate) -> dict[str, str]:
         "G multiply-adds": f"{candidate.multiply_adds / 1e9:.3g}",
         "Latency, ms": f"{candidate.latency_ms:.4g}" if candidate.latency_ms else estimate,
         "Backend": candidate.backend or "",
-        "Outcome": "likely slower" if candidate.outcome == "slower" and not candidate.latency_ms else candidate.outcome,
+        "Outcome": "not clearly faster"
+        if candidate.outcome == "slower" and not candidate.latency_ms
+        else candidate.outcome,
         "Merge schedule": ", ".join(map(str, candidate.merge_schedule)),
     }
 

@@ -28,7 +28,7 @@ from vit_deploy.targets import TARGETS
 
 _ROUNDS = 20  # finalists differ by a few percent, less than a shared machine drifts in one long round
 _FIRST_ROUNDS = 3  # enough to tell precisions apart
-_HOPE = 0.75  # a more exact precision may merge down to this share of the work that another reached
+_HOPE = 0.55  # a more exact precision merges further, and may win though it is a little slower
 
 
 @dataclass(frozen=True)

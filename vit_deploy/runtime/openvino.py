@@ -27,6 +27,10 @@ class OpenVinoBackend(CpuBackend):
     def require(target: Target) -> None:
         require_openvino()
 
+    def __init__(self, path: Path, manifest: Manifest | None, device: int, threads: int | None) -> None:
+        super().__init__(path, manifest, device, threads)
+        self.at_once = 1
+
     def _open(self, path: Path, manifest: Manifest | None, threads: int | None) -> "_Session":
         if manifest and manifest.has_full_8_bit_weights and saturates_8_bit_sums():
             raise MachineLacks(
@@ -76,4 +80,6 @@ class _Session:
 
 def _described(port: Any) -> _Port:
     shape = [size.get_length() if size.is_static else None for size in port.get_partial_shape()]
-    return _Port(port.get_any_name(), shape, port.get_element_type().to_dtype().name)
+    # An output also answers to the names of what was optimised away before it. Its node begins with the graph's own.
+    own = (name for name in port.get_names() if port.get_node().get_friendly_name().startswith(f"{name}/"))
+    return _Port(next(own, port.get_any_name()), shape, port.get_element_type().to_dtype().name)

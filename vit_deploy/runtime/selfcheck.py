@@ -26,7 +26,7 @@ def record(outputs: Arrays, tolerance: float) -> SelfCheck:
 
 def errors(name: str, actual: NDArray[Any], expected: NDArray[Any]) -> Floats:
     """Relative errors, row by row. A few logits can all be near zero, so their length counts as at least 1."""
-    if name == "logits" and expected.shape[1] < FEW_CLASSES:
+    if name != "embedding" and expected.ndim == 2 and expected.shape[1] < FEW_CLASSES:
         lengths = np.linalg.norm(expected.astype(np.float64), axis=1)
         return np.linalg.norm(actual.astype(np.float64) - expected, axis=1) / np.maximum(lengths, 1)
     return relative_errors(actual, expected)
