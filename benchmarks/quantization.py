@@ -17,11 +17,12 @@ def ours(study, name, *arguments, calibration=None):
 
 def our_rows(study):
     return {
-        "vit-deploy INT8": ours(study, "rtx-int8", "--precision", "int8"),
+        "vit-deploy INT8": ours(study, "rtx-int8", "--precision", "int8", "--attention", "float"),
         "vit-deploy INT8, --min-cosine 0.998": ours(
             study, "rtx-int8-tight", "--precision", "int8", "--min-cosine", 0.998
         ),
         "vit-deploy FP8": ours(study, "rtx-fp8", "--precision", "fp8", "--compute-capability", "8.9"),
+        "vit-deploy INT8, attention too": ours(study, "rtx-int8-all", "--precision", "int8", "--attention", "quantized"),
     }
 
 
@@ -72,7 +73,7 @@ def main():
     targets = [
         (f"{name}: cosine >= {cosine} with >= {share:.0%} in 8 bits", found["mean_cosine"] >= cosine and part >= share)
         for name, (part, found), (cosine, share) in zip(
-            made, results, ((0.996, 0.98), (0.998, 0.9), (0.995, 0.5)), strict=False
+            made, results, ((0.996, 0.98), (0.998, 0.9), (0.998, 0.5), (0.995, 0.5)), strict=False
         )
     ]
     if options.labels:
