@@ -22,7 +22,9 @@ def our_rows(study):
             study, "rtx-int8-tight", "--precision", "int8", "--min-cosine", 0.998
         ),
         "vit-deploy FP8": ours(study, "rtx-fp8", "--precision", "fp8", "--compute-capability", "8.9"),
-        "vit-deploy INT8, attention too": ours(study, "rtx-int8-all", "--precision", "int8", "--attention", "quantized"),
+        "vit-deploy INT8, attention too": ours(
+            study, "rtx-int8-all", "--precision", "int8", "--attention", "quantized"
+        ),
     }
 
 

@@ -151,6 +151,15 @@ def test_merging_composes_with_each_precision(tiny, family, options, photos, oth
             np.testing.assert_allclose(actual["embedding"], in_pytorch["embedding"], atol=1e-4)
 
 
+def test_no_weight_in_a_merge_is_subnormal():
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(2, 65, 3, generator=generator) @ torch.randn(3, 16, generator=generator)
+    merge, seen = merge_of(1, 32, True)[1], []
+    merge.blend.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    merge(x, Trail())
+    assert seen[0][seen[0] > 0].min() > torch.finfo(torch.float32).tiny
+
+
 def test_a_merged_token_keeps_its_place_and_remembers_who_joined_it():
     x = torch.randn(2, 1 + 16, 16, generator=torch.Generator().manual_seed(0))
     x[:, 9:] = x[:, 1:9] + 1e-3 * x[:, 9:]  # in pairs, eight apart

@@ -20,6 +20,7 @@ _SCORE_LIMIT = 30.0  # keeps exponentials inside FP32
 _TIE_BREAK = 1e-5  # a few FP32 steps at that limit
 _PREFIX_COST = 1e3  # above that of any patch
 _SHARPNESS = 128.0  # a token that is as near to two is shared, so rounding changes little
+_FAINTEST = 1e-7
 _LENGTHENING = 0.7
 
 
@@ -130,7 +131,8 @@ class Choose(nn.Module):
         nearness = rows(similarity, kept)
         own = (kept.float()[..., None] == positions).float() * 8
         closed = (positions[: tokens - self.count, None] < self.first).float() * 4
-        belongs = ((nearness + own - closed) * _SHARPNESS).softmax(1)
+        # The faintest shares would be subnormal numbers, which an Intel CPU multiplies a hundred times more slowly.
+        belongs = (((nearness + own - closed) * _SHARPNESS).softmax(1) - _FAINTEST).clamp(min=0)
         members = belongs if sizes is None else belongs * sizes.transpose(1, 2)
         weights = members * (0.5 * scores).exp().transpose(1, 2)
         total = weights.sum(-1, keepdim=True)

@@ -89,12 +89,14 @@ def quantize(network: Network, job: ExportJob) -> tuple[Network, Quantization | 
     asked = select_layers("keep_float", job.keep_float, layers)
     if asked >= work.keys():
         raise BadInput("`keep_float` leaves nothing to quantize. Use a `precision` that is not quantized.")
-    format, held_out = format_for(job.precision, job.target), job.check(job.split.held_out)
+    format, held_out = format_for(job.precision, job.target), job.split.held_out
+    # Changed answers are too rare to count on a third of the images, and others judge the result.
+    searched = replace(held_out, paths=fitting + held_out.paths) if job.min_agreement else held_out
     calibration = calibrate(network.to(torch_device()), fitting, format, job.attention_blocks)
     kept = least_to_keep_float(
         calibration,
         fitting,
-        held_out,
+        job.check(searched),
         job.min_cosine,
         asked & {*work, *calibration.attention},
         search=job.may_keep_more_float,
@@ -102,7 +104,7 @@ def quantize(network: Network, job: ExportJob) -> tuple[Network, Quantization | 
     )
     return quantized(calibration, kept), Quantization(
         calibration_images=len(fitting),
-        held_out_images=len(held_out),
+        held_out_images=len(held_out.paths),
         quantized_share=sum(count for name, count in work.items() if name not in kept) / sum(work.values()),
         kept_float=tuple(name for name in layers if name in kept),
         neuron_copies={name: len(copies) for name, copies in calibration.neuron_copies(kept).items()},
