@@ -40,8 +40,8 @@ def test_the_rewritten_network_matches_its_source(tiny, family):
         np.testing.assert_allclose(values, expected[name], atol=1e-4, rtol=0, err_msg=name)
 
 
-# The others trace to no layer that these lack.
-TRACED = "vit deit-distilled dinov2-registers clip siglip-rim timm-average timm-swiglu timm-qk-norm dinov3 aimv2 "
+# The others trace to no layer that these and the tests below lack.
+TRACED = "deit-distilled dinov2-registers siglip-rim timm-average timm-qk-norm dinov3 aimv2 "
 TRACED += "timm-eva02-clip timm-perception timm-perception-spatial"
 
 

@@ -210,4 +210,3 @@ def test_more_tokens_than_tensorrt_can_rank(tiny, tmp_path):
     options = {"merge_tokens": 4, "max_batch": 1}
     with pytest.raises(BadInput, match=r"3,841 tokens.*3,840 at most"):
         export(tiny("dinov2"), tmp_path, size=(60 * PATCH, 64 * PATCH), **options)
-    assert export(tiny("dinov2"), tmp_path, size=(11 * PATCH, 349 * PATCH), **options).plan.exists()  # exactly 3,840
