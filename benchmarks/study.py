@@ -139,20 +139,25 @@ class Study:
     def made(self, name, command, *arguments):
         """Run `vit-deploy export` or `tune` as a user would. Its result, with the seconds and peak memory it took."""
         record = self.work / f"{name}.run.json"
-        line = [sys.executable, "-m", "vit_deploy", command, "--model", self.model, "--out", self.work / name, "--json"]
-        line = [str(word) for word in (*line, *arguments)]
-        if not record.exists() or json.loads(record.read_text())["arguments"] != line[3:]:
-            start = time.perf_counter()
-            with subprocess.Popen(line, stdout=subprocess.PIPE) as process:
-                printed = process.stdout.read()
-                _, status, usage = os.wait4(process.pid, 0)
-            if status:
-                sys.exit(f"{' '.join(line)} failed.")
-            peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-            measured = {"arguments": line[3:], "seconds": time.perf_counter() - start, "peak_gb": peak / 1e9}
-            write_atomically(record, json.dumps(json.loads(printed) | measured).encode())
+        line = [str(word) for word in (command, "--model", self.model, "--out", self.work / name, "--json", *arguments)]
+        if not record.exists() or json.loads(record.read_text())["arguments"] != line:
+            write_atomically(record, json.dumps(measured_run(line)).encode())
         result = json.loads(record.read_text())
         return result.get("exported", {}) | result
+
+
+def measured_run(arguments, checkout=None):
+    """A command's JSON, with its seconds and peak memory. It runs the code in `checkout`, if given."""
+    start = time.perf_counter()
+    with subprocess.Popen(
+        [sys.executable, "-m", "vit_deploy", *arguments], stdout=subprocess.PIPE, cwd=checkout
+    ) as process:
+        printed = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"vit-deploy {' '.join(arguments)} failed.")
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return json.loads(printed) | {"arguments": arguments, "seconds": time.perf_counter() - start, "peak_gb": peak / 1e9}
 
 
 def table(header, rows):

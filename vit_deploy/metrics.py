@@ -147,14 +147,26 @@ class Comparison:
 
     def disagreements(self, min_agreement: float, *, confident: bool = False) -> list[str]:
         """With `confident`, what the errors predict for other images has to meet it too."""
-        found = [self.agreement] if len(self.cosines) >= agreement.images_needed(min_agreement) or not self.top1 else []
-        if confident and self._leads:
-            found.append(agreement.expected_agreement(*np.stack(self._leads, axis=1)))
-        least = min((share for share in found if share is not None), default=1)
+        least = self._least_agreement(min_agreement, confident=confident)
         kept = "top classes" if self.top1 else "nearest neighbours"
         return [f"{self.name} keeps {least:.1%} of its {kept}, under {min_agreement:.1%}"] * (
             least < min_agreement - 1e-9
         )
+
+    def strain(self, min_cosine: float, min_agreement: float | None = None) -> float:
+        """The share of the budget that is used, in proportion to the squared error. It guides a search to its limit."""
+        strains = [0.0]
+        if not self.few_classes:
+            strains.append((1 - max(lower_bound(self.cosines), 0)) / max(1 - min_cosine, 1e-12))
+        if min_agreement and (share := self._least_agreement(min_agreement, confident=True)) < 1:
+            strains.append(((1 - share) / (1 - min_agreement)) ** 2)
+        return max(strains)
+
+    def _least_agreement(self, min_agreement: float, *, confident: bool) -> float:
+        found = [self.agreement] if len(self.cosines) >= agreement.images_needed(min_agreement) or not self.top1 else []
+        if confident and self._leads:
+            found.append(agreement.expected_agreement(*np.stack(self._leads, axis=1)))
+        return min((share for share in found if share is not None), default=1)
 
     @property
     def relative_error(self) -> float:

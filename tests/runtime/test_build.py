@@ -161,9 +161,9 @@ def test_an_interrupt_cancels_the_build_and_leaves_nothing(simulated_gpu, graph,
         assert cancelled.wait(30)
         return monitor(trt, advance, cancelled)
 
-    monitor = builder._monitor
+    monitor = builder.progress_monitor
     monkeypatch.setattr(builder, "wait", interrupted)
-    monkeypatch.setattr(builder, "_monitor", monitor_after_the_interrupt)
+    monkeypatch.setattr(builder, "progress_monitor", monitor_after_the_interrupt)
     with simulated_gpu() as device, pytest.raises(KeyboardInterrupt):
         vit_deploy.build(graph)
     assert (device.calls["build_serialized_network"], device.builds) == (1, [])

@@ -97,14 +97,23 @@ class AccuracyCheck:
                     self._remembered_bytes += sum(values.nbytes for values in answer.values())
         return {name: np.stack([answers[row][name] for row in rows]) for name in self.outputs.names}
 
+    def sample(self) -> tuple[NDArray[Any], Arrays]:
+        pixels = self.pixels(rows := self.spread(BATCH))
+        return self.model_input(pixels), self.expected(rows, pixels)
+
     def compare(self, run: Run, description: str, limit: int | None = None) -> Comparisons:
-        comparisons = self.new_comparisons()
+        return self.compare_each([run], description, limit)[0]
+
+    def compare_each(self, runs: Sequence[Run], description: str, limit: int | None = None) -> list[Comparisons]:
+        found = [self.new_comparisons() for _ in runs]
         for rows in progress.track(chunks(self.spread(limit), BATCH), description):
             pixels = self.pixels(rows)
-            actual, expected = run(self.model_input(pixels)), self.expected(rows, pixels)
-            for name, comparison in comparisons.items():
-                comparison.add(actual[name], expected[name])
-        return comparisons
+            expected = self.expected(rows, pixels)
+            for run, comparisons in zip(runs, found, strict=True):
+                actual = run(self.model_input(pixels))
+                for name, comparison in comparisons.items():
+                    comparison.add(actual[name], expected[name])
+        return found
 
     def new_comparisons(self) -> Comparisons:
         return {name: Comparison(name) for name in self.outputs.names}
@@ -123,6 +132,13 @@ class AccuracyCheck:
             misses += answering.disagreements(self.min_agreement, confident=confident)
         return misses
 
+    def strain(self, comparisons: Comparisons, min_cosine: float) -> float:
+        """Over 1 is a miss. Some misses, such as one bad image, do not show in it."""
+        strains = [comparisons[name].strain(min_cosine) for name in self.outputs.judged]
+        if self.min_agreement and (answering := self.answering(comparisons)):
+            strains.append(answering.strain(0, self.min_agreement))
+        return max(strains)
+
     def answering(self, comparisons: Comparisons) -> Comparison | None:
         """Of the output whose answers agreement counts."""
         return comparisons.get("logits" if "logits" in comparisons and len(self.checkpoint.labels) > 1 else "embedding")
@@ -131,6 +147,27 @@ class AccuracyCheck:
         """1 - cosine for each image, of the judged output that is worst on average."""
         judged = [comparisons[name] for name in self.outputs.judged if not comparisons[name].few_classes]
         return 1 - min(judged, key=lambda comparison: comparison.cosines.mean()).cosines
+
+
+class Listening:
+    """A run that keeps its answers for the `wanted` images, so that they need not be run a second time."""
+
+    def __init__(self, run: Run, wanted: NDArray[Any]) -> None:
+        self._run, self._wanted = run, wanted
+        self._heard: dict[int, Arrays] = {}
+
+    def __call__(self, batch: NDArray[Any]) -> Arrays:
+        answers = self._run(batch)
+        for row, image in enumerate(batch):
+            for index, wanted in enumerate(self._wanted):
+                if index not in self._heard and np.array_equal(image, wanted):
+                    self._heard[index] = {name: values[row].copy() for name, values in answers.items()}
+        return answers
+
+    def answers(self) -> Arrays:
+        if len(self._heard) < len(self._wanted):
+            return self._run(self._wanted)
+        return {name: np.stack([self._heard[i][name] for i in range(len(self._wanted))]) for name in self._heard[0]}
 
 
 def in_torch(network: Network) -> Run:

@@ -1,12 +1,15 @@
 """Searches for the merge schedule that saves the most time within an accuracy budget."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+from torch import Tensor, nn
 
-from vit_deploy import progress
-from vit_deploy.accuracy.check import AccuracyCheck, in_torch
+from vit_deploy.accuracy.check import AccuracyCheck, Comparisons, in_torch
+from vit_deploy.network.layers import Trail
 from vit_deploy.network.planner import Planner, thinning
 from vit_deploy.network.schedule import blocks_that_can_merge
 from vit_deploy.network.vit import Network
@@ -15,7 +18,9 @@ from vit_deploy.targets import MergingCosts
 
 _PROBED_IMAGES, _PROBED_BLOCKS = 16, 12
 _PRICES = (0.3, 300)  # in units of the allowed error
-_STEPS = 7
+_MOST_STEPS = 7
+_AIM, _FULL = 0.97, 0.93  # shares of the budget
+_NEAR_ENOUGH = 1.015  # times the work of a schedule that missed
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class Trial:
     multiply_adds: int
     mean_cosine: float
     agreement: float | None
+    strain: float
     meets_budget: bool
 
 
@@ -33,41 +39,75 @@ def planner_for(network: Network, check: AccuracyCheck, costs: MergingCosts) -> 
     count = min(math.ceil(arch.patches / 3), arch.patches // 2)
     if not count or not blocks:
         return Planner(arch, network.outputs, (), costs)
-    probed, logs = np.linspace(0, blocks - 1, min(blocks, _PROBED_BLOCKS)).round().astype(int).tolist(), []
-    for block in progress.track(probed, "Finding where merging hurts least"):
-        run = in_torch(network.merged((*[0] * block, count)))
-        errors = check.errors(check.compare(run, f"Merging in block {block}", _PROBED_IMAGES))
-        typical = np.sqrt(errors.clip(min=1e-12)).mean() ** 2  # one bad image counts, but does not decide
+    probed = np.linspace(0, blocks - 1, min(blocks, _PROBED_BLOCKS)).round().astype(int).tolist()
+    logs = []
+    for comparisons in _probe(network, check, probed, count):
+        typical = np.sqrt(check.errors(comparisons).clip(min=1e-12)).mean() ** 2  # one bad image does not decide
         logs.append(math.log(typical / thinning(arch, arch.tokens - count)))
     return Planner(arch, network.outputs, np.exp(np.interp(range(blocks), probed, logs)).tolist(), costs)
 
 
+class _Replayed(nn.Module):
+    """Stands for a block, which it runs only on an input other than the last one."""
+
+    def __init__(self, block: nn.Module) -> None:
+        super().__init__()
+        self.block = block
+        self._last: tuple[Tensor, tuple[Tensor, Trail]] | None = None
+
+    def forward(self, x: Tensor, trail: Trail) -> tuple[Tensor, Trail]:
+        if self._last is None or not torch.equal(x, self._last[0]):
+            self._last = x, self.block(x, trail)
+        return self._last[1]
+
+
+def _probe(network: Network, check: AccuracyCheck, blocks: Sequence[int], count: int) -> list[Comparisons]:
+    """Merges in each of these blocks alone. The blocks before it are the same for all, and run once."""
+    shared = [(f"blocks.{index}", _Replayed(block)) for index, block in enumerate(network.blocks)]
+    runs = [in_torch(network.merged((*[0] * block, count)).with_layers(dict(shared[:block]))) for block in blocks]
+    return check.compare_each(runs, "Finding where merging hurts least", _PROBED_IMAGES)
+
+
 class ScheduleSearch:
-    def __init__(self, network: Network, check: AccuracyCheck, min_cosine: float) -> None:
-        self._network, self._check, self._min_cosine = network, check, min_cosine
+    def __init__(self, network: Network, check: AccuracyCheck, min_cosine: float, *, exact: bool) -> None:
+        """An `exact` network differs from the reference only where it merges."""
+        self._network, self._check, self._min_cosine, self._exact = network, check, min_cosine, exact
         self.trials: dict[tuple[int, ...], Trial] = {}
 
     def highest_price(self, planner: Planner) -> float:
         """The highest at which the planner's schedule was seen to meet the budget; 0 if none did."""
-        low, high = (bound * (1 - self._min_cosine) for bound in _PRICES)
-        highest = 0.0
-        for _ in range(_STEPS):
-            middle = math.sqrt(low * high)
-            if self.trial(planner.schedule(middle)).meets_budget:
-                low = highest = middle
+        low, high = (math.log(bound * (1 - self._min_cosine)) for bound in _PRICES)
+        guess, passed, failed = (low + high) / 2, None, None
+        for _ in range(_MOST_STEPS):
+            trial = self.trial(planner.schedule(math.exp(guess)))
+            if trial.meets_budget:
+                low, passed = guess, trial
             else:
-                high = middle
-        return highest
+                high, failed = guess, trial
+            if passed and failed and passed.multiply_adds <= _NEAR_ENOUGH * failed.multiply_adds:
+                break
+            if passed and passed.strain >= _FULL:
+                break
+            # The error grows about as the price does. A miss that the strain does not explain is bisected.
+            explained = trial.strain > 0 and (trial.meets_budget or trial.strain > 1)
+            guess = guess + math.log(_AIM / trial.strain) if explained else (low + high) / 2
+            guess = min(
+                max(guess, low + (margin := (high - low) * (0.3 if passed and failed else 0.03))), high - margin
+            )
+        return math.exp(low) if passed else 0
 
     def trial(self, schedule: tuple[int, ...]) -> Trial:
         if schedule not in self.trials:
             work = self._work(schedule)
-            comparisons = self._check.compare(
-                in_torch(self._network.merged(schedule)), f"Trying {work / self._work(()):.0%} of the work"
-            )
+            run, step = in_torch(self._network.merged(schedule)), f"Trying {work / self._work(()):.0%} of the work"
+            comparisons = self._check.compare(run, step, _PROBED_IMAGES if self._exact and not schedule else None)
             meets = not self._check.misses(comparisons, self._min_cosine, confident=True)
             cosine, answering = 1 - float(self._check.errors(comparisons).mean()), self._check.answering(comparisons)
-            self.trials[schedule] = Trial(schedule, work, cosine, answering.agreement if answering else None, meets)
+            agreement, strain = (
+                answering.agreement if answering else None,
+                self._check.strain(comparisons, self._min_cosine),
+            )
+            self.trials[schedule] = Trial(schedule, work, cosine, agreement, strain, meets)
         return self.trials[schedule]
 
     def _work(self, schedule: tuple[int, ...]) -> int:

@@ -14,19 +14,21 @@ from vit_deploy.runtime.model import Model
 from vit_deploy.targets import CPU, TARGETS
 
 _SUSPECT_ACCURACY = 0.5
+_SHORTEST_PERIOD = 5
 SIMULATED_IMAGES = 128  # rounding is simulated on this many at most: it doubles the time, and adds little after that
 
 
 def measure_parity(
-    model: Model, check: AccuracyCheck, min_cosine: float, labels: Sequence[int] | None = None
+    model: Model, check: AccuracyCheck, min_cosine: float, labels: Sequence[int] | None = None, run: Run | None = None
 ) -> Parity:
     comparisons, fillers = check.new_comparisons(), check.new_comparisons()
     errors_by_size: dict[int, list[float]] = {}
     batches = list(_batches(len(check), model.max_batch))
     with progress.task(f"Comparing with PyTorch on {model.backend}", sum(map(len, batches))) as advance:
         for rows in batches:
-            pixels = check.pixels(rows)
-            actual, expected = model.run(check.model_input(pixels)), check.expected(rows, pixels)
+            shown = rows if TARGETS[model.backend].on_gpu else _repeating(rows, len(check))
+            pixels = check.pixels(shown)
+            actual, expected = (run or model.run)(check.model_input(pixels)), check.expected(shown, pixels)
             real = np.array(rows) < len(check)
             for name in comparisons:
                 for group, chosen in ((comparisons, real), (fillers, ~real)):
@@ -90,6 +92,15 @@ def _batches(images: int, max_batch: int) -> Iterator[list[int]]:
         yield list(range(start, start + size))
         start += size
     yield from chunks(range(start, images), min(BATCH, max_batch))
+
+
+def _repeating(rows: list[int], images: int) -> list[int]:
+    """Fills a batch with images whose answers are known, in place of altered copies that the reference has to run.
+
+    The period is odd, so rows that are a power of two apart still differ.
+    """
+    period = images - 1 + images % 2
+    return rows if period < _SHORTEST_PERIOD else [row if row < images else row % period for row in rows]
 
 
 def _batch_size_misses(errors_by_size: dict[int, list[float]], min_cosine: float) -> list[str]:

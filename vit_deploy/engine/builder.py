@@ -10,6 +10,7 @@ from typing import Any
 from vit_deploy import progress
 from vit_deploy.engine import kernels
 from vit_deploy.engine.cache import KernelCache
+from vit_deploy.engine.callbacks import plan_writer, progress_monitor
 from vit_deploy.engine.capabilities import check_precision, plan_capabilities, rtx_enum
 from vit_deploy.engine.cuda import Cuda
 from vit_deploy.engine.gpus import Gpu, gpu_for, require_gpu
@@ -81,11 +82,15 @@ def build_plan(
             _scales = mend_scales(library, network) if precision and precision.quantized_type else None
             config = _configure(library, builder, precision, capabilities)
             _add_profile(library, builder, config, network, onnx_path, profile)
-            config.progress_monitor = monitor = _monitor(library.trt, advance, cancelled)
-            save_timings = _use_timing_cache(library, config, gpu) if gpu and not library.is_rtx else None
-            plan = builder.build_serialized_network(network, config)
-            del monitor  # held until here because the configuration does not own it
-            library.checked(plan, f"build {onnx_path}", BadInput)
+            # Named, because the configuration does not own it.
+            config.progress_monitor = _held = progress_monitor(library.trt, advance, cancelled)
+            if library.is_rtx:
+                with writing(plan_path), plan_writer(library.trt, plan_path) as writer:
+                    built = builder.build_serialized_network_to_stream(network, config, writer)
+                library.checked(built, f"build {onnx_path}", BadInput)
+                return kernels.from_log(library.take_kernel_listing())
+            save_timings = _use_timing_cache(library, config, gpu) if gpu else None
+            plan = library.checked(builder.build_serialized_network(network, config), f"build {onnx_path}", BadInput)
             with writing(plan_path):
                 plan_path.write_bytes(plan)
             if save_timings:
@@ -128,8 +133,6 @@ def kernel_work(
 
 
 def _kernels_of(library: Library, plan: Any) -> tuple[Kernel, ...]:
-    if library.is_rtx:
-        return kernels.from_log(library.take_kernel_listing())
     runtime = library.trt.Runtime(library.logger)
     return kernels.from_engine(library, library.checked(runtime.deserialize_cuda_engine(plan), "load its own plan"))
 
@@ -202,36 +205,3 @@ def _use_timing_cache(library: Library, config: Any, gpu: Gpu) -> Callable[[], N
         return timings.serialize()
 
     return lambda: stored.update(merged)
-
-
-def _monitor(trt: Any, advance: progress.Advance, cancelled: threading.Event) -> Any:
-    class Monitor(trt.IProgressMonitor):
-        """Turns nested phases, reported from several threads, into one percentage that only grows."""
-
-        def __init__(self) -> None:
-            trt.IProgressMonitor.__init__(self)
-            self._lock = threading.Lock()
-            self._phases: dict[str, list[int]] = {}  # steps done and steps in all, outermost phase first
-            self._shown = 0
-
-        def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
-            with self._lock:
-                self._phases[phase_name] = [0, max(num_steps, 1)]
-
-        def step_complete(self, phase_name: str, step: int) -> bool:
-            with self._lock:
-                if phase_name in self._phases:
-                    self._phases[phase_name][0] = step + 1
-                share = 0.0
-                for done, steps in reversed(self._phases.values()):
-                    share = min((done + share) / steps, 1)
-                if (percent := int(100 * share)) > self._shown:
-                    advance(percent - self._shown)
-                    self._shown = percent
-            return not cancelled.is_set()
-
-        def phase_finish(self, phase_name: str) -> None:
-            with self._lock:
-                self._phases.pop(phase_name, None)
-
-    return Monitor()

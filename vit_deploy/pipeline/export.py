@@ -7,6 +7,7 @@ from vit_deploy import progress
 from vit_deploy.errors import naming_lack_of_memory
 from vit_deploy.files import StrPath
 from vit_deploy.pipeline.exported import Exported
+from vit_deploy.pipeline.memory import collecting_rarely
 from vit_deploy.pipeline.options import Listed, Options, Weights
 from vit_deploy.pipeline.prepare import prepare
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 @naming_lack_of_memory()
 @progress.collecting()
+@collecting_rarely()
 def export(
     model: Any,
     out: StrPath = "vit",

@@ -1,18 +1,14 @@
 """The steps of an export, in order. Each returns what it made; `tune` runs the same ones for each finalist."""
 
-import ctypes
-import gc
-import platform
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from time import perf_counter
 
 import onnx_ir as ir
-import torch
 
 from vit_deploy import __version__, files, progress
-from vit_deploy.accuracy.check import BATCH, chunks
+from vit_deploy.accuracy.check import Listening, Run, chunks
 from vit_deploy.accuracy.images import ImageSet
 from vit_deploy.accuracy.parity import measure_parity, measure_rounded_parity
 from vit_deploy.accuracy.simulated import simulated_model
@@ -33,6 +29,7 @@ from vit_deploy.network.vit import Network
 from vit_deploy.network.work import layer_work, linear_work, stock_work
 from vit_deploy.pipeline.exported import Exported
 from vit_deploy.pipeline.job import ExportJob
+from vit_deploy.pipeline.memory import release_memory
 from vit_deploy.pipeline.options import select_layers
 from vit_deploy.pipeline.plans import Plan, compile_plan, run_plan
 from vit_deploy.precisions import FLOAT32, PrecisionName
@@ -126,7 +123,7 @@ def trace(network: Network, job: ExportJob) -> Graph:
 
 
 def simplify(graph: Graph, job: ExportJob) -> Graph:
-    _release_memory()
+    release_memory()
     check = job.check(job.images)
     with progress.task("Simplifying"):
         model, done = simplifying.simplify(graph.model, check.inputs(range(2)), storage.Scratch(job.folder))
@@ -144,7 +141,7 @@ def lower(graph: Graph, job: ExportJob) -> Graph:
         storage.Scratch(job.folder),
         keep_fp32=graph.in_fp32,
         batches=(check.inputs(rows) for check, rows in progress.track(parts, "Measuring ranges")),
-        sample=checks[0].inputs(checks[0].spread(BATCH)),
+        sample=checks[0].sample,
         min_cosine=None if job.precision.quantized_type or job.schedule else job.min_cosine,
     )
     return Graph(model, in_fp32, graph.simplified)
@@ -188,7 +185,7 @@ def save(graph: Graph, quantization: Quantization | None, job: ExportJob) -> Sav
 
 def prove(saved: Saved, backend: Target | None = None) -> Proof:
     """Holds the saved file to the budget, and records what it answers for the built-in photographs."""
-    _release_memory()
+    release_memory()
     job = saved.job
     photos, backend = job.check(ImageSet.of(None)), backend or (CPU if job.target.builder else job.target)
     rows = range(len(photos))
@@ -198,22 +195,24 @@ def prove(saved: Saved, backend: Target | None = None) -> Proof:
         if opens
         else simulated_model(saved.path, saved.manifest, job.folder)
     ) as model:
-        parity, answers = [_parity(model, job)], [model.run(photos.inputs(rows))]
+        run = Listening(model.run, photos.inputs(rows))
+        parity, answers = [_parity(model, job, run)], [run.answers()]
     if job.float_type.is_narrow and opens and not backend.on_gpu:
         with storage.reopened(saved.path, job.folder) as (graph, scratch):
-            run = scratch.open(with_rounding(graph, job.float_type))
+            run = Listening(scratch.open(with_rounding(graph, job.float_type)), photos.inputs(rows))
             rounded = measure_rounded_parity(run, job.float_type, job.check(job.images), job.min_cosine)
             parity.append(_passing(rounded, job))
-            answers.append(run(photos.inputs(rows)))
+            answers.append(run.answers())
     tolerance = _tolerance(answers, photos.expected(rows, photos.pixels(rows)), job)
     return Proof(tuple(parity), selfcheck.record(answers[0], tolerance))
 
 
 def build(saved: Saved) -> Plan | None:
-    _release_memory()
     job = saved.job
     if not job.target.builder:
         return None
+    job.checkpoint.page_out(job.folder)  # the builder holds the weights three times over
+    release_memory()
     return compile_plan(saved.path, saved.manifest, saved.path.with_suffix(".plan"), job.target, job.capabilities)
 
 
@@ -280,20 +279,12 @@ def _layer_precisions(graph: Graph, quantization: Quantization | None, job: Expo
     return precisions | dict.fromkeys([*sorted(linears), *attention], job.precision.name)
 
 
-def _release_memory() -> None:
-    """Traces and graphs hold their weights in reference cycles, and the next step needs that room."""
-    gc.collect()
-    torch.cuda.empty_cache()
-    if platform.libc_ver()[0] == "glibc":  # which keeps freed memory for itself
-        ctypes.CDLL(None).malloc_trim(0)
-
-
-def _parity(model: Model, job: ExportJob) -> Parity:
+def _parity(model: Model, job: ExportJob, run: Run | None = None) -> Parity:
     paths = job.images.paths
     classes = [job.classes[path] for path in paths] if job.classes.keys() >= set(paths) else None
     if job.classes and not classes:
         progress.note("Top-1 accuracy was not measured: every labelled image set the scales.")
-    return _passing(measure_parity(model, job.check(job.images), job.min_cosine, classes), job)
+    return _passing(measure_parity(model, job.check(job.images), job.min_cosine, classes, run), job)
 
 
 def _tolerance(answers: list[storage.Arrays], expected: storage.Arrays, job: ExportJob) -> float:

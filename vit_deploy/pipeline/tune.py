@@ -22,6 +22,7 @@ from vit_deploy.measure.estimate import Card, card_for
 from vit_deploy.measure.report import tune_page
 from vit_deploy.metrics import MERGED_MIN_COSINE
 from vit_deploy.pipeline.exported import Exported
+from vit_deploy.pipeline.memory import collecting_rarely
 from vit_deploy.pipeline.options import Listed, Options, Weights, compute_capabilities, image_size
 from vit_deploy.pipeline.prepare import prepare
 from vit_deploy.precisions import PRECISIONS, Precision
@@ -45,6 +46,7 @@ class Tuned:
 
 @naming_lack_of_memory()
 @progress.collecting()
+@collecting_rarely()
 def tune(
     model: Any,
     images: StrPath | None = None,

@@ -1,6 +1,6 @@
 """`tune`'s steps: find each precision's finalists, export them, time or estimate them, and prove the winner."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -38,7 +38,7 @@ class Finalist:
     candidate: Candidate
     saved: steps.Saved | None = None
     plan: Plan | None = None
-    standby: tuple[Candidate, ...] = ()  # gentler ones, exported only if this one is not confirmed
+    standby: Iterable[Candidate] = ()  # gentler ones, exported only if this one is not confirmed
 
 
 Measure = Callable[[Sequence[Finalist], int], list[Finalist]]  # in so many rounds
@@ -57,17 +57,20 @@ def search(job: ExportJob, precisions: Sequence[Precision], measure: Measure) ->
     for candidate, each in sorted(plain, key=lambda pair: pair[0].cost):
         if candidate.cost * reach * _HOPE > least:
             progress.inform(f"{candidate.name} is too far behind for merging to make it the fastest.")
-        elif merged := [found for found in each.merged(planner) if found.outcome == "slower"]:
-            finalists.append(_first_to_export(merged, job))
-            reach = merged[0].multiply_adds / candidate.multiply_adds
+        elif merged := _first_to_export(each.merged(planner), job):
+            finalists.append(merged)
+            reach = merged.candidate.multiply_adds / candidate.multiply_adds
             least = min(least, candidate.cost * reach)
     return finalists
 
 
-def _first_to_export(candidates: Sequence[Candidate], job: ExportJob) -> Finalist:
-    first, *rest = candidates
-    finalist = replace(exported(first, job), standby=tuple(rest))
-    return finalist if finalist.saved or not rest else _first_to_export(rest, job)
+def _first_to_export(candidates: Iterable[Candidate], job: ExportJob) -> Finalist | None:
+    """Or else the last that failed."""
+    rest, finalist = iter(candidates), None
+    for candidate in rest:
+        if (finalist := exported(candidate, job)).saved:
+            return replace(finalist, standby=rest)
+    return finalist
 
 
 def exported(candidate: Candidate, job: ExportJob) -> Finalist:
@@ -168,8 +171,8 @@ def publish_best(finalists: Sequence[Finalist], job: ExportJob, measure: Measure
         except CheckFailed as failure:
             progress.note(last_failure := str(failure).partition("\n")[0])
             finalists[position] = Finalist(replace(winner, outcome="missed on the held-out images"))
-            if finalist.standby:
-                finalists = measure([*finalists, _first_to_export(finalist.standby, job)], _ROUNDS)
+            if gentler := _first_to_export(finalist.standby, job):
+                finalists = measure([*finalists, gentler], _ROUNDS)
         else:
             candidates[position] = replace(winner, outcome="chosen")
             return candidates, steps.publish(finalist.saved, proof, plan)

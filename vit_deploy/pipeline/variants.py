@@ -1,5 +1,7 @@
 """`tune`'s search within one precision, in PyTorch: the candidate without merging, and those with."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -40,9 +42,9 @@ class Variants:
         self._job, self._split = replace(job, precision=precision), search_split(job)
         self._check, self._budget = job.check(self._split.held_out), 1 - _SEARCH_MARGIN * (1 - job.min_cosine)
         network = steps.rewrite(self._job).to(torch_device())
-        plain, mergeable = self._quantized(network) if precision.quantized_type else [(network, ())] * 2
-        self._plain = _Variant(self._job, *plain, self._budget)
-        self._mergeable = self._plain if mergeable is plain else _Variant(self._job, *mergeable, self._budget)
+        self._plain, self._mergeable = (
+            self._quantized(network) if precision.quantized_type else [self._variant(network, ())] * 2
+        )
 
     def unmerged(self) -> Candidate:
         return self._plain.candidate(())
@@ -51,36 +53,40 @@ class Variants:
         """Where merging hurts least depends on the model, so one precision's serves the others."""
         return planner_for(self._mergeable.network, self._check, self._job.target.merging)
 
-    def merged(self, planner: Planner) -> list[Candidate]:
-        """As far as the budget allows, and then ever more gently."""
+    def merged(self, planner: Planner) -> Iterator[Candidate]:
+        """Those within the budget: as far as it allows, and then ever more gently. Each is tried when asked for."""
         trials = self._mergeable.trials
         price = trials.highest_price(planner) if trials.trial(()).meets_budget else 0
-        schedules = dict.fromkeys(planner.schedule(share * price) for share in (1, *_GENTLER))
-        return [self._mergeable.candidate(schedule) for schedule in schedules if schedule]
+        for schedule in dict.fromkeys(planner.schedule(share * price) for share in (1, *_GENTLER)):
+            if schedule and trials.trial(schedule).meets_budget:
+                yield self._mergeable.candidate(schedule)
 
-    def _quantized(self, network: Network) -> list[tuple[Network, tuple[str, ...]]]:
-        """With the layers that it keeps in float: as it stands, and for merging."""
+    def _variant(self, network: Network, keep_float: tuple[str, ...]) -> "_Variant":
+        return _Variant(self._job, network, keep_float, self._budget)
+
+    def _quantized(self, network: Network) -> list["_Variant"]:
+        """As it stands, and for merging."""
         job, fitting = self._job, self._split.fitting.paths
         calibration = calibrate(network, fitting, format_for(job.precision, job.target), job.attention_blocks)
-        try:
-            kept = least_to_keep_float(calibration, fitting, self._check, self._budget)
-        except CheckFailed:  # its trial will say by how much
-            kept = frozenset()
-        linears = tuple(name for name in calibration.rounded if name in kept)
-        plain = quantized(calibration, kept), (*linears, *(name for name in calibration.attention if name in kept))
+        plain, linears = self._variant(quantized(calibration, ()), ()), tuple[str, ...]()
+        if not plain.trials.trial(()).meets_budget:
+            with suppress(CheckFailed):  # its trial says by how much
+                kept = least_to_keep_float(calibration, fitting, self._check, self._budget)
+                linears = tuple(name for name in calibration.rounded if name in kept)
+                attention = (name for name in calibration.attention if name in kept)
+                plain = self._variant(quantized(calibration, kept), (*linears, *attention))
         if not calibration.attention or not calibration.format.is_integer:
             return [plain] * 2
         # The error of INT8 attention buys more time when it is spent on merging.
-        return [
-            plain,
-            (quantized(calibration, {*linears, *calibration.attention}), (*linears, f"blocks.*.{ATTENTION}")),
-        ]
+        in_float = quantized(calibration, {*linears, *calibration.attention})
+        return [plain, self._variant(in_float, (*linears, f"blocks.*.{ATTENTION}"))]
 
 
 class _Variant:
     def __init__(self, job: ExportJob, network: Network, keep_float: tuple[str, ...], budget: float) -> None:
         self._job, self.network, self._keep_float = job, network, keep_float
-        self.trials = ScheduleSearch(network, job.check(search_split(job).held_out), budget)
+        check = job.check(search_split(job).held_out)
+        self.trials = ScheduleSearch(network, check, budget, exact=not job.precision.quantized_type)
 
     def candidate(self, schedule: tuple[int, ...]) -> Candidate:
         trial = self.trials.trial(schedule)

@@ -90,9 +90,8 @@ class QuantizedLinear(nn.Module):
             x = x - self.shift
         if not torch.onnx.is_in_onnx_export():
             codes = self.format.round_inputs(x / self.input_scale, self.zero_code)
-            return (codes @ self.weight.float()) * (
-                self.channel_scale * self.weight_scale * self.input_scale
-            ) + self.bias
+            scales = self.channel_scale * self.weight_scale * self.input_scale
+            return (codes @ self.weight.float()).mul_(scales).add_(self.bias)
         scale, zero = self.input_scale, self.input_zero
         codes = onnx_op("QuantizeLinear", [x, scale, zero], x.shape, zero.dtype)
         if self.format.for_cpu:

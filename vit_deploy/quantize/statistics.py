@@ -20,10 +20,11 @@ from vit_deploy.network.vit import Network
 # Gets a layer's input, output and output gradient, each [image, token, channel], and then its other inputs.
 Observer = Callable[..., None]
 
-_GRADIENT_IMAGES = 48  # moments settle soon and cost four times as much as extremes, which keep growing
+_GRADIENT_IMAGES = 48  # moments settle soon and cost three times as much as extremes, which keep growing
 _TAIL = 16  # images whose extremes are kept, for each channel
 _AT_REST = 0.005  # an input this close to zero is not changed by rounding in any way that matters
 _ACTIVATION_BYTES = 1 << 30
+_BAND = 384
 
 
 class Statistics:
@@ -63,7 +64,10 @@ class Statistics:
         self._weight += float(weights.sum())
         self._sum += weights @ centred
         self._active += weights @ (chosen.abs() > _AT_REST).float()
-        self._products.addmm_((centred * weights[:, None]).T, centred)
+        weighted = (centred * weights[:, None]).T
+        for start in range(0, len(weighted), _BAND):  # they are symmetric, so only the upper triangle is summed
+            band = slice(start, start + _BAND)
+            self._products[band, start:].addmm_(weighted[band], centred[:, start:])
 
     @property
     def mean(self) -> Tensor:
@@ -79,7 +83,8 @@ class Statistics:
 
     def covariance(self) -> Tensor:
         offset = self._sum / self._weight
-        return torch.addr(self._products / self._weight, offset, offset, alpha=-1)
+        products = self._products.triu(1).T.add(self._products.triu()).div_(self._weight)
+        return products.addr_(offset, offset, alpha=-1)
 
 
 def gather(network: Network, layers: Mapping[str, nn.Module], paths: Sequence[Path]) -> dict[str, Statistics]:

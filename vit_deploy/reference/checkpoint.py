@@ -3,21 +3,26 @@
 import copy
 from dataclasses import dataclass
 from functools import cache, cached_property
+from pathlib import Path
+from tempfile import TemporaryFile
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from vit_deploy import progress
 from vit_deploy.cpus import available_cpus
 from vit_deploy.driver import driver_cuda
-from vit_deploy.errors import install_command
+from vit_deploy.errors import install_command, writing
 from vit_deploy.manifest import SourceCheck
 from vit_deploy.reference.vit import ViT
 from vit_deploy.spec import Preprocessing, Source
 
 if TYPE_CHECKING:
     from vit_deploy.reference.own_module import OwnModule
+
+_LARGE_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,18 @@ class Checkpoint:
     def accelerated(self) -> nn.Module:
         """The original on `torch_device()`: itself, or one copy on the GPU."""
         return self.original if torch_device().type == "cpu" else copy.deepcopy(self.original).to(torch_device())
+
+    def page_out(self, folder: Path) -> None:
+        """Moves a large model's weights to a nameless file, from which they come back if they are read again."""
+        weights = list(self.model.parameters())
+        if sum(weight.nbytes for weight in weights) < _LARGE_BYTES:
+            return
+        with writing(folder), TemporaryFile(dir=folder) as file:
+            file.writelines(weight.contiguous().numpy().data for weight in weights)
+            file.flush()
+            mapped = torch.from_numpy(np.memmap(file, np.float32, "c"))
+        for weight, values in zip(weights, mapped.split([weight.numel() for weight in weights]), strict=True):
+            weight.data = values.view(weight.shape)
 
 
 @cache

@@ -32,12 +32,17 @@ def library_names(device, version, *, rtx):
     shared = [ILogger, IProgressMonitor, OnnxParser, NetworkDefinitionCreationFlag, BuilderFlag, ProfilingVerbosity]
     shared += [TensorIOMode, engine.LayerInformationFormat, engine.ExecutionContextAllocationStrategy]
     rtx_only = [ComputeCapability, engine.EngineValidity, engine.EngineInvalidityDiagnostics, engine.CudaGraphStrategy]
-    rtx_only += [engine.DynamicShapesKernelSpecializationStrategy]
+    rtx_only += [IStreamWriter, engine.DynamicShapesKernelSpecializationStrategy]
     return names | {each.__name__: each for each in shared + rtx_only * rtx}
 
 
 class ILogger:
     Severity = Severity
+
+
+class IStreamWriter:
+    def write(self, data):
+        raise NotImplementedError
 
 
 class IProgressMonitor:
@@ -187,6 +192,10 @@ class Builder(Base):
         device.builds.append(header | {"known_timings": len(timings)})
         timings.add(f"batch{config._profile[1][0]}".encode())
         return memoryview(MAGIC + json.dumps(header).encode() + b"\n" + graph)
+
+    def build_serialized_network_to_stream(self, network, config, writer):
+        plan = self.build_serialized_network(network, config)
+        return plan is not None and all(writer.write(bytes(part)) == len(part) for part in (plan[:64], plan[64:]))
 
     def _report_progress(self, monitor):
         if monitor is None:
