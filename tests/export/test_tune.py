@@ -93,6 +93,16 @@ def test_the_fastest_wins_and_its_command_writes_the_same_graph(tiny, photos, cl
     assert result.exported.onnx.read_bytes() == written
 
 
+def test_a_winner_with_trial_scales_is_calibrated_in_full_and_timed_again(tiny, photos, clock, tmp_path, monkeypatch):
+    clock(fp32=1, int8=0.3)
+    monkeypatch.setattr(tuning, "merging_obstacle", lambda arch, target: "It takes long.")
+    options = {**tiny("vit-headless").load_args, "target": "cpu", "min_cosine": 0.99}
+    written = vit_deploy.tune(**options, images=photos, out=tmp_path / "tuned").exported.onnx.read_bytes()
+    plain = vit_deploy.export(**options, precision="int8", calibration=photos, opt_batch=1, out=tmp_path / "plain")
+    assert written == plain.onnx.read_bytes()
+    assert hashlib.sha256(written).hexdigest() in clock.timed and len(clock.timed) == 3
+
+
 def test_it_says_when_plain_fp16_wins_on_a_gpu(tiny, photos, clock, tmp_path):
     clock(fp16=1, int8=1.3)
     with simulated_gpu(gpus=[("Simulated GPU", "8.6")]):

@@ -171,9 +171,12 @@ class Listening:
 
 
 def in_torch(network: Network) -> Run:
+    device = network.patch_embed.weight.device
+    network.to(device)  # a user's own layers are shared with other networks, whose tracing moves them to the CPU
+
     def run(batch: NDArray[Any]) -> Arrays:
         with torch.no_grad(), full_fp32():
-            values = network(torch.from_numpy(batch).to(network.patch_embed.weight.device))
+            values = network(torch.from_numpy(batch).to(device))
         return {name: value.cpu().numpy() for name, value in zip(network.outputs.names, values, strict=True)}
 
     return run

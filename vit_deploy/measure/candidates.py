@@ -38,14 +38,13 @@ class Candidate:
     def cost(self) -> float:
         return self.latency_ms or self.estimated_ms or self.multiply_adds
 
+    @property
+    def cautious_cost(self) -> float:
+        return self.cost * (_DOUBT if self.estimated_ms and PRECISIONS[self.precision].quantized_type else 1)
+
 
 def best_of(candidates: list[Candidate]) -> Candidate:
     """The most accurate of those that are as fast as the fastest, to within noise."""
-
-    def cautious(candidate: Candidate) -> float:
-        doubted = candidate.estimated_ms and PRECISIONS[candidate.precision].quantized_type
-        return candidate.cost * (_DOUBT if doubted else 1)
-
-    least = min(map(cautious, candidates))
-    near = (candidate for candidate in candidates if cautious(candidate) <= least * _WORTHWHILE_GAIN)
+    least = min(candidate.cautious_cost for candidate in candidates)
+    near = (candidate for candidate in candidates if candidate.cautious_cost <= least * _WORTHWHILE_GAIN)
     return max(near, key=lambda candidate: candidate.mean_cosine)

@@ -1,5 +1,6 @@
 """The steps of an export, in order. Each returns what it made; `tune` runs the same ones for each finalist."""
 
+from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -33,7 +34,7 @@ from vit_deploy.pipeline.memory import release_memory
 from vit_deploy.pipeline.options import select_layers
 from vit_deploy.pipeline.plans import Plan, compile_plan, run_plan
 from vit_deploy.precisions import FLOAT32, PrecisionName
-from vit_deploy.quantize.calibration import calibrate, quantized
+from vit_deploy.quantize.calibration import Calibration, calibrate, quantized
 from vit_deploy.quantize.formats import VNNI_INT8, format_for
 from vit_deploy.quantize.search import least_to_keep_float
 from vit_deploy.reference import own_module
@@ -82,8 +83,7 @@ def quantize(network: Network, job: ExportJob) -> tuple[Network, Quantization | 
         return network, None
     assert job.split is not None
     work, fitting = linear_work(network.arch, job.outputs, job.schedule), job.split.fitting.paths
-    layers = [name for name in layer_work(network.arch, job.outputs) if name in work or name.endswith(ATTENTION)]
-    asked = select_layers("keep_float", job.keep_float, layers)
+    asked = select_layers("keep_float", job.keep_float, _quantizable(job))
     if asked >= work.keys():
         raise BadInput("`keep_float` leaves nothing to quantize. Use a `precision` that is not quantized.")
     format, held_out = format_for(job.precision, job.target), job.split.held_out
@@ -99,14 +99,20 @@ def quantize(network: Network, job: ExportJob) -> tuple[Network, Quantization | 
         search=job.may_keep_more_float,
         attention_stays=job.attention == "quantized",
     )
-    return quantized(calibration, kept), Quantization(
-        calibration_images=len(fitting),
-        held_out_images=len(held_out.paths),
+    return quantized(calibration, kept), describe_quantization(calibration, kept, job)
+
+
+def describe_quantization(calibration: Calibration, kept: Collection[str], job: ExportJob) -> Quantization:
+    assert job.split is not None
+    work = linear_work(job.checkpoint.model.arch, job.outputs, job.schedule)
+    return Quantization(
+        calibration_images=len(job.split.fitting.paths),
+        held_out_images=len(job.split.held_out.paths),
         quantized_share=sum(count for name, count in work.items() if name not in kept) / sum(work.values()),
-        kept_float=tuple(name for name in layers if name in kept),
+        kept_float=tuple(name for name in _quantizable(job) if name in kept),
         neuron_copies={name: len(copies) for name, copies in calibration.neuron_copies(kept).items()},
         attention_blocks=tuple(block_and_part(name)[0] for name in calibration.attention_in_8_bits(kept)),
-        for_vnni=format == VNNI_INT8,
+        for_vnni=calibration.format == VNNI_INT8,
     )
 
 
@@ -262,6 +268,12 @@ def _caution_against_8_bits(plan: Plan, job: ExportJob) -> None:
             f"At batch {job.batch.opt}, {job.precision} is likely to be no faster than FP16: an estimated {gain:.2f}x "
             f"on the {card.name}. It gains at a larger `opt_batch`. On your GPU, tune times both."
         )
+
+
+def _quantizable(job: ExportJob) -> list[str]:
+    arch = job.checkpoint.model.arch
+    linears = linear_work(arch, job.outputs)
+    return [name for name in layer_work(arch, job.outputs) if name in linears or name.endswith(ATTENTION)]
 
 
 def _kept_in_fp32(network: Network, job: ExportJob) -> frozenset[str]:

@@ -1,11 +1,14 @@
 """`tune`'s steps: find each precision's finalists, export them, time or estimate them, and prove the winner."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from tempfile import mkdtemp
+
+import numpy as np
 
 from vit_deploy import progress
 from vit_deploy.engine.builder import kernel_work
@@ -19,7 +22,7 @@ from vit_deploy.pipeline import steps
 from vit_deploy.pipeline.exported import Exported
 from vit_deploy.pipeline.job import ExportJob
 from vit_deploy.pipeline.plans import Plan
-from vit_deploy.pipeline.variants import Variants, search_split
+from vit_deploy.pipeline.variants import Draft, Variants, search_split
 from vit_deploy.precisions import PRECISIONS, Precision
 from vit_deploy.runtime.backend import backend_of
 from vit_deploy.runtime.loading import open_model
@@ -27,8 +30,10 @@ from vit_deploy.runtime.timing import timed_run
 from vit_deploy.targets import TARGETS
 
 _ROUNDS = 20  # finalists differ by a few percent, less than a shared machine drifts in one long round
+_BEHIND = 1.25  # times the fastest so far; such a finalist is timed again on its better backend alone
 _FIRST_ROUNDS = 3  # enough to tell precisions apart
-_HOPE = 0.55  # a more exact precision merges further, and may win though it is a little slower
+# A finer precision may merge to this share of the other's work, if that one's rounding uses none or all of the budget.
+_HOPE = 0.85, 0.55
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,7 @@ class Finalist:
     saved: steps.Saved | None = None
     plan: Plan | None = None
     standby: Iterable[Candidate] = ()  # gentler ones, exported only if this one is not confirmed
+    is_draft: bool = False  # with the trial scales; if it wins, it is exported in full and timed again
 
 
 Measure = Callable[[Sequence[Finalist], int], list[Finalist]]  # in so many rounds
@@ -47,20 +53,22 @@ Measure = Callable[[Sequence[Finalist], int], list[Finalist]]  # in so many roun
 def search(job: ExportJob, precisions: Sequence[Precision], measure: Measure) -> list[Finalist]:
     """Each precision unmerged, and from the fastest down, merged as far as the budget allows while that could win."""
     variants = [Variants(job, precision) for precision in precisions]
-    finalists = [exported(each.unmerged(), job) for each in variants]
+    finalists = [exported(each.unmerged(), job, each.draft) for each in variants]
     if obstacle := merging_obstacle(job.checkpoint.model.arch, job.target):
         progress.note(f"Leaving token merging out. {obstacle}")
         return finalists
     finalists, planner = measure(finalists, _FIRST_ROUNDS), variants[0].planner()
     plain = [(f.candidate, each) for f, each in zip(finalists, variants, strict=True) if f.saved]
-    least, reach = min((candidate.cost for candidate, _ in plain), default=0.0), 0.0
-    for candidate, each in sorted(plain, key=lambda pair: pair[0].cost):
-        if candidate.cost * reach * _HOPE > least:
+    least, hope = min((candidate.cautious_cost for candidate, _ in plain), default=0.0), 0.0
+    for candidate, each in sorted(plain, key=lambda pair: pair[0].cautious_cost):
+        if candidate.cautious_cost * hope > least:
             progress.inform(f"{candidate.name} is too far behind for merging to make it the fastest.")
         elif merged := _first_to_export(each.merged(planner), job):
             finalists.append(merged)
-            reach = merged.candidate.multiply_adds / candidate.multiply_adds
-            least = min(least, candidate.cost * reach)
+            if merged.saved:
+                reach = merged.candidate.multiply_adds / candidate.multiply_adds
+                hope = reach * float(np.interp(candidate.mean_cosine, (job.min_cosine, 1), _HOPE[::-1]))
+                least = min(least, candidate.cautious_cost * reach)
     return finalists
 
 
@@ -73,7 +81,7 @@ def _first_to_export(candidates: Iterable[Candidate], job: ExportJob) -> Finalis
     return finalist
 
 
-def exported(candidate: Candidate, job: ExportJob) -> Finalist:
+def exported(candidate: Candidate, job: ExportJob, draft: Draft | None = None) -> Finalist:
     if candidate.outcome != "slower":
         return Finalist(candidate)
     job = replace(
@@ -86,11 +94,11 @@ def exported(candidate: Candidate, job: ExportJob) -> Finalist:
     )
     try:
         with progress.task(f"Exporting {candidate.name}"):
-            network, quantization = steps.quantize(steps.rewrite(job), job)
-            graph = steps.trace(network, job)
+            network, quantization = draft or steps.quantize(steps.rewrite(job), job)
+            graph = steps.trace(network.with_layers({}), job)
             del network
             saved = steps.save(steps.lower(steps.simplify(graph, job), job), quantization, job)
-            return Finalist(candidate, saved, steps.build(saved))
+            return Finalist(candidate, saved, steps.build(saved), is_draft=bool(draft))
     except VitDeployError as error:
         if candidate.is_plain:  # what stops the plain graph stops them all
             raise
@@ -114,6 +122,7 @@ def backends_to_time(job: ExportJob) -> list[str]:
 
 def timed(job: ExportJob, backends: Sequence[str], finalists: Sequence[Finalist], rounds: int) -> list[Finalist]:
     batch, gpu = job.check(search_split(job).held_out).inputs(range(job.batch.opt)), gpu_for(job.target)
+    leader = min((finalist.candidate.latency_ms or math.inf for finalist in finalists), default=0)
     with ExitStack() as stack:
         timers = {}
         for index, finalist in enumerate(finalists):
@@ -121,7 +130,8 @@ def timed(job: ExportJob, backends: Sequence[str], finalists: Sequence[Finalist]
                 continue
             plan = finalist.plan
             path, manifest = (plan.path, plan.manifest(saved.manifest)) if plan else (saved.path, saved.manifest)
-            for backend in backends:
+            known = finalist.candidate.backend if (finalist.candidate.latency_ms or 0) > _BEHIND * leader else None
+            for backend in [known] if known else backends:
                 try:
                     model = open_model(path, manifest, backend=backend, device=gpu.index if gpu else 0)
                     timers[index, backend] = partial(timed_run, stack.enter_context(model), batch)
@@ -160,6 +170,10 @@ def publish_best(finalists: Sequence[Finalist], job: ExportJob, measure: Measure
     while standing := [finalist.candidate for finalist in finalists if finalist.candidate.outcome == "slower"]:
         candidates = [finalist.candidate for finalist in finalists]
         finalist = finalists[position := candidates.index(winner := best_of(standing))]
+        if finalist.is_draft:
+            finalists[position] = exported(replace(winner, latency_ms=None, estimated_ms=None, backend=None), job)
+            finalists = measure(finalists, _ROUNDS)
+            continue
         progress.inform(f"Confirming {winner.name} on {len(job.images.paths)} held-out images.")
         assert finalist.saved is not None
         try:

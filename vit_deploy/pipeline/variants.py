@@ -6,11 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from vit_deploy import progress
 from vit_deploy.accuracy.check import in_torch
 from vit_deploy.accuracy.images import ImageSet, Split
 from vit_deploy.accuracy.merge_search import ScheduleSearch, planner_for
 from vit_deploy.errors import CheckFailed
 from vit_deploy.layer_names import ATTENTION
+from vit_deploy.manifest import Quantization
 from vit_deploy.measure.candidates import Candidate
 from vit_deploy.network.planner import Planner
 from vit_deploy.network.vit import Network
@@ -21,6 +23,8 @@ from vit_deploy.quantize.calibration import calibrate, quantized
 from vit_deploy.quantize.formats import format_for
 from vit_deploy.quantize.search import least_to_keep_float
 from vit_deploy.reference.checkpoint import torch_device
+
+Draft = tuple[Network, Quantization]
 
 _SEARCH_IMAGES = 128
 _SCALE_IMAGES = 64
@@ -41,6 +45,7 @@ class Variants:
     def __init__(self, job: ExportJob, precision: Precision) -> None:
         self._job, self._split = replace(job, precision=precision), search_split(job)
         self._check, self._budget = job.check(self._split.held_out), 1 - _SEARCH_MARGIN * (1 - job.min_cosine)
+        self.draft: Draft | None = None  # the unmerged network with the trial scales
         network = steps.rewrite(self._job).to(torch_device())
         self._plain, self._mergeable = (
             self._quantized(network) if precision.quantized_type else [self._variant(network, ())] * 2
@@ -58,8 +63,22 @@ class Variants:
         trials = self._mergeable.trials
         price = trials.highest_price(planner) if trials.trial(()).meets_budget else 0
         for schedule in dict.fromkeys(planner.schedule(share * price) for share in (1, *_GENTLER)):
-            if schedule and trials.trial(schedule).meets_budget:
+            if schedule and trials.trial(schedule).meets_budget and self._worth_calibrating(schedule):
                 yield self._mergeable.candidate(schedule)
+
+    def _worth_calibrating(self, schedule: tuple[int, ...]) -> bool:
+        """An 8-bit export ends with this check on its held-out images, which is far quicker than calibrating."""
+        job = self._job
+        if not job.precision.quantized_type or job.min_agreement:  # whose export is held to the search's images
+            return True
+        assert job.split is not None
+        check, run = job.check(job.split.held_out), in_torch(self._mergeable.network.merged(schedule))
+        misses = check.misses(check.compare(run, "Trying it on the held-out images"), job.min_cosine, confident=True)
+        if misses:
+            progress.inform(
+                f"Merging {sum(schedule)} tokens in {job.precision} misses on the held-out images: {misses[0]}."
+            )
+        return not misses
 
     def _variant(self, network: Network, keep_float: tuple[str, ...]) -> "_Variant":
         return _Variant(self._job, network, keep_float, self._budget)
@@ -69,12 +88,14 @@ class Variants:
         job, fitting = self._job, self._split.fitting.paths
         calibration = calibrate(network, fitting, format_for(job.precision, job.target), job.attention_blocks)
         plain, linears = self._variant(quantized(calibration, ()), ()), tuple[str, ...]()
+        kept = frozenset[str]()
         if not plain.trials.trial(()).meets_budget:
             with suppress(CheckFailed):  # its trial says by how much
                 kept = least_to_keep_float(calibration, fitting, self._check, self._budget)
                 linears = tuple(name for name in calibration.rounded if name in kept)
                 attention = (name for name in calibration.attention if name in kept)
                 plain = self._variant(quantized(calibration, kept), (*linears, *attention))
+        self.draft = plain.network, steps.describe_quantization(calibration, kept, job)
         if not calibration.attention or not calibration.format.is_integer:
             return [plain] * 2
         # The error of INT8 attention buys more time when it is spent on merging.
