@@ -9,6 +9,8 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import threading
+import time
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
@@ -107,6 +109,30 @@ def test_a_cluster_reads_what_it_sees_is_sent_the_rest_and_resumes(on_cluster, p
     monkeypatch.chdir(tmp_path)
     run_json("predict", *arguments, "one.jsonl", "--skip-bad")
     assert_same_rows(tmp_path / "ray.jsonl", tmp_path / "one.jsonl", 13)
+
+
+def test_a_dataset_that_is_left_early_has_no_thread_reading_on():
+    stopped = threading.Event()
+    reader = threading.Thread(target=lambda: stopped.wait() and time.sleep(0.2), daemon=True)
+
+    def batches():
+        reader.start()
+        try:
+            yield from range(2)
+        finally:
+            stopped.set()
+
+    with pytest.raises(LookupError), ray_job._until_its_threads_end(_Once(batches)) as tables:
+        raise LookupError(next(tables))
+    assert not reader.is_alive()
+
+
+class _Once:
+    def __init__(self, batches):
+        self._batches = batches
+
+    def __iter__(self):
+        return self._batches()
 
 
 def assert_same_rows(table, other, count):

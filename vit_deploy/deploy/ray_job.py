@@ -6,7 +6,10 @@ import math
 import pickle
 import tempfile
 import threading
+import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -30,6 +33,7 @@ _BATCHES_PER_CHUNK = 8  # at most: a chunk is redone when its worker dies
 _CHUNKS_PER_DATASET = 4096  # bounds the memory of this process; actors start afresh for each dataset
 _FILES_PER_MESSAGE = 8
 _SENDING_THREADS = 4
+_STOPPING_S = 5.0
 
 
 class Remote(NamedTuple):
@@ -136,11 +140,28 @@ def _run_dataset(
         num_gpus=pool.gpus,
         fn_constructor_args=(job, max(pool.cpus, 1), remote),
     )
-    for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-        for outcome in _unpack(table):
+    with _until_its_threads_end(
+        dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+    ) as tables:
+        for outcome in chain.from_iterable(map(_unpack, tables)):
             if isinstance(outcome, VitDeployError):
                 raise outcome
             yield outcome
+
+
+@contextmanager
+def _until_its_threads_end(batches: Iterable[Any]) -> Iterator[Iterator[Any]]:
+    """Left early, Ray Data's threads read on, and one that outlives the connection ends the process in silence."""
+    earlier, tables = set(threading.enumerate()), (table for table in batches)
+    try:
+        yield tables
+    except BaseException:
+        tables.close()
+        deadline = time.monotonic() + _STOPPING_S
+        for thread in set(threading.enumerate()) - earlier:
+            with suppress(RuntimeError, AssertionError):  # Python cannot wait for one that native code started
+                thread.join(max(deadline - time.monotonic(), 0))
+        raise
 
 
 def _pack(value: object) -> Any:
