@@ -1,4 +1,5 @@
 import functools
+import gc
 import logging
 import os
 
@@ -17,6 +18,13 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VIT_DEPLOY_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Exports and the simulated device collect garbage often, and would walk every library's objects each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

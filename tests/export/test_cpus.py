@@ -55,7 +55,7 @@ def test_openvino_runs_our_int8_in_integers(exported):
 @pytest.mark.parametrize("name", ["vit.onnx", "int8.onnx", "fp8.onnx"])
 def test_openvino_runs_released_graphs(name, tmp_path):
     graph = shutil.copytree(Path(__file__).parents[1] / "formats/1", tmp_path / "old") / name
-    if name == "int8.onnx" and openvino.saturates_8_bit_sums():
+    if read_manifest(graph).precision == "int8" and openvino.saturates_8_bit_sums():
         pytest.skip("refused here, as the next test shows")
     with vit_deploy.load(graph, backend="openvino", check=True) as model:
         assert model.backend == "openvino"
