@@ -16,7 +16,7 @@ import venv
 from importlib.util import find_spec
 from pathlib import Path
 
-from vit_deploy.driver import OLDEST_CUDA, driver_cuda, extra_for
+from vit_deploy.system.driver import OLDEST_CUDA, driver_cuda, extra_for
 
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"

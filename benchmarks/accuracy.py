@@ -11,7 +11,7 @@ import hashlib
 from pathlib import Path
 
 from benchmarks.study import Study, conclude, parser, percent
-from vit_deploy.manifest import read_manifest
+from vit_deploy.artefact.manifest import read_manifest
 
 MOST_GB = 16
 

@@ -20,8 +20,8 @@ from statistics import median
 import vit_deploy
 from benchmarks import standin_engine
 from tests.artefacts import random_pixels
-from vit_deploy.cpus import cpu_name
 from vit_deploy.runtime.model import top_predictions
+from vit_deploy.system.cpus import cpu_name
 
 CALLERS, ROUNDS, SECONDS = 64, 11, 0.5
 LEAST_GAIN, MOST_WAIT_MS = 10, 0.3

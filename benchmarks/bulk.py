@@ -62,7 +62,7 @@ class DieHalfWay(progress.Listener):
 def killed_half_way(engine: Path, folder: Path, out: Path) -> bool:
     if not (child := os.fork()):
         try:
-            from vit_deploy.deploy.predict import predict
+            from vit_deploy.bulk.predict import predict
 
             with progress.listening(DieHalfWay()):
                 predict(engine, [folder], out=out)

@@ -20,9 +20,9 @@ import numpy as np
 from PIL import Image, ImageOps
 
 import vit_deploy
-from vit_deploy.cpus import cpu_name
+from vit_deploy.artefact.spec import Preprocessing
 from vit_deploy.images import find_images, read_pixels
-from vit_deploy.spec import Preprocessing
+from vit_deploy.system.cpus import cpu_name
 
 LARGE, LEAST_COSINE = (4000, 3000), 0.9995
 

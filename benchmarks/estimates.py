@@ -13,11 +13,11 @@ import numpy as np
 
 from benchmarks.gpu import B16, crops_of_the_built_in_photos, job_for, random_checkpoint
 from benchmarks.study import table
+from vit_deploy.artefact.precisions import PRECISIONS
+from vit_deploy.artefact.targets import RTX
 from vit_deploy.engine.builder import kernel_work
 from vit_deploy.measure.estimate import FITTED, Constants, card_for
 from vit_deploy.pipeline import steps
-from vit_deploy.precisions import PRECISIONS
-from vit_deploy.targets import RTX
 
 MODELS = {"B/16": B16, "L/16": replace(B16, width=1024, depth=24, heads=16, mlp_width=4096)}
 # Milliseconds, as others measured them with their own graphs. H100: NVIDIA/Model-Optimizer, issue 194. RTX 6000 Ada:

@@ -5,7 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.study import conclude, measured_run, table
-from vit_deploy.cpus import available_cores, cpu_name, matrix_instructions
+from vit_deploy.system.cpus import available_cores, cpu_name, matrix_instructions
 
 # Each command, and the figure that its target is for.
 ROWS = {

@@ -21,28 +21,28 @@ from benchmarks import gpu_pytorch
 from vit_deploy import progress
 from vit_deploy.accuracy.check import ImageSet
 from vit_deploy.accuracy.images import hold_out, usable_images
-from vit_deploy.cpus import cpu_name
+from vit_deploy.artefact.metrics import WORST_COSINE, cosines
+from vit_deploy.artefact.precisions import PRECISIONS
+from vit_deploy.artefact.spec import Architecture, BatchProfile, Preprocessing, Source
+from vit_deploy.artefact.targets import TENSORRT
 from vit_deploy.engine.builder import check_target
 from vit_deploy.engine.gpus import gpu_for, survey
 from vit_deploy.engine.layers import summarize
 from vit_deploy.errors import VitDeployError
-from vit_deploy.files import staging, write_atomically
 from vit_deploy.measure.confidence import race
-from vit_deploy.metrics import WORST_COSINE, cosines
 from vit_deploy.network.work import layer_work, stock_work
 from vit_deploy.photos import PHOTOS
 from vit_deploy.pipeline.export import run_steps
 from vit_deploy.pipeline.job import ExportJob
 from vit_deploy.pipeline.options import input_spec
 from vit_deploy.pipeline.outputs import choose_outputs
-from vit_deploy.precisions import PRECISIONS
 from vit_deploy.reference.checkpoint import Checkpoint, normalise, torch_device
 from vit_deploy.reference.loading import load_checkpoint
 from vit_deploy.reference.vit import ViT
 from vit_deploy.runtime.choice import choose_target
 from vit_deploy.runtime.timing import timed_run
-from vit_deploy.spec import Architecture, BatchProfile, Preprocessing, Source
-from vit_deploy.targets import TENSORRT
+from vit_deploy.system.cpus import cpu_name
+from vit_deploy.system.files import staging, write_atomically
 
 B16 = Architecture(image_size=(224, 224), patch_size=16, width=768, depth=12, heads=12, mlp_width=3072, classes=1000)
 TOY = Architecture(image_size=(32, 32), patch_size=8, width=64, depth=3, heads=2, mlp_width=128, classes=20)

@@ -16,13 +16,13 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from benchmarks.study import table
+from vit_deploy.artefact.layer_names import LINEARS
+from vit_deploy.artefact.manifest import read_manifest
 from vit_deploy.images import read_batch, to_model_input
-from vit_deploy.layer_names import LINEARS
-from vit_deploy.manifest import read_manifest
 from vit_deploy.measure.timing import interleave, wall_ms
 from vit_deploy.network.work import layer_work
 from vit_deploy.photos import PHOTOS
-from vit_deploy.runtime import ort
+from vit_deploy.runtime.backends import ort
 
 ROWS, INPUTS, OUTPUTS, REPEATS = 768, 1536, 1536, 6
 

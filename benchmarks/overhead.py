@@ -14,7 +14,7 @@ from time import perf_counter_ns
 
 import vit_deploy
 from tests.artefacts import random_pixels, write_artefact
-from vit_deploy.runtime import ort
+from vit_deploy.runtime.backends import ort
 
 TARGET_MICROSECONDS = 50
 ROUNDS = 20_000

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from vit_deploy.cpus import has_vnni
-from vit_deploy.files import publish, sha256_of, staging
 from vit_deploy.images import find_images
-from vit_deploy.runtime import ort
-from vit_deploy.runtime.openvino import require_openvino
+from vit_deploy.runtime.backends import ort
+from vit_deploy.runtime.backends.openvino import require_openvino
+from vit_deploy.system.cpus import has_vnni
+from vit_deploy.system.files import publish, sha256_of, staging
 
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # NNCF reads it too
 

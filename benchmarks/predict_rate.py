@@ -18,11 +18,11 @@ from PIL import Image
 
 import vit_deploy
 from vit_deploy import progress
-from vit_deploy.cpus import available_cpus
-from vit_deploy.deploy.predict import predict
+from vit_deploy.artefact.manifest import read_manifest
+from vit_deploy.artefact.spec import Preprocessing
+from vit_deploy.bulk.predict import predict
 from vit_deploy.images import find_images, read_batch
-from vit_deploy.manifest import read_manifest
-from vit_deploy.spec import Preprocessing
+from vit_deploy.system.cpus import available_cpus
 
 TARGET = 0.9
 

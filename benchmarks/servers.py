@@ -35,7 +35,7 @@ def decode(content: bytes) -> np.ndarray:
 
 @cache
 def our_recipe() -> object:
-    from vit_deploy.manifest import read_manifest
+    from vit_deploy.artefact.manifest import read_manifest
 
     return read_manifest(Path(ENGINE)).preprocessing
 

@@ -24,9 +24,9 @@ import uvloop
 
 from benchmarks import standin_engine
 from benchmarks.http_load import reply, request, running
-from vit_deploy.cpus import available_cpus, cpu_name
+from vit_deploy.artefact.manifest import read_manifest
 from vit_deploy.images import find_images, read_batch
-from vit_deploy.manifest import read_manifest
+from vit_deploy.system.cpus import available_cpus, cpu_name
 
 CLIENTS, LEAST_GAIN = 64, 1.5
 PEERS = ("mosec+staged", "mosec+spare", "mosec+spare+8", "litserve", "litserve+spare+8")

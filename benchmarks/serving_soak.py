@@ -21,9 +21,9 @@ import uvloop
 
 from benchmarks import standin_engine
 from benchmarks.http_load import ask, reply, request, running
-from vit_deploy.cpus import cpu_name
+from vit_deploy.artefact.manifest import read_manifest
 from vit_deploy.images import find_images, read_pixels
-from vit_deploy.manifest import read_manifest
+from vit_deploy.system.cpus import cpu_name
 
 CLIENTS, CROWD, MOST_GROWTH = 48, 600, 1.1
 GOOD = ("classify", "embed", "npy", "multipart")

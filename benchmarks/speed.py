@@ -18,13 +18,13 @@ import torch
 import vit_deploy
 from benchmarks import peers
 from benchmarks.study import Study, conclude, parser, percent, replace_section, table
-from vit_deploy.cpus import available_cores, cpu_name, matrix_instructions
+from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.engine.gpus import gpu_for
-from vit_deploy.files import sha256_of, write_atomically
 from vit_deploy.measure.plot import BLUE, GREY, Point, speed_against_accuracy
 from vit_deploy.measure.timing import interleave, wall_ms
 from vit_deploy.runtime.choice import choose_target
-from vit_deploy.targets import TARGETS
+from vit_deploy.system.cpus import available_cores, cpu_name, matrix_instructions
+from vit_deploy.system.files import sha256_of, write_atomically
 
 DOCS = Path(__file__).parents[1] / "docs"
 STOCK = "ONNX Runtime, stock export"

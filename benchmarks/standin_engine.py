@@ -31,7 +31,7 @@ def run(pixels: np.ndarray) -> dict[str, np.ndarray]:
 @contextmanager
 def installed() -> Iterator[None]:
     """In place of ONNX Runtime's call, under the whole of our runtime."""
-    with mock.patch("vit_deploy.runtime.ort.CpuBackend.run", lambda backend, pixels: run(pixels)):
+    with mock.patch("vit_deploy.runtime.backends.ort.CpuBackend.run", lambda backend, pixels: run(pixels)):
         yield
 
 

@@ -16,11 +16,11 @@ from PIL import Image
 
 import vit_deploy
 from vit_deploy.accuracy.labels import read_labels
-from vit_deploy.files import sha256_of, write_atomically
+from vit_deploy.artefact.manifest import read_manifest
+from vit_deploy.artefact.metrics import cosines
 from vit_deploy.images import find_images
-from vit_deploy.manifest import read_manifest
-from vit_deploy.metrics import cosines
 from vit_deploy.reference.presets import built_in_presets, read_preset
+from vit_deploy.system.files import sha256_of, write_atomically
 
 BATCH = 8
 

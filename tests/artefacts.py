@@ -7,11 +7,11 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from vit_deploy.manifest import Checksum, Manifest, Quantization, write_manifest
+from vit_deploy.artefact.manifest import Checksum, Manifest, Quantization, write_manifest
+from vit_deploy.artefact.spec import Architecture, BatchProfile, Outputs, Preprocessing, Source, TensorSpec
 from vit_deploy.photos import PHOTOS
 from vit_deploy.runtime import selfcheck
 from vit_deploy.runtime.loading import open_model
-from vit_deploy.spec import Architecture, BatchProfile, Outputs, Preprocessing, Source, TensorSpec
 
 WIDTH = 24
 

@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 from vit_deploy.errors import MachineLacks
-from vit_deploy.runtime.ort import CpuBackend
+from vit_deploy.runtime.backends.ort import CpuBackend
 
 WHITE, BLACK = (np.full((1, 16, 16, 3), level, np.uint8) for level in (255, 0))
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from vit_deploy.agreement import expected_agreement, images_needed, leads, neighbours_kept
-from vit_deploy.metrics import Comparison
+from vit_deploy.artefact.agreement import expected_agreement, images_needed, leads, neighbours_kept
+from vit_deploy.artefact.metrics import Comparison
 
 
 @pytest.mark.parametrize(("share", "needed"), [(0.9, 10), (0.98, 50), (0.99, 100), (0.997, 334)])

@@ -1,8 +1,8 @@
 import pytest
 
+from vit_deploy.artefact.spec import Architecture
 from vit_deploy.engine.kernels import Work
 from vit_deploy.measure.estimate import CARDS, Constants, card_for, gain_from_8_bits
-from vit_deploy.spec import Architecture
 
 B16 = Architecture(image_size=(224, 224), patch_size=16, width=768, depth=12, heads=12, mlp_width=3072)
 

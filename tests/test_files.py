@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from vit_deploy.errors import BadInput, MachineLacks
-from vit_deploy.files import publish, staging, write_atomically
+from vit_deploy.system.files import publish, staging, write_atomically
 
 
 def stage(folder, *names):

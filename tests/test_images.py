@@ -14,9 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps, ImageSequence
 
+from vit_deploy.artefact.spec import Preprocessing
 from vit_deploy.errors import BadInput
 from vit_deploy.images import as_image_list, find_images, read_batch, read_pixels, stream_batches
-from vit_deploy.spec import Preprocessing
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from PIL import Image, PngImagePlugin
 
+from vit_deploy.artefact.spec import Preprocessing
 from vit_deploy.errors import BadInput
 from vit_deploy.images import read_batch, stream_batches
-from vit_deploy.spec import Preprocessing
 
 AS_IT_IS = Preprocessing(size=(8, 8), resize_to=(8, 8), mean=(0,) * 3, std=(1,) * 3)
 PIXELS = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
+from vit_deploy.artefact.spec import Preprocessing
 from vit_deploy.errors import BadInput
 from vit_deploy.images import fast, read_pixels, resize
 from vit_deploy.photos import PHOTOS
-from vit_deploy.spec import Preprocessing
 
 pytest.importorskip("cykooz_resizer")
 pytest.importorskip("simplejpeg")

@@ -11,8 +11,8 @@ from timm.data import create_transform
 from torchvision import transforms
 from transformers import CLIPImageProcessorPil, ViTImageProcessorPil
 
+from vit_deploy.artefact.spec import Preprocessing, TensorSpec
 from vit_deploy.images import read_batch, read_pixels, to_model_input
-from vit_deploy.spec import Preprocessing, TensorSpec
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 SHAPES = [(500, 375), (333, 500), (301, 226), (97, 411), (224, 224), (40, 31), (1, 1)]

@@ -10,8 +10,8 @@ import msgspec
 import pytest
 
 import vit_deploy
+from vit_deploy.artefact.manifest import FORMAT_VERSION, parse_manifest
 from vit_deploy.errors import BadInput
-from vit_deploy.manifest import FORMAT_VERSION, parse_manifest
 from vit_deploy.photos import PHOTOS
 
 FORMATS = Path(__file__).with_name("formats")

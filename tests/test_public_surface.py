@@ -16,12 +16,12 @@ import vit_deploy
 from tests.artefacts import write_artefact
 from vit_deploy.cli import common, main
 from vit_deploy.cli.flags import prose_with_flags, with_flags
-from vit_deploy.deploy.triton import write_repository
 from vit_deploy.photos import PHOTOS
 from vit_deploy.pipeline.doctor import doctor
 from vit_deploy.pipeline.inspect import inspect as inspect_artefact
 from vit_deploy.pipeline.serve import serve
-from vit_deploy.runtime.ort import translated
+from vit_deploy.runtime.backends.ort import translated
+from vit_deploy.serving.triton import write_repository
 
 BUILD, RUN, REFERENCE = "max-batch opt-batch compute-capability", "backend device", "model weights"
 MODEL = "model weights head-input class-names size preprocessing zero-shot template min-agreement"

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 import quickstart
-from vit_deploy import driver
-from vit_deploy.errors import install_command
+from vit_deploy.system import driver
+from vit_deploy.system.packages import install_command
 
 
 @pytest.fixture

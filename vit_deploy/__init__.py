@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from vit_deploy.errors import BadInput, CheckFailed, MachineLacks, VitDeployError
 
 if TYPE_CHECKING:
-    from vit_deploy.deploy.predict import predict
+    from vit_deploy.bulk.predict import predict
     from vit_deploy.pipeline.bench import bench
     from vit_deploy.pipeline.build import build
     from vit_deploy.pipeline.export import export
@@ -24,19 +24,19 @@ __all__ = ["BadInput", "CheckFailed", "MachineLacks", "Model", "Prediction", "Vi
 __all__ += ["bench", "build", "export", "load", "predict", "tune", "verify"]
 
 # Imported on first use, so that the command line starts fast and the runtime never meets PyTorch.
-_HOMES = {
+_MODULES = {
     "Model": "runtime.model",
     "Prediction": "runtime.model",
     "load": "runtime.loading",
-    "predict": "deploy.predict",
+    "predict": "bulk.predict",
     **{verb: f"pipeline.{verb}" for verb in ("bench", "build", "export", "tune", "verify")},
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'vit_deploy' has no attribute {name!r}")
-    return getattr(import_module(f"vit_deploy.{_HOMES[name]}"), name)
+    return getattr(import_module(f"vit_deploy.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,13 +1,8 @@
 """The errors that the library raises. Each names its cause and, where there is one, its cure."""
 
 import errno
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
-from types import ModuleType
-
-from vit_deploy import driver
 
 
 class VitDeployError(Exception):
@@ -36,28 +31,6 @@ class MachineLacks(VitDeployError):
     """The machine lacks a GPU, a package, the network, memory or a writable disk."""
 
     exit_status = 3
-
-
-def install_command(*extras: str) -> str:
-    """The pip command that adds extras in the builds that suit the driver, from where this copy came."""
-    from importlib import metadata
-
-    try:
-        origin = json.loads(metadata.distribution("vit-deploy").read_text("direct_url.json") or "{}")
-    except metadata.PackageNotFoundError:
-        origin = {}
-    requirement = f"vit-deploy[{','.join(driver.extra_for(extra, driver.driver_cuda()) for extra in extras)}]"
-    if "url" in origin:
-        requirement += f" @ {'git+' if 'vcs_info' in origin else ''}{origin['url']}"
-    return f'pip install "{requirement}"'
-
-
-def require(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or say how to install it."""
-    try:
-        return import_module(module)
-    except (ImportError, OSError) as error:
-        raise MachineLacks(f"Cannot import {module} ({error}).\nInstall it with: {install_command(extra)}") from error
 
 
 _MACHINE_ERRNOS = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO}

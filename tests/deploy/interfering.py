@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from vit_deploy import progress
-from vit_deploy.deploy.predict import predict
+from vit_deploy.bulk.predict import predict
 
 
 class Interference(progress.Listener):

@@ -16,10 +16,10 @@ from PIL import Image
 
 from tests.artefacts import expected_outputs, random_pixels, write_artefact
 from tests.deploy.support import assert_right, read_jsonl, run, run_json, write_images
-from vit_deploy.deploy.journal import open_journal
-from vit_deploy.deploy.rows import Row
+from vit_deploy.bulk.journal import open_journal
+from vit_deploy.bulk.rows import Row
+from vit_deploy.runtime.backends.ort import CpuBackend
 from vit_deploy.runtime.model import Model
-from vit_deploy.runtime.ort import CpuBackend
 
 ROOT = Path(__file__).parents[2]
 

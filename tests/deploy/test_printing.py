@@ -8,7 +8,7 @@ import pytest
 
 from tests.artefacts import write_artefact
 from tests.deploy.support import run
-from vit_deploy.manifest import read_manifest, write_manifest
+from vit_deploy.artefact.manifest import read_manifest, write_manifest
 from vit_deploy.photos import PHOTOS
 
 

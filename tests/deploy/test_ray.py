@@ -21,18 +21,18 @@ from PIL import Image
 
 from tests.artefacts import write_artefact
 from tests.deploy.support import read_jsonl, run, run_json
-from vit_deploy.deploy import ray_job
-from vit_deploy.deploy.ray_cluster import LOOPBACK_ONLY
-from vit_deploy.deploy.ray_job import Pool, plan_pool
-from vit_deploy.deploy.worker import PredictJob
+from vit_deploy.artefact.manifest import read_manifest
+from vit_deploy.bulk import ray_job
+from vit_deploy.bulk.ray_cluster import LOOPBACK_ONLY
+from vit_deploy.bulk.ray_job import Pool, plan_pool
+from vit_deploy.bulk.worker import PredictJob
 from vit_deploy.errors import MachineLacks
-from vit_deploy.manifest import read_manifest
 
 ROOT = Path(__file__).parents[2]
 
 SERVE = """
 import sys
-from vit_deploy.deploy.ray_cluster import connected
+from vit_deploy.bulk.ray_cluster import connected
 with connected("local", gpus=False) as ray:
     print(ray.get_runtime_context().gcs_address, flush=True)
     sys.stdin.read()

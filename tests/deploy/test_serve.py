@@ -26,10 +26,10 @@ from tests.artefacts import expected_outputs, random_pixels, write_artefact
 from tests.deploy.support import png
 from tests.gate import BLACK, WHITE, Gate, wait_until
 from tests.runtime.rigs import open_rig
-from vit_deploy.deploy.server import connections, door, service
-from vit_deploy.deploy.server.listening import bind, listening
-from vit_deploy.manifest import read_manifest, write_manifest
+from vit_deploy.artefact.manifest import read_manifest, write_manifest
 from vit_deploy.pipeline.serve import without_paths
+from vit_deploy.serving import connections, door, service
+from vit_deploy.serving.listening import bind, listening
 
 PIXELS = random_pixels(24)
 EXPECTED = expected_outputs(PIXELS)

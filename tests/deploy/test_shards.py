@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 import vit_deploy
 from tests.artefacts import expected_outputs, random_pixels
 from tests.deploy.support import png, read_jsonl
-from vit_deploy.deploy.rows import File
-from vit_deploy.deploy.shards import Reader, list_images
+from vit_deploy.bulk.rows import File
+from vit_deploy.bulk.shards import Reader, list_images
 from vit_deploy.errors import BadInput
 
 PIXELS = random_pixels(40)

@@ -9,7 +9,7 @@ from google.protobuf import text_format
 
 from tests.artefacts import expected_outputs, random_pixels, write_artefact
 from tests.deploy.support import run, run_json
-from vit_deploy.manifest import PlanInfo, read_manifest, write_manifest
+from vit_deploy.artefact.manifest import PlanInfo, read_manifest, write_manifest
 
 
 @pytest.fixture(scope="module")

@@ -13,12 +13,12 @@ from onnx import numpy_helper
 
 import vit_deploy
 from tests.export.helpers import export
+from vit_deploy.artefact.manifest import read_manifest
+from vit_deploy.artefact.metrics import relative_errors
 from vit_deploy.errors import BadInput, CheckFailed, MachineLacks
-from vit_deploy.manifest import read_manifest
-from vit_deploy.metrics import relative_errors
 from vit_deploy.photos import PHOTOS
 from vit_deploy.quantize import formats
-from vit_deploy.runtime import openvino
+from vit_deploy.runtime.backends import openvino
 
 
 @pytest.fixture(scope="module")

@@ -13,14 +13,14 @@ import vit_deploy
 from tests.export.helpers import HAS_RTX, answers, cosines, export, in_true_fp16, needs_rtx
 from tests.reference.tiny import FAMILIES
 from tests.torch_graph import TorchGraph
+from vit_deploy.artefact.manifest import read_manifest
+from vit_deploy.artefact.precisions import BFLOAT16, FLOAT16
 from vit_deploy.errors import CheckFailed, MachineLacks
 from vit_deploy.graph import lower, storage
 from vit_deploy.graph.narrow import with_rounding
 from vit_deploy.images import read_batch
-from vit_deploy.manifest import read_manifest
 from vit_deploy.photos import PHOTOS
 from vit_deploy.pipeline.job import ExportJob
-from vit_deploy.precisions import BFLOAT16, FLOAT16
 from vit_deploy.reference.checkpoint import normalise
 
 

@@ -17,12 +17,12 @@ from tests.runtime.simulator import simulated_gpu
 from vit_deploy.accuracy.check import AccuracyCheck
 from vit_deploy.accuracy.images import ImageSet
 from vit_deploy.accuracy.parity import measure_parity
+from vit_deploy.artefact.manifest import read_manifest
+from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.engine.gpus import gpu_for
 from vit_deploy.errors import BadInput, CheckFailed, MachineLacks
-from vit_deploy.manifest import read_manifest
 from vit_deploy.photos import PHOTOS
 from vit_deploy.reference.loading import load_checkpoint
-from vit_deploy.targets import TARGETS
 
 
 def test_the_manifest_records_both_comparisons(fp16):

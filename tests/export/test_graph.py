@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.export.helpers import answers, cosines, export, layers, nodes
 from vit_deploy.accuracy.check import in_torch
+from vit_deploy.artefact.spec import Architecture
 from vit_deploy.errors import BadInput, MachineLacks
 from vit_deploy.graph import simplify
 from vit_deploy.graph.storage import Scratch
@@ -19,7 +20,6 @@ from vit_deploy.photos import PHOTOS
 from vit_deploy.pipeline.options import input_spec
 from vit_deploy.pipeline.outputs import choose_outputs
 from vit_deploy.reference.loading import load_checkpoint
-from vit_deploy.spec import Architecture
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (2, 32, 32, 3), np.uint8)
 

@@ -13,11 +13,11 @@ from onnx import numpy_helper
 import vit_deploy
 from tests.export.helpers import export, needs_rtx, nodes
 from tests.reference.tiny import FAMILIES
+from vit_deploy.artefact.precisions import PRECISIONS
+from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.engine import builder
 from vit_deploy.engine.library import load_library
 from vit_deploy.engine.scales import common_scale, mend_scales
-from vit_deploy.precisions import PRECISIONS
-from vit_deploy.targets import TARGETS
 
 pytestmark = needs_rtx
 

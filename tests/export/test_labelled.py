@@ -11,9 +11,9 @@ import vit_deploy
 from tests.export.helpers import answers
 from tests.reference.test_heads import own
 from tests.reference.tiny import WIDTH
+from vit_deploy.artefact.precisions import PRECISIONS
 from vit_deploy.errors import BadInput
 from vit_deploy.measure import timing
-from vit_deploy.precisions import PRECISIONS
 
 
 @pytest.fixture(scope="module")

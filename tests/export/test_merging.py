@@ -9,6 +9,8 @@ from tests.export.helpers import answers, cosines, export, needs_rtx, nodes
 from tests.export.test_graph import network_of
 from tests.reference.tiny import PATCH, randomise
 from vit_deploy.accuracy.check import in_torch
+from vit_deploy.artefact.spec import Architecture
+from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.errors import BadInput, CheckFailed
 from vit_deploy.network.ends import Unmerge
 from vit_deploy.network.layers import Trail
@@ -17,8 +19,6 @@ from vit_deploy.network.planner import Planner
 from vit_deploy.network.schedule import resolve_schedule
 from vit_deploy.pipeline.outputs import choose_outputs
 from vit_deploy.reference.vit import Block
-from vit_deploy.spec import Architecture
-from vit_deploy.targets import TARGETS
 
 B16 = Architecture(image_size=(224, 224), patch_size=16, width=768, depth=12, heads=12, mlp_width=3072, classes=1000)
 

@@ -11,7 +11,7 @@ from tests.export.helpers import answers, cosines, export
 from tests.reference.tiny import FAMILIES
 from tests.runtime.rigs import standin
 from tests.torch_graph import TorchGraph
-from vit_deploy.metrics import relative_errors
+from vit_deploy.artefact.metrics import relative_errors
 from vit_deploy.pipeline import steps
 
 pytestmark = pytest.mark.cuda

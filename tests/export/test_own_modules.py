@@ -15,6 +15,7 @@ import vit_deploy
 from tests.export.helpers import cosines, export, layers, needs_rtx
 from tests.reference.tiny import LABELS, MEAN, STD, WIDTH, randomise
 from vit_deploy.accuracy.check import in_torch
+from vit_deploy.artefact.spec import ModuleReads
 from vit_deploy.errors import BadInput
 from vit_deploy.images import read_batch
 from vit_deploy.network.vit import Network
@@ -23,7 +24,6 @@ from vit_deploy.pipeline.options import input_spec
 from vit_deploy.pipeline.outputs import outputs_of_module
 from vit_deploy.reference.checkpoint import normalise
 from vit_deploy.reference.loading import load_checkpoint
-from vit_deploy.spec import ModuleReads
 
 
 class Wrapped(nn.Module):

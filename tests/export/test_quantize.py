@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 import vit_deploy
 from tests.export.helpers import answers, cosines, export, in_true_fp16, layers, needs_rtx, nodes, write_photos
 from tests.reference.tiny import FAMILIES
+from vit_deploy.artefact.manifest import read_manifest
 from vit_deploy.errors import BadInput, CheckFailed, VitDeployError
-from vit_deploy.manifest import read_manifest
 
 LINEARS = [f"blocks.{block}.{name}" for block in (0, 1) for name in ("attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2")]
 ATTENTION = "blocks.0.attn.scores"  # in the last block only the class token asks, which stays in float

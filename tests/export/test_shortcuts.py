@@ -14,9 +14,9 @@ from vit_deploy.accuracy import merge_search
 from vit_deploy.accuracy.check import AccuracyCheck, in_torch
 from vit_deploy.accuracy.images import ImageSet
 from vit_deploy.accuracy.parity import measure_parity
+from vit_deploy.artefact.manifest import read_manifest
 from vit_deploy.engine import callbacks
 from vit_deploy.errors import MachineLacks
-from vit_deploy.manifest import read_manifest
 from vit_deploy.network.vit import Network
 from vit_deploy.quantize.statistics import Statistics
 from vit_deploy.reference import checkpoint

@@ -15,13 +15,13 @@ from tests.export.helpers import needs_rtx, write_photos
 from tests.runtime.simulator import simulated_gpu
 from vit_deploy.accuracy.check import AccuracyCheck
 from vit_deploy.accuracy.merge_search import planner_for
+from vit_deploy.artefact.targets import TARGETS, MergingCosts
 from vit_deploy.engine.gpus import gpu_for
 from vit_deploy.errors import BadInput, CheckFailed
 from vit_deploy.measure import timing
 from vit_deploy.measure.candidates import Candidate, best_of
 from vit_deploy.pipeline import steps, tuning, variants
 from vit_deploy.runtime.timing import Timing
-from vit_deploy.targets import TARGETS, MergingCosts
 
 HOSTILE = "<img src=x> & 'my model'"
 

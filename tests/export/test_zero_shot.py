@@ -11,11 +11,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 import vit_deploy
 from tests.export.helpers import export
 from tests.reference.tiny import FAMILIES
+from vit_deploy.artefact.metrics import scores_of
+from vit_deploy.artefact.spec import Outputs
 from vit_deploy.errors import BadInput
-from vit_deploy.metrics import scores_of
 from vit_deploy.photos import PHOTOS
 from vit_deploy.reference.loading import load_checkpoint
-from vit_deploy.spec import Outputs
 
 LABELS = ["cat", "rocket", "cat rocket"]
 

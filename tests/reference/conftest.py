@@ -1,6 +1,6 @@
 import torch
 
-from vit_deploy.spec import Outputs
+from vit_deploy.artefact.spec import Outputs
 
 
 def random_pixels(checkpoint, batch=3):

@@ -9,10 +9,10 @@ import pytest
 
 import vit_deploy
 from tests.artefacts import expected_outputs
+from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.engine.gpus import gpu_for
 from vit_deploy.engine.library import is_installed
-from vit_deploy.runtime.ort import installed_packages
-from vit_deploy.targets import TARGETS
+from vit_deploy.runtime.backends.ort import installed_packages
 
 SIMULATED = {
     "simulated-tensorrt": {},

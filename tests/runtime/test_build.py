@@ -8,15 +8,15 @@ import pytest
 import vit_deploy
 from tests.artefacts import make_graph, write_artefact
 from vit_deploy import progress
+from vit_deploy.artefact.manifest import read_manifest
+from vit_deploy.artefact.precisions import PRECISIONS
+from vit_deploy.artefact.spec import BatchProfile
+from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.engine import builder, library
 from vit_deploy.engine.builder import batch_profile, check_target
 from vit_deploy.engine.cache import hash_foreign_graph
 from vit_deploy.errors import BadInput, CheckFailed, MachineLacks, VitDeployError
-from vit_deploy.manifest import read_manifest
-from vit_deploy.precisions import PRECISIONS
 from vit_deploy.runtime.choice import choose_target
-from vit_deploy.spec import BatchProfile
-from vit_deploy.targets import TARGETS
 
 real_compiler = pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="needs TensorRT-RTX")
 RTX = "1.7.1.116"

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from vit_deploy import cpus
-from vit_deploy.runtime import ort
+from vit_deploy.runtime.backends import ort
+from vit_deploy.system import cpus
 
 V1 = "sys/fs/cgroup/cpu/cpu.cfs"
 

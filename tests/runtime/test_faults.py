@@ -11,8 +11,8 @@ from tests.artefacts import random_pixels, write_artefact
 from tests.runtime.rigs import assert_right, simulator
 from vit_deploy import VitDeployError
 from vit_deploy.errors import BadInput, MachineLacks
-from vit_deploy.runtime.lanes import MAX_LANES
-from vit_deploy.runtime.tensorrt import MAX_GRAPHS
+from vit_deploy.runtime.backends.tensorrt import MAX_GRAPHS
+from vit_deploy.runtime.gpu.lanes import MAX_LANES
 from vit_deploy.runtime.timing import timed_run
 
 pytestmark = pytest.mark.cuda

@@ -13,11 +13,14 @@ from PIL import Image
 import vit_deploy
 from tests.artefacts import expected_outputs, random_pixels, write_artefact
 from tests.runtime.rigs import STANDIN, in_a_thread, open_rig, simulator
+from vit_deploy.artefact.manifest import read_manifest, write_manifest
 from vit_deploy.errors import BadInput, MachineLacks
 from vit_deploy.images import read_batch, to_model_input
-from vit_deploy.manifest import read_manifest, write_manifest
 from vit_deploy.photos import PHOTOS
-from vit_deploy.runtime import gpu_images, gpu_jpeg, gpu_kernels, selfcheck
+from vit_deploy.runtime import selfcheck
+from vit_deploy.runtime.gpu import images as gpu_images
+from vit_deploy.runtime.gpu import jpeg as gpu_jpeg
+from vit_deploy.runtime.gpu import kernels as gpu_kernels
 from vit_deploy.runtime.loading import open_model
 
 pytestmark = pytest.mark.cuda
@@ -183,7 +186,7 @@ def test_the_real_compiler_takes_the_kernels(compute_capability):
 
 def test_the_real_driver_bindings_accept_every_call_as_it_is_made(graph):
     driver = pytest.importorskip("cuda.bindings.driver")
-    if vit_deploy.driver.driver_cuda():
+    if vit_deploy.system.driver.driver_cuda():
         pytest.skip("with a driver, the calls would really run, on simulated addresses")
     with open_rig("simulated-tensorrt", graph) as rig:
         rig.device.trace = trace = []

@@ -6,12 +6,12 @@ import pytest
 
 import vit_deploy
 from tests.artefacts import make_graph, write_artefact
-from vit_deploy import driver
 from vit_deploy.engine import library
 from vit_deploy.engine.kernels import from_inspector
 from vit_deploy.engine.layers import summarize, surprises
 from vit_deploy.pipeline import doctor
-from vit_deploy.runtime import ort
+from vit_deploy.runtime.backends import ort
+from vit_deploy.system import driver
 
 
 def layer(name, tactic, types, *nodes, key="Format/Datatype"):

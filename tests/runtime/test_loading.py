@@ -12,8 +12,9 @@ import vit_deploy
 from tests.artefacts import make_graph, random_pixels, write_artefact
 from tests.runtime.rigs import assert_right, simulator
 from vit_deploy.errors import BadInput, CheckFailed, MachineLacks
-from vit_deploy.runtime import ort, selfcheck
-from vit_deploy.runtime.gpu import GpuBackend
+from vit_deploy.runtime import selfcheck
+from vit_deploy.runtime.backends import ort
+from vit_deploy.runtime.gpu.backend import GpuBackend
 
 RTX = "1.7.1.116"
 LIBRARIES = {"tensorrt": {}, "rtx": {"tensorrt": None, "rtx": RTX}}

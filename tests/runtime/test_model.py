@@ -16,7 +16,9 @@ from tests.artefacts import expected_outputs, make_graph, random_pixels, write_a
 from tests.runtime.rigs import assert_right
 from vit_deploy.errors import BadInput, MachineLacks
 from vit_deploy.images import batches
-from vit_deploy.runtime import feed, interchange, ort, selfcheck
+from vit_deploy.runtime import feed, selfcheck
+from vit_deploy.runtime.backends import ort
+from vit_deploy.runtime.gpu import interchange
 from vit_deploy.runtime.model import top_predictions
 
 

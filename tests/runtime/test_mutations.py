@@ -9,7 +9,10 @@ import pytest
 from tests.runtime import test_backends, test_faults, test_gpu_images
 from tests.runtime.rigs import open_rig, simulator
 from vit_deploy.engine import cuda, library
-from vit_deploy.runtime import gpu, gpu_images, interchange, lanes, ort_cuda, tensorrt
+from vit_deploy.runtime.backends import ort_cuda, tensorrt
+from vit_deploy.runtime.gpu import backend as gpu
+from vit_deploy.runtime.gpu import images as gpu_images
+from vit_deploy.runtime.gpu import interchange, lanes
 
 pytestmark = pytest.mark.cuda
 

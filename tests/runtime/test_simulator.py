@@ -22,7 +22,7 @@ from tests.runtime.rigs import open_rig  # noqa: E402
 from tests.runtime.simulator import cuda, engine, ort_cuda, tensorrt  # noqa: E402
 from tests.runtime.simulator.device import Violation  # noqa: E402
 from vit_deploy.engine.cuda import Cuda  # noqa: E402
-from vit_deploy.runtime.ort import require_onnxruntime  # noqa: E402
+from vit_deploy.runtime.backends.ort import require_onnxruntime  # noqa: E402
 
 RUNTIME_CLASSES = {name: getattr(engine, name) for name in ("Runtime", "ICudaEngine", "IExecutionContext")}
 BUILDER_CLASSES = {

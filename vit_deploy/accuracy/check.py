@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from vit_deploy import progress
 from vit_deploy.accuracy.images import ImageSet, Pixels
+from vit_deploy.artefact.metrics import Comparison
+from vit_deploy.artefact.spec import Outputs, TensorSpec
 from vit_deploy.errors import BadInput
 from vit_deploy.graph.storage import Arrays
 from vit_deploy.images import read_batch, to_model_input
-from vit_deploy.metrics import Comparison
 from vit_deploy.network.vit import Network
 from vit_deploy.reference.checkpoint import Checkpoint, normalise, torch_device
-from vit_deploy.spec import Outputs, TensorSpec
 
 Run = Callable[[NDArray[Any]], Arrays]
 Comparisons = dict[str, Comparison]

@@ -6,12 +6,12 @@ import torch
 
 from vit_deploy import progress
 from vit_deploy.accuracy.check import BATCH, AccuracyCheck, chunks
+from vit_deploy.artefact.layer_names import RESIDUAL, block_and_part
+from vit_deploy.artefact.manifest import Manifest
+from vit_deploy.artefact.metrics import BlockDrift, cosines, relative_errors
 from vit_deploy.graph.narrow import with_rounding
 from vit_deploy.graph.storage import Scratch
 from vit_deploy.graph.trace import layer_of
-from vit_deploy.layer_names import RESIDUAL, block_and_part
-from vit_deploy.manifest import Manifest
-from vit_deploy.metrics import BlockDrift, cosines, relative_errors
 
 IMAGES = 32
 

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vit_deploy import progress
+from vit_deploy.artefact.spec import Preprocessing
 from vit_deploy.errors import BadInput
-from vit_deploy.files import printable
 from vit_deploy.images import find_images, stream_batches
 from vit_deploy.photos import BUILT_IN, PHOTOS
-from vit_deploy.spec import Preprocessing
+from vit_deploy.system.files import printable
 
 Pixels = NDArray[np.uint8]
 

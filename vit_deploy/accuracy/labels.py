@@ -9,9 +9,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 
-from vit_deploy import imagenet, progress
+from vit_deploy import progress
 from vit_deploy.errors import BadInput
-from vit_deploy.files import delimiter_of, read_text
+from vit_deploy.sources import imagenet
+from vit_deploy.system.files import delimiter_of, read_text
 
 _FILE_COLUMNS = ("file", "filename", "path", "image")
 _LABEL_COLUMNS = ("class_index", "class_name", "label", "class")

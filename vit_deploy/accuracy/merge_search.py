@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from vit_deploy.accuracy.check import AccuracyCheck, Comparisons, in_torch
+from vit_deploy.artefact.targets import MergingCosts
 from vit_deploy.network.layers import Trail
 from vit_deploy.network.planner import Planner, thinning
 from vit_deploy.network.schedule import blocks_that_can_merge
 from vit_deploy.network.vit import Network
 from vit_deploy.network.work import layer_work
-from vit_deploy.targets import MergingCosts
 
 _PROBED_IMAGES, _PROBED_BLOCKS = 16, 12
 _PRICES = (0.3, 300)  # in units of the allowed error

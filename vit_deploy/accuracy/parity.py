@@ -6,12 +6,12 @@ import numpy as np
 
 from vit_deploy import progress
 from vit_deploy.accuracy.check import BATCH, AccuracyCheck, Comparisons, Run, chunks
-from vit_deploy.cpus import cpu_name
-from vit_deploy.files import printable
-from vit_deploy.metrics import TAIL_FACTOR, Parity, allowed_relative_error, relative_errors
-from vit_deploy.precisions import FloatType
+from vit_deploy.artefact.metrics import TAIL_FACTOR, Parity, allowed_relative_error, relative_errors
+from vit_deploy.artefact.precisions import FloatType
+from vit_deploy.artefact.targets import CPU, TARGETS
 from vit_deploy.runtime.model import Model
-from vit_deploy.targets import CPU, TARGETS
+from vit_deploy.system.cpus import cpu_name
+from vit_deploy.system.files import printable
 
 _SUSPECT_ACCURACY = 0.5
 _SHORTEST_PERIOD = 5

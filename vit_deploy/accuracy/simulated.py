@@ -7,13 +7,13 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from vit_deploy.cpus import cpu_name
+from vit_deploy.artefact.manifest import Manifest
+from vit_deploy.artefact.targets import CPU, Target
 from vit_deploy.graph import storage
 from vit_deploy.graph.narrow import with_rounding
-from vit_deploy.manifest import Manifest
 from vit_deploy.runtime.backend import Arrays, Backend
 from vit_deploy.runtime.model import Model
-from vit_deploy.targets import CPU, Target
+from vit_deploy.system.cpus import cpu_name
 
 
 class _Simulation(Backend):

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 import click
 
+from vit_deploy.artefact.spec import HEAD_INPUTS
+from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.cli.flags import prose_with_flags, with_flags
 from vit_deploy.cli.output import echo, inert, whole_stdout
 from vit_deploy.errors import VitDeployError, naming_lack_of_memory
-from vit_deploy.spec import HEAD_INPUTS
-from vit_deploy.targets import TARGETS
 
 F = TypeVar("F", bound=Callable[..., Any])
 

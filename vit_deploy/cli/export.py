@@ -2,6 +2,8 @@ from typing import Any
 
 import click
 
+from vit_deploy.artefact.precisions import PRECISIONS
+from vit_deploy.artefact.spec import ATTENTION_CHOICES
 from vit_deploy.cli.common import (
     BACKENDS,
     PATH,
@@ -13,8 +15,6 @@ from vit_deploy.cli.common import (
     model_options,
 )
 from vit_deploy.cli.views import show_export
-from vit_deploy.precisions import PRECISIONS
-from vit_deploy.spec import ATTENTION_CHOICES
 
 
 @command

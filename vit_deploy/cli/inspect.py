@@ -9,9 +9,9 @@ from vit_deploy.cli.flags import with_flags
 from vit_deploy.cli.views import by_precision, kernel_rows
 
 if TYPE_CHECKING:
-    from vit_deploy.manifest import Manifest, PlanInfo
+    from vit_deploy.artefact.manifest import Manifest, PlanInfo
+    from vit_deploy.artefact.spec import TensorSpec
     from vit_deploy.pipeline.inspect import Inspection
-    from vit_deploy.spec import TensorSpec
 
 Rows = Iterator[tuple[str, str]]
 
@@ -30,8 +30,8 @@ def inspect(engine: Path) -> Reply:
 
 
 def plan_rows(info: PlanInfo) -> Rows:
+    from vit_deploy.artefact.targets import TARGETS
     from vit_deploy.engine.gpus import RTX_PORTABLE
-    from vit_deploy.targets import TARGETS
 
     yield (
         "Built by",

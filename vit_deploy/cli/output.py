@@ -16,7 +16,7 @@ _CONTROL = re.compile("[\\x00-\\x09\\x0b-\\x1f\\x7f-\\x9f\\u202a-\\u202e\\u2066-
 
 def inert(text: str) -> str:
     """File and class names may hold what a terminal would obey."""
-    from vit_deploy.files import printable
+    from vit_deploy.system.files import printable
 
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), printable(text))
 

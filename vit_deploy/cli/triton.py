@@ -12,7 +12,7 @@ from vit_deploy.cli.output import echo
 @click.option("--out", type=PATH, required=True, help="The model repository; other models in it are kept.")
 def triton(engine: Path, out: Path) -> Reply:
     """Write a model repository for Triton Inference Server."""
-    from vit_deploy.deploy.triton import write_repository
+    from vit_deploy.serving.triton import write_repository
 
     model = write_repository(engine, out)
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from vit_deploy.artefact.layer_names import block_and_part
 from vit_deploy.cli.common import print_table
 from vit_deploy.cli.output import echo
-from vit_deploy.layer_names import block_and_part
 
 if TYPE_CHECKING:
+    from vit_deploy.artefact.metrics import OutputParity, Parity
     from vit_deploy.engine.layers import EngineLayers
-    from vit_deploy.metrics import OutputParity, Parity
     from vit_deploy.pipeline.exported import Exported
 
 

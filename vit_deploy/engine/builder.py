@@ -8,6 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from vit_deploy import progress
+from vit_deploy.artefact.manifest import Kernel, PlanInfo
+from vit_deploy.artefact.precisions import Precision
+from vit_deploy.artefact.spec import BatchProfile, is_whole_number
+from vit_deploy.artefact.targets import Target
 from vit_deploy.engine import kernels
 from vit_deploy.engine.cache import KernelCache
 from vit_deploy.engine.callbacks import plan_writer, progress_monitor
@@ -18,10 +22,6 @@ from vit_deploy.engine.library import Library, load_library
 from vit_deploy.engine.scales import mend_scales
 from vit_deploy.engine.shapes import image_shape, require_one_input
 from vit_deploy.errors import BadInput, MachineLacks, writing
-from vit_deploy.manifest import Kernel, PlanInfo
-from vit_deploy.precisions import Precision
-from vit_deploy.spec import BatchProfile, is_whole_number
-from vit_deploy.targets import Target
 
 _BATCH_LIMIT = 65536
 

@@ -12,11 +12,11 @@ from typing import TypeVar
 from filelock import FileLock
 
 from vit_deploy import progress
+from vit_deploy.artefact.spec import BatchProfile
 from vit_deploy.engine.gpus import Gpu
 from vit_deploy.engine.library import Library
 from vit_deploy.errors import BadInput, MachineLacks, VitDeployError
-from vit_deploy.files import cache_folder, publish, sha256_of, staging, write_atomically
-from vit_deploy.spec import BatchProfile
+from vit_deploy.system.files import cache_folder, publish, sha256_of, staging, write_atomically
 
 T = TypeVar("T")
 

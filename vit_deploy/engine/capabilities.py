@@ -3,11 +3,12 @@
 import re
 from collections.abc import Sequence
 
+from vit_deploy.artefact.precisions import Precision
+from vit_deploy.artefact.targets import TARGETS, Target
 from vit_deploy.engine.gpus import RTX_PORTABLE, Gpu
 from vit_deploy.engine.library import Library, version_numbers
-from vit_deploy.errors import BadInput, MachineLacks, install_command
-from vit_deploy.precisions import Precision
-from vit_deploy.targets import TARGETS, Target
+from vit_deploy.errors import BadInput, MachineLacks
+from vit_deploy.system.packages import install_command
 
 
 def check_precision(target: Target, precision: Precision) -> None:

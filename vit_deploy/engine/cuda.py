@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from vit_deploy.errors import MachineLacks, require
+from vit_deploy.errors import MachineLacks
+from vit_deploy.system.packages import require
 
 _CURES = {
     "cudaErrorMemoryAllocation": "Free some GPU memory, or build with a smaller `max_batch`.",

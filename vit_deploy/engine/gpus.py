@@ -3,12 +3,13 @@
 import subprocess
 from dataclasses import dataclass
 
-from vit_deploy import driver
+from vit_deploy.artefact.manifest import PlanInfo
+from vit_deploy.artefact.targets import RTX, TENSORRT, Target
 from vit_deploy.engine.cuda import Cuda, CudaError
 from vit_deploy.engine.library import Library, cuda_builds, is_installed, version_numbers
-from vit_deploy.errors import MachineLacks, install_command
-from vit_deploy.manifest import PlanInfo
-from vit_deploy.targets import RTX, TENSORRT, Target
+from vit_deploy.errors import MachineLacks
+from vit_deploy.system import driver
+from vit_deploy.system.packages import install_command
 
 RTX_PORTABLE = RTX.gpus[1:]  # what a plan with no stated target covers
 _OLDEST_DRIVERS = {12: 525, 13: 580}  # by CUDA's major version

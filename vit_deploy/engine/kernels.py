@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from vit_deploy.artefact.manifest import Kernel
 from vit_deploy.engine.library import Library
-from vit_deploy.manifest import Kernel
 
 # Narrowest first. The inspector writes a type as "Half" in one layer and "Row major linear FP16 format" in the next.
 _PRECISIONS = {

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from vit_deploy.layer_names import ATTENTION, LINEARS, block_and_part, in_block
-from vit_deploy.manifest import Kernel
-from vit_deploy.precisions import FLOAT32
+from vit_deploy.artefact.layer_names import ATTENTION, LINEARS, block_and_part, in_block
+from vit_deploy.artefact.manifest import Kernel
+from vit_deploy.artefact.precisions import FLOAT32
 
 _NODE = re.compile(r"(blocks\.[\w.]+)/([A-Za-z]*)")
 

@@ -10,8 +10,9 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, TypeVar
 
-from vit_deploy.errors import MachineLacks, VitDeployError, install_command, require
-from vit_deploy.targets import RTX, TARGETS, TENSORRT, Target
+from vit_deploy.artefact.targets import RTX, TARGETS, TENSORRT, Target
+from vit_deploy.errors import MachineLacks, VitDeployError
+from vit_deploy.system.packages import install_command, require
 
 T = TypeVar("T")
 _OLDEST_TENSORRT = (10, 3)

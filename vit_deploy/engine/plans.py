@@ -5,11 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from vit_deploy.artefact.manifest import Manifest, PlanInfo, manifest_path, parse_manifest
+from vit_deploy.artefact.targets import TARGETS, TENSORRT, Target
 from vit_deploy.engine.gpus import RTX_PORTABLE, Gpu
 from vit_deploy.engine.library import Library, is_installed, load_library, version_numbers
 from vit_deploy.errors import BadInput, MachineLacks, VitDeployError
-from vit_deploy.manifest import Manifest, PlanInfo, manifest_path, parse_manifest
-from vit_deploy.targets import TARGETS, TENSORRT, Target
 
 _RTX_DIAGNOSES = {
     "VERSION_MISMATCH": "another version built it",

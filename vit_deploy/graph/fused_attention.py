@@ -9,8 +9,8 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
+from vit_deploy.artefact.layer_names import ATTENTION
 from vit_deploy.graph.trace import layer_of
-from vit_deploy.layer_names import ATTENTION
 
 _TENSOR_CORE_DEPTH = 16  # products that one instruction adds before it rounds
 

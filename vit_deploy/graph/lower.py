@@ -8,13 +8,13 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from vit_deploy import progress
+from vit_deploy.artefact.layer_names import block_and_part, in_block
+from vit_deploy.artefact.metrics import allowed_relative_error, relative_errors
+from vit_deploy.artefact.precisions import FloatType
 from vit_deploy.graph.narrow import narrowed, with_rounding
 from vit_deploy.graph.ranges import measure_ranges
 from vit_deploy.graph.storage import Arrays, Scratch
-from vit_deploy.layer_names import block_and_part, in_block
-from vit_deploy.metrics import allowed_relative_error, relative_errors
 from vit_deploy.network.block import Block
-from vit_deploy.precisions import FloatType
 
 
 def lower(

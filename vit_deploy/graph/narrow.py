@@ -5,10 +5,10 @@ from collections.abc import Collection
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from vit_deploy.artefact.precisions import FloatType
 from vit_deploy.graph.fused_attention import as_fused, attention_softmaxes
 from vit_deploy.graph.storage import read, tensor_of
 from vit_deploy.graph.trace import layer_of, name_nodes
-from vit_deploy.precisions import FloatType
 
 FLOAT = ir.DataType.FLOAT
 

@@ -8,10 +8,10 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from vit_deploy import progress
+from vit_deploy.artefact.metrics import relative_errors
 from vit_deploy.errors import writing
 from vit_deploy.graph.storage import Scratch, tensor_of
 from vit_deploy.graph.trace import name_nodes
-from vit_deploy.metrics import relative_errors
 
 # Where it finds PyTorch, onnxsim spends seconds importing it for features that are not used here.
 COMMAND = [sys.executable, "-c", "import sys; sys.modules['torch'] = None; import onnxsim; onnxsim.main()"]

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from numpy.typing import DTypeLike, NDArray
 
 from vit_deploy.errors import writing
-from vit_deploy.runtime import ort
+from vit_deploy.runtime.backends import ort
 
 Arrays = dict[str, NDArray[Any]]
 

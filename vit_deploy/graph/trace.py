@@ -12,8 +12,9 @@ import torch
 from onnx_ir.passes import common as passes
 
 from vit_deploy import __version__
-from vit_deploy.errors import MachineLacks, install_command
+from vit_deploy.errors import MachineLacks
 from vit_deploy.network.vit import Network
+from vit_deploy.system.packages import install_command
 
 OPSET = 21
 _SCOPES = "pkg.torch.onnx.name_scopes"  # the modules that a node was traced in

@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 import numpy as np
 from PIL import Image
 
-from vit_deploy.cpus import available_cpus
+from vit_deploy.artefact.spec import Preprocessing, TensorSpec
 from vit_deploy.errors import BadInput, BadInputImage
 from vit_deploy.images import fast as simd
 from vit_deploy.images.decode import ImageLike, decoded, naming_failures, out_of_row
 from vit_deploy.images.resize import fit
-from vit_deploy.spec import Preprocessing, TensorSpec
+from vit_deploy.system.cpus import available_cpus
 
 T = TypeVar("T")
 R = TypeVar("R")

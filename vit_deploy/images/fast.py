@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from vit_deploy.errors import require
+from vit_deploy.artefact.spec import Preprocessing
 from vit_deploy.images.decode import Named, Stored, Turn, naming_failures, open_file
 from vit_deploy.images.formats import JPEG_START
 from vit_deploy.images.resize import Axis, cropped, stored_axes
-from vit_deploy.spec import Preprocessing
+from vit_deploy.system.packages import require
 
 FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3"}  # it has no match for the others
 _LEAST_SCALE = 2  # times the resized image: below that, JPEG's own scaling shows through the filter

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from vit_deploy import progress
 from vit_deploy.errors import BadInput
-from vit_deploy.files import StrPath
 from vit_deploy.images.formats import SUFFIXES, holds_image
+from vit_deploy.system.files import StrPath
 
 # With every name that starts with a dot, these are what systems leave behind. Some hold thumbnails.
 _LITTER = {"__macosx", "@eadir", "#recycle", "$recycle.bin", "system volume information", "lost+found"}

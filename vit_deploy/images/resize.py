@@ -6,8 +6,8 @@ from typing import NamedTuple
 import PIL
 from PIL import Image
 
+from vit_deploy.artefact.spec import Preprocessing
 from vit_deploy.images.decode import Stored, Turn
-from vit_deploy.spec import Preprocessing
 
 _MOST_WASTE = 32  # an image is resized whole, as the sources do, while that gives at most so many crops' area
 _WIDEST_FILTER = 3  # Lanczos reads this many pixels either side

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from vit_deploy.precisions import PRECISIONS, PrecisionName
+from vit_deploy.artefact.precisions import PRECISIONS, PrecisionName
 
 Outcome = Literal["chosen", "slower", "missed the budget", "missed on the held-out images", "could not be built"]
 

@@ -8,8 +8,8 @@ from time import perf_counter
 from typing import Generic, TypeVar
 
 from vit_deploy import progress
-from vit_deploy.cpus import seconds_kept_waiting
 from vit_deploy.measure import timing
+from vit_deploy.system.cpus import seconds_kept_waiting
 
 T = TypeVar("T")
 

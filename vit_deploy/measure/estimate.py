@@ -7,9 +7,9 @@ published times by `benchmarks/estimates.py`, which also prints the error.
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from vit_deploy.artefact.spec import Architecture
 from vit_deploy.engine.kernels import Work
 from vit_deploy.engine.library import version_numbers
-from vit_deploy.spec import Architecture
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 
 from vit_deploy.accuracy.check import Pixels
+from vit_deploy.artefact.spec import Outputs
 from vit_deploy.errors import MachineLacks
 from vit_deploy.reference.checkpoint import Checkpoint, torch_device
-from vit_deploy.spec import Outputs
 
 
 class Original:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from html import escape
 
-from vit_deploy.manifest import Manifest
+from vit_deploy.artefact.manifest import Manifest
 from vit_deploy.measure.candidates import Candidate
 from vit_deploy.measure.plot import BLUE, GREY, Point, speed_against_accuracy
 

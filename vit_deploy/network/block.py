@@ -5,7 +5,8 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from vit_deploy.layer_names import ATTENTION, LINEARS
+from vit_deploy.artefact.layer_names import ATTENTION, LINEARS
+from vit_deploy.artefact.spec import Architecture
 from vit_deploy.network.layers import (
     Activate,
     Linear,
@@ -19,7 +20,6 @@ from vit_deploy.network.layers import (
 from vit_deploy.network.merging import Merge
 from vit_deploy.network.rotary import Aim, channel_order
 from vit_deploy.reference import vit
-from vit_deploy.spec import Architecture
 
 QKV, PROJ, FC1, FC2 = LINEARS
 QUERY = "attn.query"

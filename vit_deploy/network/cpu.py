@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from vit_deploy.layer_names import ATTENTION, in_block
+from vit_deploy.artefact.layer_names import ATTENTION, in_block
 from vit_deploy.network.layers import Packed, Scores, onnx_op
 from vit_deploy.network.vit import Network
 

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from vit_deploy.artefact.spec import Architecture, TensorSpec
 from vit_deploy.network.block import Mlp
 from vit_deploy.network.layers import Linear, Norm, norm_like
 from vit_deploy.reference import vit
 from vit_deploy.reference.checkpoint import Checkpoint
-from vit_deploy.spec import Architecture, TensorSpec
 
 
 class PatchEmbed(nn.Module):

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
+from vit_deploy.artefact.precisions import Precision
+from vit_deploy.artefact.spec import Architecture, Outputs
+from vit_deploy.artefact.targets import Target
 from vit_deploy.engine.gpus import gpu_for
 from vit_deploy.engine.library import version_numbers
 from vit_deploy.network.work import blocks_needed, rows_needed
-from vit_deploy.precisions import Precision
-from vit_deploy.spec import Architecture, Outputs
-from vit_deploy.targets import Target
 
 
 def target_obstacle(target: Target, precision: Precision) -> str | None:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from vit_deploy.artefact.spec import Activation
 from vit_deploy.reference.vit import activate
-from vit_deploy.spec import Activation
 
 Packed = Tensor | tuple[Tensor, ...]  # side by side in one tensor, or apart
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from vit_deploy.artefact.spec import Architecture
 from vit_deploy.network.layers import Linear, Trail, image_first, leading_tokens, onnx_op
 from vit_deploy.network.work import compared_channels
 from vit_deploy.reference import vit
-from vit_deploy.spec import Architecture
 
 _TINY = 1e-12
 _CLOSEST = 1e-3  # FP16 cannot tell smaller distances apart

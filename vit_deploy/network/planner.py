@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
+from vit_deploy.artefact.spec import Architecture, Outputs
+from vit_deploy.artefact.targets import MergingCosts
 from vit_deploy.network.work import block_work, blocks_needed
-from vit_deploy.spec import Architecture, Outputs
-from vit_deploy.targets import MergingCosts
 
 _MOST_LEVELS = 48  # token counts that are considered
 _GROWTH = 2.4  # fitted on ViT-B/16, where it predicts schedules of two to four points to within a quarter

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from vit_deploy.artefact.spec import Architecture
 from vit_deploy.network.layers import Norm, Packed, image_first, norm_like, scale_output
 from vit_deploy.reference import vit
-from vit_deploy.spec import Architecture
 
 
 def turn_tables(arch: Architecture) -> tuple[Tensor, Tensor]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
+from vit_deploy.artefact.spec import Architecture, Outputs
+from vit_deploy.artefact.targets import Target
 from vit_deploy.errors import BadInput
 from vit_deploy.network.work import blocks_needed, rows_needed
-from vit_deploy.spec import Architecture, Outputs
-from vit_deploy.targets import Target
 
 
 def merging_obstacle(arch: Architecture, target: Target) -> str | None:

@@ -14,7 +14,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from vit_deploy.layer_names import in_block
+from vit_deploy.artefact.layer_names import in_block
+from vit_deploy.artefact.spec import Outputs, Pool, TensorSpec
 from vit_deploy.network.block import Block
 from vit_deploy.network.ends import AttentionPool, Mean, PatchEmbed, PatchTokens, Restore, UnitLength, Unmerge
 from vit_deploy.network.layers import Linear, Norm, Trail, image_first, norm_like, scale_output
@@ -23,7 +24,6 @@ from vit_deploy.network.rotary import turn_tables
 from vit_deploy.network.work import blocks_needed, reads_class_token, rows_needed
 from vit_deploy.reference import vit
 from vit_deploy.reference.checkpoint import Checkpoint, normalise
-from vit_deploy.spec import Outputs, Pool, TensorSpec
 
 
 class Network(nn.Module):

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from vit_deploy.layer_names import ATTENTION, LINEARS, in_block
-from vit_deploy.spec import Architecture, Outputs
+from vit_deploy.artefact.layer_names import ATTENTION, LINEARS, in_block
+from vit_deploy.artefact.spec import Architecture, Outputs
 
 _ROWS_READ = {"cls": 1, "raw_cls": 1, "pooler": 1, "dist": 2, "cls_dist_mean": 2}
 _COMPARED_CHANNELS = 256  # more find hardly better matches

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from vit_deploy import progress
+from vit_deploy.artefact.manifest import find_manifest, read_manifest
+from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.errors import BadInput, MachineLacks, naming_lack_of_memory
-from vit_deploy.files import StrPath
 from vit_deploy.images import find_images, read_batch, to_model_input
-from vit_deploy.manifest import find_manifest, read_manifest
 from vit_deploy.measure.confidence import Estimate, Race, race
 from vit_deploy.measure.from_files import from_files
 from vit_deploy.measure.results import (
@@ -31,7 +31,7 @@ from vit_deploy.pipeline.options import Listed, Weights, load_reference, whole_n
 from vit_deploy.runtime.loading import open_model
 from vit_deploy.runtime.model import Model
 from vit_deploy.runtime.timing import Timing, timed_run
-from vit_deploy.targets import TARGETS
+from vit_deploy.system.files import StrPath
 
 if TYPE_CHECKING:
     from vit_deploy.measure.original import Original

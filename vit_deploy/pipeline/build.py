@@ -5,18 +5,18 @@ from pathlib import Path
 from time import perf_counter
 
 from vit_deploy import progress
+from vit_deploy.artefact.manifest import PlanInfo, find_manifest, manifest_path, write_manifest
+from vit_deploy.artefact.precisions import PRECISIONS, PrecisionName
+from vit_deploy.artefact.spec import BatchProfile
 from vit_deploy.engine.builder import batch_profile, build_plan, check_target
 from vit_deploy.engine.cache import hash_foreign_graph
 from vit_deploy.engine.layers import EngineLayers, summarize
 from vit_deploy.errors import BadInput, writing
-from vit_deploy.files import StrPath, publish, staging
-from vit_deploy.manifest import PlanInfo, find_manifest, manifest_path, write_manifest
 from vit_deploy.pipeline import options
 from vit_deploy.pipeline.plans import compile_plan, run_plan
-from vit_deploy.precisions import PRECISIONS, PrecisionName
 from vit_deploy.runtime.choice import choose_target
 from vit_deploy.runtime.loading import is_graph, quantized_for_cpu
-from vit_deploy.spec import BatchProfile
+from vit_deploy.system.files import StrPath, publish, staging
 
 _PLAN_SUFFIXES = (".plan", ".engine", ".trt")
 

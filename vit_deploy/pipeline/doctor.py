@@ -8,16 +8,17 @@ from dataclasses import dataclass
 from typing import Literal
 
 from vit_deploy import __version__
-from vit_deploy.cpus import available_cpus, cpu_name
+from vit_deploy.artefact.targets import TARGETS, Target
 from vit_deploy.engine.cuda import Cuda
 from vit_deploy.engine.gpus import Survey, cuda_version, gpu_for, survey, unfit_library
 from vit_deploy.engine.library import canonical, cuda_builds, is_installed, load_library, packages
-from vit_deploy.errors import MachineLacks, install_command
-from vit_deploy.files import cache_folder
+from vit_deploy.errors import MachineLacks
+from vit_deploy.runtime.backends.ort import installed_packages, require_onnxruntime
+from vit_deploy.runtime.backends.ort_cuda import require_cuda_provider
 from vit_deploy.runtime.choice import best_target
-from vit_deploy.runtime.ort import installed_packages, require_onnxruntime
-from vit_deploy.runtime.ort_cuda import require_cuda_provider
-from vit_deploy.targets import TARGETS, Target
+from vit_deploy.system.cpus import available_cpus, cpu_name
+from vit_deploy.system.files import cache_folder
+from vit_deploy.system.packages import install_command
 
 _EXTRAS = {
     "export": ("torch", "onnx", "onnx-ir", "onnxscript", "onnxsim", "safetensors", "huggingface_hub", "matplotlib"),

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from vit_deploy import progress
 from vit_deploy.errors import naming_lack_of_memory
-from vit_deploy.files import StrPath
 from vit_deploy.pipeline.exported import Exported
 from vit_deploy.pipeline.memory import collecting_rarely
 from vit_deploy.pipeline.options import Listed, Options, Weights
 from vit_deploy.pipeline.prepare import prepare
+from vit_deploy.system.files import StrPath
 
 if TYPE_CHECKING:
     from vit_deploy.pipeline.job import ExportJob

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from vit_deploy.artefact.manifest import PlanInfo, Quantization, SourceCheck
+from vit_deploy.artefact.metrics import Parity
+from vit_deploy.artefact.precisions import PrecisionName
+from vit_deploy.artefact.targets import TargetName
 from vit_deploy.engine.layers import EngineLayers
-from vit_deploy.manifest import PlanInfo, Quantization, SourceCheck
-from vit_deploy.metrics import Parity
-from vit_deploy.precisions import PrecisionName
-from vit_deploy.targets import TargetName
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,19 +3,19 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from vit_deploy.artefact.manifest import Manifest, PlanInfo, find_manifest
+from vit_deploy.artefact.spec import TensorSpec
+from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.engine import kernels
 from vit_deploy.engine.gpus import gpu_for, require_gpu
 from vit_deploy.engine.layers import EngineLayers, summarize
 from vit_deploy.engine.plans import known_fault, library_for, staleness
 from vit_deploy.errors import MachineLacks
-from vit_deploy.files import StrPath
-from vit_deploy.manifest import Manifest, PlanInfo, find_manifest
 from vit_deploy.runtime.backend import Backend
+from vit_deploy.runtime.backends.ort import CpuBackend
+from vit_deploy.runtime.backends.tensorrt import TensorRtBackend
 from vit_deploy.runtime.loading import is_graph
-from vit_deploy.runtime.ort import CpuBackend
-from vit_deploy.runtime.tensorrt import TensorRtBackend
-from vit_deploy.spec import TensorSpec
-from vit_deploy.targets import TARGETS
+from vit_deploy.system.files import StrPath
 
 
 @dataclass(frozen=True, kw_only=True)

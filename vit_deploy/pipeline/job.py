@@ -8,11 +8,11 @@ from pathlib import Path
 from vit_deploy.accuracy.check import AccuracyCheck
 from vit_deploy.accuracy.images import ImageSet, Split
 from vit_deploy.accuracy.labels import read_labels
+from vit_deploy.artefact.precisions import FloatType, Precision
+from vit_deploy.artefact.spec import BatchProfile, Outputs, TensorSpec
+from vit_deploy.artefact.targets import Target
 from vit_deploy.network.fusion import block_obstacles, target_obstacle
-from vit_deploy.precisions import FloatType, Precision
 from vit_deploy.reference.checkpoint import Checkpoint
-from vit_deploy.spec import BatchProfile, Outputs, TensorSpec
-from vit_deploy.targets import Target
 
 
 @dataclass(frozen=True, kw_only=True)

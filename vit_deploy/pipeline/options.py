@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vit_deploy import progress
-from vit_deploy.errors import BadInput, require
-from vit_deploy.files import StrPath
-from vit_deploy.manifest import Manifest
-from vit_deploy.metrics import MERGED_MIN_COSINE, WORST_COSINE
-from vit_deploy.precisions import Precision
-from vit_deploy.runtime.ort import require_onnxruntime
-from vit_deploy.spec import Architecture, TensorSpec, is_whole_number
+from vit_deploy.artefact.manifest import Manifest
+from vit_deploy.artefact.metrics import MERGED_MIN_COSINE, WORST_COSINE
+from vit_deploy.artefact.precisions import Precision
+from vit_deploy.artefact.spec import Architecture, TensorSpec, is_whole_number
+from vit_deploy.errors import BadInput
+from vit_deploy.runtime.backends.ort import require_onnxruntime
+from vit_deploy.system.files import StrPath
+from vit_deploy.system.packages import require
 
 if TYPE_CHECKING:
     from vit_deploy.reference.checkpoint import Checkpoint

@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vit_deploy import progress
+from vit_deploy.artefact.metrics import FEW_CLASSES
+from vit_deploy.artefact.spec import OUTPUT_NAMES, Architecture, Outputs, Pool
 from vit_deploy.errors import BadInput
-from vit_deploy.metrics import FEW_CLASSES
 from vit_deploy.pipeline.options import Listed, check_choice, listed
-from vit_deploy.spec import OUTPUT_NAMES, Architecture, Outputs, Pool
 
 if TYPE_CHECKING:
     from vit_deploy.reference.own_module import OwnModule

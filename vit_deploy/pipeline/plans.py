@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vit_deploy import __version__, progress
+from vit_deploy.artefact.manifest import Checksum, Manifest, PlanInfo
+from vit_deploy.artefact.metrics import Parity
+from vit_deploy.artefact.precisions import PRECISIONS
+from vit_deploy.artefact.targets import TARGETS, Target
 from vit_deploy.engine.builder import build_plan
 from vit_deploy.engine.gpus import gpu_for
 from vit_deploy.engine.layers import summarize, surprises
-from vit_deploy.manifest import Checksum, Manifest, PlanInfo
-from vit_deploy.metrics import Parity
-from vit_deploy.precisions import PRECISIONS
 from vit_deploy.runtime import selfcheck
 from vit_deploy.runtime.loading import open_model
 from vit_deploy.runtime.model import Model
-from vit_deploy.targets import TARGETS, Target
 
 
 @dataclass(frozen=True)

@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING
 from vit_deploy import progress
 from vit_deploy.accuracy.images import MIN_IMAGES, ImageSet, Split, check_count, hold_out, unseen_images, usable_images
 from vit_deploy.accuracy.labels import labelled_folder
-from vit_deploy.agreement import images_needed
+from vit_deploy.artefact.agreement import images_needed
+from vit_deploy.artefact.precisions import PRECISIONS
+from vit_deploy.artefact.spec import ATTENTION_CHOICES, OUTPUT_NAMES, Outputs, Preprocessing, names_code
 from vit_deploy.engine.builder import batch_profile, check_target
 from vit_deploy.engine.capabilities import normalised
 from vit_deploy.errors import BadInput
-from vit_deploy.files import staging
 from vit_deploy.network.fusion import block_obstacles, target_obstacle
 from vit_deploy.network.schedule import merging_obstacle, resolve_schedule
 from vit_deploy.pipeline import options as parse
 from vit_deploy.pipeline.options import Options
 from vit_deploy.pipeline.outputs import choose_outputs, outputs_of_module
-from vit_deploy.precisions import PRECISIONS
 from vit_deploy.runtime.choice import choose_target
-from vit_deploy.spec import ATTENTION_CHOICES, OUTPUT_NAMES, Outputs, Preprocessing, names_code
+from vit_deploy.system.files import staging
 
 if TYPE_CHECKING:
     from vit_deploy.pipeline.job import ExportJob

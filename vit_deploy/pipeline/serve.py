@@ -14,10 +14,11 @@ from typing import Any
 import msgspec
 
 from vit_deploy import progress
-from vit_deploy.errors import BadInput, MachineLacks, require
-from vit_deploy.files import StrPath
+from vit_deploy.errors import BadInput, MachineLacks
 from vit_deploy.pipeline.inspect import inspect
 from vit_deploy.runtime.loading import load
+from vit_deploy.system.files import StrPath
+from vit_deploy.system.packages import require
 
 _KEY = "VIT_DEPLOY_API_KEY"
 _FILE_FIELDS = ("path", "weights_file", "graph_file", "image_set", "worst_image")
@@ -42,8 +43,8 @@ def serve(
     """Call it on the main thread, which receives the signals."""
     for module in ("fastapi", "uvicorn", "prometheus_client", "python_multipart"):
         require(module, "serve")
-    from vit_deploy.deploy.server.listening import bind, listening
-    from vit_deploy.deploy.server.service import Service
+    from vit_deploy.serving.listening import bind, listening
+    from vit_deploy.serving.service import Service
 
     api_key = os.environ.get(_KEY)
     if api_key is not None and not (api_key := api_key.strip()):

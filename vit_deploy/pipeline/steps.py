@@ -8,11 +8,17 @@ from time import perf_counter
 
 import onnx_ir as ir
 
-from vit_deploy import __version__, files, progress
+from vit_deploy import __version__, progress
 from vit_deploy.accuracy.check import Listening, Run, chunks
 from vit_deploy.accuracy.images import ImageSet
 from vit_deploy.accuracy.parity import measure_parity, measure_rounded_parity
 from vit_deploy.accuracy.simulated import simulated_model
+from vit_deploy.artefact.layer_names import ATTENTION, block_and_part, in_block
+from vit_deploy.artefact.manifest import Checksum, Manifest, Quantization, SelfCheck, oldest_format, write_manifest
+from vit_deploy.artefact.metrics import MERGED_MIN_COSINE, Parity, allowed_relative_error
+from vit_deploy.artefact.precisions import FLOAT32, PrecisionName
+from vit_deploy.artefact.spec import TensorSpec
+from vit_deploy.artefact.targets import CPU, Target
 from vit_deploy.engine.layers import summarize
 from vit_deploy.errors import BadInput, CheckFailed
 from vit_deploy.graph import lower as lowering
@@ -20,10 +26,7 @@ from vit_deploy.graph import simplify as simplifying
 from vit_deploy.graph import storage
 from vit_deploy.graph import trace as tracing
 from vit_deploy.graph.narrow import with_rounding
-from vit_deploy.layer_names import ATTENTION, block_and_part, in_block
-from vit_deploy.manifest import Checksum, Manifest, Quantization, SelfCheck, oldest_format, write_manifest
 from vit_deploy.measure.estimate import card_for, gain_from_8_bits
-from vit_deploy.metrics import MERGED_MIN_COSINE, Parity, allowed_relative_error
 from vit_deploy.network.cpu import fuse_for_cpu
 from vit_deploy.network.tensorrt import arrange_for_tensorrt
 from vit_deploy.network.vit import Network
@@ -33,7 +36,6 @@ from vit_deploy.pipeline.job import ExportJob
 from vit_deploy.pipeline.memory import release_memory
 from vit_deploy.pipeline.options import select_layers
 from vit_deploy.pipeline.plans import Plan, compile_plan, run_plan
-from vit_deploy.precisions import FLOAT32, PrecisionName
 from vit_deploy.quantize.calibration import Calibration, calibrate, quantized
 from vit_deploy.quantize.formats import VNNI_INT8, format_for
 from vit_deploy.quantize.search import least_to_keep_float
@@ -42,8 +44,7 @@ from vit_deploy.reference.checkpoint import torch_device
 from vit_deploy.runtime import selfcheck
 from vit_deploy.runtime.loading import open_model
 from vit_deploy.runtime.model import Model
-from vit_deploy.spec import TensorSpec
-from vit_deploy.targets import CPU, Target
+from vit_deploy.system import files
 
 _MAX_TOLERANCE = 0.7  # an unrelated answer has a relative error of about 1.4
 _WORTHWHILE_GAIN = 1.1  # less is within the error of an estimate

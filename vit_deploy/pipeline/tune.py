@@ -12,21 +12,22 @@ from typing import Any
 from vit_deploy import progress
 from vit_deploy.accuracy.images import ImageSet
 from vit_deploy.accuracy.labels import labelled_folder
+from vit_deploy.artefact.manifest import manifest_path, parse_manifest
+from vit_deploy.artefact.metrics import MERGED_MIN_COSINE
+from vit_deploy.artefact.precisions import PRECISIONS, Precision
+from vit_deploy.artefact.targets import TARGETS, Target
 from vit_deploy.engine.builder import check_target
 from vit_deploy.engine.gpus import RTX_PORTABLE, gpu_for
-from vit_deploy.errors import BadInput, VitDeployError, naming_lack_of_memory, require
-from vit_deploy.files import StrPath, write_atomically
-from vit_deploy.manifest import manifest_path, parse_manifest
+from vit_deploy.errors import BadInput, VitDeployError, naming_lack_of_memory
 from vit_deploy.measure.candidates import Candidate
 from vit_deploy.measure.estimate import Card, card_for
 from vit_deploy.measure.report import tune_page
-from vit_deploy.metrics import MERGED_MIN_COSINE
 from vit_deploy.pipeline.exported import Exported
 from vit_deploy.pipeline.memory import collecting_rarely
 from vit_deploy.pipeline.options import Listed, Options, Weights, compute_capabilities, image_size
 from vit_deploy.pipeline.prepare import prepare
-from vit_deploy.precisions import PRECISIONS, Precision
-from vit_deploy.targets import TARGETS, Target
+from vit_deploy.system.files import StrPath, write_atomically
+from vit_deploy.system.packages import require
 
 MIN_IMAGES = 32
 

@@ -11,6 +11,8 @@ from tempfile import mkdtemp
 import numpy as np
 
 from vit_deploy import progress
+from vit_deploy.artefact.precisions import PRECISIONS, Precision
+from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.engine.builder import kernel_work
 from vit_deploy.engine.gpus import gpu_for
 from vit_deploy.errors import CheckFailed, MachineLacks, VitDeployError
@@ -23,11 +25,9 @@ from vit_deploy.pipeline.exported import Exported
 from vit_deploy.pipeline.job import ExportJob
 from vit_deploy.pipeline.plans import Plan
 from vit_deploy.pipeline.variants import Draft, Variants, search_split
-from vit_deploy.precisions import PRECISIONS, Precision
 from vit_deploy.runtime.backend import backend_of
 from vit_deploy.runtime.loading import open_model
 from vit_deploy.runtime.timing import timed_run
-from vit_deploy.targets import TARGETS
 
 _ROUNDS = 20  # finalists differ by a few percent, less than a shared machine drifts in one long round
 _BEHIND = 1.25  # times the fastest so far; such a finalist is timed again on its better backend alone

@@ -10,15 +10,15 @@ from vit_deploy import progress
 from vit_deploy.accuracy.check import in_torch
 from vit_deploy.accuracy.images import ImageSet, Split
 from vit_deploy.accuracy.merge_search import ScheduleSearch, planner_for
+from vit_deploy.artefact.layer_names import ATTENTION
+from vit_deploy.artefact.manifest import Quantization
+from vit_deploy.artefact.precisions import Precision
 from vit_deploy.errors import CheckFailed
-from vit_deploy.layer_names import ATTENTION
-from vit_deploy.manifest import Quantization
 from vit_deploy.measure.candidates import Candidate
 from vit_deploy.network.planner import Planner
 from vit_deploy.network.vit import Network
 from vit_deploy.pipeline import steps
 from vit_deploy.pipeline.job import ExportJob
-from vit_deploy.precisions import Precision
 from vit_deploy.quantize.calibration import calibrate, quantized
 from vit_deploy.quantize.formats import format_for
 from vit_deploy.quantize.search import least_to_keep_float

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 from vit_deploy import progress
 from vit_deploy.accuracy.images import ImageSet
 from vit_deploy.accuracy.labels import labelled_folder, read_labels
+from vit_deploy.artefact.manifest import Manifest, SourceCheck, read_manifest
+from vit_deploy.artefact.metrics import FEW_CLASSES, BlockDrift, Parity
+from vit_deploy.artefact.spec import Outputs
+from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.engine.plans import graph_beside
 from vit_deploy.errors import BadInput, CheckFailed, MachineLacks, naming_lack_of_memory
-from vit_deploy.files import StrPath
 from vit_deploy.images import find_images
-from vit_deploy.manifest import Manifest, SourceCheck, read_manifest
-from vit_deploy.metrics import FEW_CLASSES, BlockDrift, Parity
 from vit_deploy.photos import BUILT_IN
 from vit_deploy.pipeline.options import Weights, load_reference, require_export_extra
 from vit_deploy.runtime import selfcheck
 from vit_deploy.runtime.loading import backend_named, open_model
 from vit_deploy.runtime.model import Model
-from vit_deploy.spec import Outputs
-from vit_deploy.targets import TARGETS
+from vit_deploy.system.files import StrPath
 
 if TYPE_CHECKING:
     from vit_deploy.reference.checkpoint import Checkpoint

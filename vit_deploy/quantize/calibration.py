@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from vit_deploy import progress
 from vit_deploy.accuracy.check import full_fp32
-from vit_deploy.layer_names import ATTENTION, block_and_part, in_block
+from vit_deploy.artefact.layer_names import ATTENTION, block_and_part, in_block
 from vit_deploy.network.block import PROJ, Block, Feed
 from vit_deploy.network.layers import Linear, Norm
 from vit_deploy.network.vit import Network

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vit_deploy.cpus import has_vnni
-from vit_deploy.precisions import Precision
-from vit_deploy.targets import Target
+from vit_deploy.artefact.precisions import Precision
+from vit_deploy.artefact.targets import Target
+from vit_deploy.system.cpus import has_vnni
 
 LOWEST_CODE, HIGHEST_CODE = -128, 127
 SPAN = HIGHEST_CODE - LOWEST_CODE

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vit_deploy import progress
+from vit_deploy.artefact.spec import Architecture
 from vit_deploy.errors import BadInput
 from vit_deploy.reference import lacks
 from vit_deploy.reference.description import Description, Resampling
 from vit_deploy.reference.unwrap import Tensors, fuse_if_complete, locate_part, some
 from vit_deploy.reference.vit import ViT
-from vit_deploy.spec import Architecture
 
 MAX_TOKENS = 16_384
 LUMA = (0.299, 0.587, 0.114)  # the shares of red, green and blue in Pillow's grey

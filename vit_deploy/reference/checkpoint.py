@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from vit_deploy import progress
-from vit_deploy.cpus import available_cpus
-from vit_deploy.driver import driver_cuda
-from vit_deploy.errors import install_command, writing
-from vit_deploy.manifest import SourceCheck
+from vit_deploy.artefact.manifest import SourceCheck
+from vit_deploy.artefact.spec import Preprocessing, Source
+from vit_deploy.errors import writing
 from vit_deploy.reference.vit import ViT
-from vit_deploy.spec import Preprocessing, Source
+from vit_deploy.system.cpus import available_cpus
+from vit_deploy.system.driver import driver_cuda
+from vit_deploy.system.packages import install_command
 
 if TYPE_CHECKING:
     from vit_deploy.reference.own_module import OwnModule

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vit_deploy.errors import BadInput
-from vit_deploy.files import StrPath, delimiter_of, read_text
+from vit_deploy.system.files import StrPath, delimiter_of, read_text
 
 _NAME_TITLE = re.compile(r"(class|label|category|display)?[ _-]?names?|class(es)?|labels?|category", re.IGNORECASE)
 _NUMBERED_LINE = re.compile(r"([0-9]{1,9})(?:\s*[:,]\s*|\s+)(.+)")

@@ -7,9 +7,9 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
+from vit_deploy.artefact.spec import Architecture
 from vit_deploy.errors import BadInput
 from vit_deploy.reference.repository import Config
-from vit_deploy.spec import Architecture
 
 T = TypeVar("T")
 Positive = Annotated[int, msgspec.Meta(gt=0)]

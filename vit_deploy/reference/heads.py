@@ -4,11 +4,11 @@ import re
 from dataclasses import replace
 
 from vit_deploy import progress
+from vit_deploy.artefact.spec import HEAD_INPUTS, Pool
 from vit_deploy.errors import BadInput
 from vit_deploy.reference.description import Description, Layout, unsupported
 from vit_deploy.reference.unwrap import Chosen, Tensors, is_averaged, some
 from vit_deploy.reference.weights import Stored
-from vit_deploy.spec import HEAD_INPUTS, Pool
 
 _OF_THE_MODEL = re.compile(
     r"(patch_(embed|norm)|blocks|norm(_pre|_before_pooling)?|fc_norm|attn_pool|projection|pooler|head_dist)\.|.*pre_logits\."

@@ -11,10 +11,10 @@ from typing import Any
 import msgspec
 import torch
 
-from vit_deploy import imagenet, progress
+from vit_deploy import progress
+from vit_deploy.artefact.manifest import Manifest, SourceCheck
+from vit_deploy.artefact.spec import HEAD_INPUTS, Source
 from vit_deploy.errors import BadInput, CheckFailed, MachineLacks
-from vit_deploy.files import StrPath, printable
-from vit_deploy.manifest import Manifest, SourceCheck
 from vit_deploy.reference import heads, origins, runs
 from vit_deploy.reference.assemble import assemble, check_size
 from vit_deploy.reference.checkpoint import Checkpoint, limit_threads
@@ -32,7 +32,8 @@ from vit_deploy.reference.unwrap import some
 from vit_deploy.reference.vit import ViT
 from vit_deploy.reference.weights import has_usual_name
 from vit_deploy.reference.zero_shot import checked_templates, with_labels
-from vit_deploy.spec import HEAD_INPUTS, Source
+from vit_deploy.sources import imagenet
+from vit_deploy.system.files import StrPath, printable
 
 GivenWeights = StrPath | Mapping[str, Any] | None
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from vit_deploy.artefact.spec import Preprocessing
 from vit_deploy.errors import BadInput
 from vit_deploy.reference import families, preprocessing, weights
 from vit_deploy.reference.description import unsupported
@@ -19,7 +20,6 @@ from vit_deploy.reference.libraries import transformers as in_transformers
 from vit_deploy.reference.origins import Origin, Size, find_processor, from_processor, is_hub_id, open_repository
 from vit_deploy.reference.repository import Config
 from vit_deploy.reference.unwrap import some
-from vit_deploy.spec import Preprocessing
 
 
 def unwrapped(model: Any) -> Any:

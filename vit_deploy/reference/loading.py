@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from vit_deploy import progress
+from vit_deploy.artefact.manifest import Manifest, SourceCheck
+from vit_deploy.artefact.spec import names_code
 from vit_deploy.errors import BadInput, MachineLacks
-from vit_deploy.files import StrPath, printable
-from vit_deploy.manifest import Manifest, SourceCheck
 from vit_deploy.reference import own_module
 from vit_deploy.reference.backbones import bare_backbone, find_backbone, has_own_layers
 from vit_deploy.reference.checkpoint import Checkpoint
@@ -28,7 +28,7 @@ from vit_deploy.reference.loaded import unwrapped
 from vit_deploy.reference.repository import Folder
 from vit_deploy.reference.source_check import image_files, prepared
 from vit_deploy.reference.weights import in_memory, read_file, read_repository
-from vit_deploy.spec import names_code
+from vit_deploy.system.files import StrPath, printable
 
 
 def load_checkpoint(model: StrPath | nn.Module, **options: Any) -> Checkpoint:

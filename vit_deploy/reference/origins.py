@@ -10,8 +10,8 @@ from functools import cache, partial
 from pathlib import Path
 
 from vit_deploy import progress
+from vit_deploy.artefact.spec import Preprocessing
 from vit_deploy.errors import BadInput, MachineLacks
-from vit_deploy.files import StrPath
 from vit_deploy.reference import families, lora, preprocessing, runs, weights
 from vit_deploy.reference.description import Description
 from vit_deploy.reference.families import open_clip, timm, timm_names, torchvision
@@ -22,7 +22,7 @@ from vit_deploy.reference.libraries import transformers as in_transformers
 from vit_deploy.reference.libraries.model import Opener
 from vit_deploy.reference.presets import Preset, built_in_presets, read_preset
 from vit_deploy.reference.repository import Config, Folder, Hub, NotFound, Repository, read_config
-from vit_deploy.spec import Preprocessing
+from vit_deploy.system.files import StrPath
 
 Size = tuple[int, int]
 

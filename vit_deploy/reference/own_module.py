@@ -17,12 +17,12 @@ import torch
 from torch import Tensor, nn
 
 from vit_deploy import progress
+from vit_deploy.artefact.spec import ModuleReads, Outputs
 from vit_deploy.errors import BadInput, VitDeployError, naming_lack_of_memory
 from vit_deploy.reference.assemble import LUMA
 from vit_deploy.reference.backbones import blocks_of
 from vit_deploy.reference.source_check import summary
 from vit_deploy.reference.vit import ViT
-from vit_deploy.spec import ModuleReads, Outputs
 
 _TOLERANCE = 1e-3  # relative, after all the blocks: rounding adds up, and the source check has held each block closer
 

@@ -8,10 +8,10 @@ from typing import Annotated, Literal
 import msgspec
 
 from vit_deploy import progress
+from vit_deploy.artefact.spec import Interpolation, Preprocessing
 from vit_deploy.errors import BadInput
 from vit_deploy.reference.description import Positive, Sides, pair, settings, unsupported
 from vit_deploy.reference.repository import Config
-from vit_deploy.spec import Interpolation, Preprocessing
 
 _Size = Sides | dict[str, Positive | None]
 _Colour = tuple[float, float, float]

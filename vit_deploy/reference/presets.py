@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from vit_deploy.errors import BadInput
-from vit_deploy.files import read_text
+from vit_deploy.system.files import read_text
 
 if sys.version_info >= (3, 11):
     import tomllib

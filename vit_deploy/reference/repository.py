@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from vit_deploy import progress
-from vit_deploy.errors import BadInput, MachineLacks, VitDeployError, require
-from vit_deploy.files import read_text
+from vit_deploy.errors import BadInput, MachineLacks, VitDeployError
+from vit_deploy.system.files import read_text
+from vit_deploy.system.packages import require
 
 Config = dict[str, Any]
 

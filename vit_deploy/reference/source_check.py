@@ -17,13 +17,13 @@ from PIL import Image
 from torch import Tensor, nn
 
 from vit_deploy import progress
+from vit_deploy.artefact.manifest import SourceCheck
+from vit_deploy.artefact.metrics import scores_of
+from vit_deploy.artefact.spec import Outputs, Preprocessing
 from vit_deploy.images import read_pixels
-from vit_deploy.manifest import SourceCheck
-from vit_deploy.metrics import scores_of
 from vit_deploy.photos import PHOTOS
 from vit_deploy.reference.checkpoint import Checkpoint, normalise
 from vit_deploy.reference.libraries.model import CannotOpen, LibraryModel, Opener, Weights
-from vit_deploy.spec import Outputs, Preprocessing
 
 # In grey levels. A library's own resizers differ by a level in some pixels, and by a few where a filter overshoots.
 _MEAN_PIXEL_ERROR, _LARGEST_PIXEL_ERROR = 0.25, 4

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from vit_deploy.spec import Activation, Architecture, Outputs, Pool
+from vit_deploy.artefact.spec import Activation, Architecture, Outputs, Pool
 
 
 class ViT(nn.Module):

@@ -7,9 +7,10 @@ from pathlib import Path, PurePosixPath
 
 from torch import Tensor
 
-from vit_deploy.errors import BadInput, require
+from vit_deploy.errors import BadInput
 from vit_deploy.reference.pickles import unpickle
 from vit_deploy.reference.repository import Folder, Repository, read_config
+from vit_deploy.system.packages import require
 
 # Each function returns a tensor in its stored type, which may still share memory with a file or a caller's model.
 Stored = dict[str, Callable[[], Tensor]]

@@ -11,11 +11,11 @@ from torch import nn
 from torch.nn import functional as F
 
 from vit_deploy import progress
+from vit_deploy.artefact.spec import Outputs
 from vit_deploy.errors import BadInput, CheckFailed, VitDeployError
 from vit_deploy.reference.checkpoint import Checkpoint
 from vit_deploy.reference.libraries.model import CannotOpen, Opener, Weights
 from vit_deploy.reference.source_check import image_files, prepared, summary
-from vit_deploy.spec import Outputs
 
 USUAL_TEMPLATE = "a photo of a {}."
 MAX_TEXTS = 200_000

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
+from vit_deploy.artefact.spec import Preprocessing, TensorSpec
+from vit_deploy.artefact.targets import Target
 from vit_deploy.errors import BadInput
-from vit_deploy.spec import Preprocessing, TensorSpec
-from vit_deploy.targets import Target
 
 if TYPE_CHECKING:
-    from vit_deploy.runtime.gpu_images import GpuImages
+    from vit_deploy.runtime.gpu.images import GpuImages
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -76,7 +76,7 @@ class Backend(ABC):
 
 def backend_of(target: Target) -> Any:
     module, _, name = target.backend.partition(".")
-    return getattr(import_module(f"vit_deploy.runtime.{module}"), name)
+    return getattr(import_module(f"vit_deploy.runtime.backends.{module}"), name)
 
 
 def mismatch(expected: TensorSpec, dtype: str, shape: tuple[int, ...]) -> BadInput:

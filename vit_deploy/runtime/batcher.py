@@ -12,7 +12,7 @@ import numpy as np
 
 from vit_deploy.runtime.backend import Arrays, Backend
 from vit_deploy.runtime.feed import Batch
-from vit_deploy.runtime.gpu_images import GpuRows
+from vit_deploy.runtime.gpu.images import GpuRows
 from vit_deploy.runtime.guard import Guard
 
 BATCHES_WAITING = 4  # the queue's length; whoever finds it full waits for room

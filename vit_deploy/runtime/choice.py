@@ -1,10 +1,11 @@
 """What the target "auto" means on this machine, and whether a named target can be used."""
 
 from vit_deploy import progress
+from vit_deploy.artefact.targets import CPU, TARGETS, TENSORRT, Target, TargetName
 from vit_deploy.engine.gpus import Survey, gpu_for, survey
-from vit_deploy.errors import BadInput, MachineLacks, install_command
+from vit_deploy.errors import BadInput, MachineLacks
 from vit_deploy.runtime.backend import backend_of
-from vit_deploy.targets import CPU, TARGETS, TENSORRT, Target, TargetName
+from vit_deploy.system.packages import install_command
 
 
 def choose_target(requested: str, *, plan_only: bool = False, for_other_gpus: bool = False) -> Target:

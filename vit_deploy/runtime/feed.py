@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from vit_deploy.cpus import available_cpus
+from vit_deploy.artefact.spec import Preprocessing, TensorSpec
+from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.errors import BadInput, BadInputImage
 from vit_deploy.images import fast, read_pixels, to_model_input
 from vit_deploy.images.batches import each_image, is_listed, map_all
-from vit_deploy.runtime import gpu_jpeg
-from vit_deploy.runtime.gpu_images import GpuImages, GpuRows, Row
-from vit_deploy.runtime.gpu_resize import Frame
+from vit_deploy.runtime.gpu import jpeg as gpu_jpeg
+from vit_deploy.runtime.gpu.images import GpuImages, GpuRows, Row
+from vit_deploy.runtime.gpu.interchange import DeviceArray, is_on_gpu
+from vit_deploy.runtime.gpu.resize import Frame
 from vit_deploy.runtime.guard import Guard
-from vit_deploy.runtime.interchange import DeviceArray, is_on_gpu
-from vit_deploy.spec import Preprocessing, TensorSpec
-from vit_deploy.targets import TARGETS
+from vit_deploy.system.cpus import available_cpus
 
 Batch = NDArray[Any] | GpuRows
 

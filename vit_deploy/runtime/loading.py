@@ -4,24 +4,24 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+from vit_deploy.artefact.manifest import Manifest, find_manifest, read_manifest
+from vit_deploy.artefact.precisions import PRECISIONS
+from vit_deploy.artefact.spec import BatchProfile
+from vit_deploy.artefact.targets import CPU, TARGETS, Target
 from vit_deploy.engine.builder import build_plan, build_settings
 from vit_deploy.engine.cache import hash_foreign_graph, open_cached_plan
 from vit_deploy.engine.gpus import require_gpu, survey, unfit_library
 from vit_deploy.engine.library import load_library
 from vit_deploy.engine.plans import graph_beside, library_for, staleness
 from vit_deploy.errors import BadInput, MachineLacks, VitDeployError
-from vit_deploy.files import StrPath
-from vit_deploy.manifest import Manifest, find_manifest, read_manifest
-from vit_deploy.precisions import PRECISIONS
 from vit_deploy.runtime import selfcheck
 from vit_deploy.runtime.backend import Backend, backend_of
+from vit_deploy.runtime.backends.ort import CpuBackend, require_onnxruntime
+from vit_deploy.runtime.backends.ort_cuda import CudaBackend
+from vit_deploy.runtime.backends.tensorrt import TensorRtBackend
 from vit_deploy.runtime.feed import require_decoder
 from vit_deploy.runtime.model import Model, require_count
-from vit_deploy.runtime.ort import CpuBackend, require_onnxruntime
-from vit_deploy.runtime.ort_cuda import CudaBackend
-from vit_deploy.runtime.tensorrt import TensorRtBackend
-from vit_deploy.spec import BatchProfile
-from vit_deploy.targets import CPU, TARGETS, Target
+from vit_deploy.system.files import StrPath
 
 
 def load(

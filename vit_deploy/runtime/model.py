@@ -11,20 +11,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vit_deploy.artefact.manifest import Manifest, manifest_path
+from vit_deploy.artefact.metrics import scores_of
+from vit_deploy.artefact.spec import TensorSpec, is_whole_number
 from vit_deploy.engine.plans import known_fault
 from vit_deploy.errors import BadInput, CheckFailed, MachineLacks
 from vit_deploy.images import ImageLike
-from vit_deploy.manifest import Manifest, manifest_path
-from vit_deploy.metrics import scores_of
 from vit_deploy.runtime.awaiting import Awaiting
 from vit_deploy.runtime.backend import Arrays, Backend, mismatch
 from vit_deploy.runtime.batcher import Batcher, Finish
 from vit_deploy.runtime.feed import Batch, Feed
-from vit_deploy.runtime.gpu_images import GpuRows
+from vit_deploy.runtime.gpu.images import GpuRows
+from vit_deploy.runtime.gpu.interchange import is_on_gpu
 from vit_deploy.runtime.guard import Guard
-from vit_deploy.runtime.interchange import is_on_gpu
 from vit_deploy.runtime.streaming import Answered, answer_all, outputs_of_all
-from vit_deploy.spec import TensorSpec, is_whole_number
 
 Images = ImageLike | Iterable[ImageLike]
 

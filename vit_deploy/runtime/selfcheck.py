@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vit_deploy.artefact.manifest import SelfCheck
+from vit_deploy.artefact.metrics import FEW_CLASSES, Floats, relative_errors
 from vit_deploy.errors import BadInput
 from vit_deploy.images import read_batch, to_model_input
-from vit_deploy.manifest import SelfCheck
-from vit_deploy.metrics import FEW_CLASSES, Floats, relative_errors
 from vit_deploy.photos import PHOTOS
 from vit_deploy.runtime.backend import Arrays
 from vit_deploy.runtime.model import Model

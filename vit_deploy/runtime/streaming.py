@@ -8,7 +8,7 @@ from vit_deploy.errors import BadInputImage, CheckFailed
 from vit_deploy.images.batches import batched, map_ahead, map_all
 from vit_deploy.images.decode import name_of, out_of_row
 from vit_deploy.runtime.feed import Batch, Feed, Item
-from vit_deploy.runtime.gpu_images import Row
+from vit_deploy.runtime.gpu.images import Row
 
 Run = Callable[[Batch], Any]  # to a row for each image
 Read = tuple[str, Row | BadInputImage]  # with the image's name

@@ -7,7 +7,7 @@ from enum import IntEnum
 import numpy as np
 import onnx
 
-from vit_deploy.runtime import ort
+from vit_deploy.runtime.backends import ort
 
 MAGIC = b"simulated plan\n"
 SCRATCH_BYTES = 4096

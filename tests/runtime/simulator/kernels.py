@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-SOURCE = (files("vit_deploy.runtime") / "resize.cu").read_text()
+SOURCE = (files("vit_deploy.runtime.gpu") / "resize.cu").read_text()
 C_TYPES = {"i64": ctypes.c_longlong, "int": ctypes.c_int, "float": ctypes.c_float, "double": ctypes.c_double}
 PARAMETERS = {
     name: [parameter.split()[0] for parameter in parameters.split(",")]

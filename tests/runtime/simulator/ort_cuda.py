@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from vit_deploy.runtime.ort import require_onnxruntime
+from vit_deploy.runtime.backends.ort import require_onnxruntime
 
 PROVIDER = "CUDAExecutionProvider"
 OPTIONS = {"device_id", "use_tf32", "cudnn_conv_algo_search"}

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import msgspec
 
+from vit_deploy.artefact.spec import Rotary
 from vit_deploy.reference.description import Description, Layout
 from vit_deploy.reference.families import hf, makers
 from vit_deploy.reference.families.timm_names import sized
 from vit_deploy.reference.repository import Config
-from vit_deploy.spec import Rotary
 
 _RENAMES = (
     (r"^embeddings\.patch_embeddings\.", "patch_embed."),

@@ -5,10 +5,10 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
+from vit_deploy.artefact.spec import Activation, Architecture, Scoring
 from vit_deploy.errors import BadInput
 from vit_deploy.reference.description import Positive, Sides, is_grey, pair, settings, square_patch, unsupported
 from vit_deploy.reference.repository import Config
-from vit_deploy.spec import Activation, Architecture, Scoring
 
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",

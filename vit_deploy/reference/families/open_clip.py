@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from vit_deploy.artefact.spec import Architecture, Pool
 from vit_deploy.reference.description import (
     Description,
     Layout,
@@ -19,7 +20,6 @@ from vit_deploy.reference.description import (
 from vit_deploy.reference.families import timm
 from vit_deploy.reference.families.timm_loaded import describe_loaded as describe_loaded_timm
 from vit_deploy.reference.repository import Config
-from vit_deploy.spec import Architecture, Pool
 
 CONFIG_NAME = "open_clip_config.json"
 WEIGHT_NAMES = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from vit_deploy.artefact.spec import Activation, Architecture, Pool, Rotary
 from vit_deploy.errors import BadInput
 from vit_deploy.reference import lacks
 from vit_deploy.reference.description import (
@@ -22,7 +23,6 @@ from vit_deploy.reference.description import (
 from vit_deploy.reference.families import makers
 from vit_deploy.reference.families.timm_names import arguments_of
 from vit_deploy.reference.repository import Config
-from vit_deploy.spec import Activation, Architecture, Pool, Rotary
 
 _RENAMES = (
     (r"^patch_embed\.norm\.", "patch_norm."),

@@ -2,10 +2,10 @@
 
 import msgspec
 
+from vit_deploy.artefact.spec import Architecture
 from vit_deploy.errors import BadInput
 from vit_deploy.reference.description import Description, Layout, Positive, Resampling, pair, settings
 from vit_deploy.reference.repository import Config
-from vit_deploy.spec import Architecture
 
 _LAYOUT = Layout(
     library="torchvision",

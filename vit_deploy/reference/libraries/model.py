@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from vit_deploy.artefact.spec import Architecture
 from vit_deploy.errors import BadInput
 from vit_deploy.reference.weights import Stored
-from vit_deploy.spec import Architecture
 
 
 class CannotOpen(Exception):

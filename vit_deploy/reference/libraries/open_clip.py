@@ -9,10 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
-from vit_deploy.errors import BadInput, require
+from vit_deploy.artefact.spec import Architecture
+from vit_deploy.errors import BadInput
 from vit_deploy.reference.libraries.model import CannotOpen, LibraryModel, TextTower, Weights, installed, require_short
 from vit_deploy.reference.repository import Config, Folder, NotFound, Repository
-from vit_deploy.spec import Architecture
+from vit_deploy.system.packages import require
 
 _NO_TEXT = {"width": 8, "heads": 1, "layers": 1, "vocab_size": 8, "context_length": 4}
 _PREPROCESSING = ("mean", "std", "interpolation", "resize_mode")

@@ -1,0 +1,1 @@
+"""What an artefact is: its manifest, target, precision and accuracy budget."""

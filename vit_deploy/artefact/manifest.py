@@ -1,0 +1,241 @@
+"""The JSON file beside each artefact: what it is, where it came from and what was proved about it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from vit_deploy.artefact.metrics import Parity
+from vit_deploy.artefact.precisions import PRECISIONS, FloatType, PrecisionName
+from vit_deploy.artefact.spec import Architecture, BatchProfile, Outputs, Preprocessing, Source, TensorSpec
+from vit_deploy.artefact.targets import TARGETS, TargetName
+from vit_deploy.errors import BadInput, writing
+from vit_deploy.system.files import sha256_of
+
+FORMAT_VERSION = 2  # the newest that is read; see `oldest_format`
+
+
+@dataclass(frozen=True)
+class Checksum:
+    size: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> "Checksum":
+        return cls(path.stat().st_size, sha256_of(path))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelfCheck:
+    """The verified graph's own answers for the built-in photographs."""
+
+    tolerance: float  # the largest relative error allowed on any one photograph
+    outputs: dict[str, bytes]  # little-endian float32 [photograph, value]; a wide output is sampled
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceCheck:
+    """Our reading of the checkpoint against its own library's."""
+
+    library: str | None = None  # with its version
+    compared: tuple[str, ...] = ()  # of pixels, blocks, pooling, head, scores and class names, those that agree
+    mismatch: str | None = None  # where the two part
+    not_checked: str | None = None  # why no library ran
+
+    def __str__(self) -> str:
+        if self.not_checked:
+            return f"not compared with its own library: {self.not_checked}"
+        if self.mismatch:
+            return f"differs from {self.library}, first at {self.mismatch}"
+        return f"agrees with {self.library} in {', '.join(self.compared)}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel:
+    name: str
+    kind: Literal["product", "attention", "other"]
+    precision: str | None  # of a product, its wider operand's; of the others, their narrowest input's
+    nodes: tuple[str, ...]  # the graph's nodes that it does the work of
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanInfo:
+    library: TargetName
+    version: str
+    compute_capabilities: tuple[str, ...]  # such as "8.9"; empty for TensorRT-RTX's portable default
+    gpu: str | None  # the GPU that it was built on, if any
+    graph_file: str
+    graph_hash: str
+    ran_on: str | None = None  # the GPU on which it passed its checks; None means not yet run
+    builder_revision: int = 0  # see engine.builder.REVISION
+    kernels: tuple[Kernel, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantization:
+    calibration_images: int
+    held_out_images: int
+    quantized_share: float  # of the blocks' linear layers' multiply-adds
+    kept_float: tuple[str, ...]
+    neuron_copies: dict[str, int] = field(default_factory=dict)  # extra inputs that widen an fc2's range
+    attention_blocks: tuple[int, ...] = ()  # whose attention is in 8 bits
+    for_vnni: bool = False  # a CPU graph's weights have 8 bits, not 7
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    format_version: int = 1
+    written_by: str  # the vit-deploy version
+    checksum: Checksum
+    external_data: dict[str, Checksum] = field(default_factory=dict)  # weight files beside a graph over 2 GB
+    source: Source
+    source_check: SourceCheck | None = None
+    architecture: Architecture
+    preprocessing: Preprocessing
+    input: TensorSpec  # `pixels`, uint8 [height, width, 3], or `pixel_values`, float32 [3, height, width]
+    output_tensors: tuple[TensorSpec, ...]
+    outputs: Outputs
+    batch: BatchProfile
+    target: TargetName
+    precision: PrecisionName
+    layer_precisions: dict[str, PrecisionName] = field(default_factory=dict)
+    quantization: Quantization | None = None
+    merge_schedule: tuple[int, ...] = ()  # tokens removed in each block
+    stream_scale: int = 1  # what the residual stream is divided by
+    multiply_adds: int  # per image
+    stock_multiply_adds: int  # of the unmodified model
+    simplified: bool
+    min_cosine: float
+    min_agreement: float | None = None
+    parity: tuple[Parity, ...] = ()
+    plan: PlanInfo | None = None
+    labels: tuple[str, ...] = ()
+    self_check: SelfCheck | None = None  # None only while an export is still checking the graph
+
+    @property
+    def graph_hash(self) -> str:
+        """Identifies the ONNX graph, external weights included; for a plan, the graph that it was built from."""
+        if self.plan:
+            return self.plan.graph_hash
+        return "+".join(part.sha256 for part in (self.checksum, *self.external_data.values()))
+
+    def bulk_batch(self, backend: str) -> int:
+        """A plan's kernels are tuned for `opt`. On a CPU more gains nothing, and delays the overlap with decoding."""
+        target = TARGETS[backend]
+        return self.batch.max if target.on_gpu and not target.builder else self.batch.opt
+
+    @property
+    def quantized_for_cpu(self) -> bool:
+        return TARGETS[self.target].integer_operators and self.quantization is not None
+
+    @property
+    def has_full_8_bit_weights(self) -> bool:
+        integers = self.quantization is not None and PRECISIONS[self.precision].quantized_type == "int8"
+        return integers and (not self.quantized_for_cpu or bool(self.quantization and self.quantization.for_vnni))
+
+    @property
+    def float_type(self) -> FloatType:
+        return TARGETS[self.target].float_type(PRECISIONS[self.precision])
+
+
+def oldest_format(arch: Architecture, outputs: Outputs, quantization: Quantization | None) -> int:
+    """The oldest format that holds it: an older runtime then opens what it can, and asks for an upgrade if not."""
+    newer = {"raw_cls", "pooler"} & set(arch.head_pools) or arch.zero_shot or outputs.token_blocks or outputs.module
+    return 2 if newer or (quantization and quantization.for_vnni) else 1
+
+
+def manifest_path(artefact: Path) -> Path:
+    return artefact.with_name(f"{artefact.name}.json")
+
+
+def write_manifest(artefact: Path, manifest: Manifest) -> Path:
+    """Write beside a staged artefact; publishing is what makes it atomic."""
+    path = manifest_path(artefact)
+    with writing(path):
+        path.write_bytes(msgspec.json.format(msgspec.json.encode(manifest), indent=1) + b"\n")
+    return path
+
+
+def find_manifest(artefact: Path) -> Manifest | None:
+    """The artefact's manifest, with every checksum verified; None for a file from another tool."""
+    if not artefact.is_file():
+        raise BadInput(f"There is no file {artefact}.")
+    if artefact.suffix.lower() not in (".onnx", ".plan", ".engine", ".trt"):
+        raise BadInput(f"{artefact} is neither a .plan nor an .onnx file.")
+    if not manifest_path(artefact).exists():
+        return None
+    manifest = parse_manifest(manifest_path(artefact))
+    _verify_file(artefact, manifest.checksum)
+    for name, checksum in manifest.external_data.items():
+        _verify_file(artefact.with_name(name), checksum)
+    return manifest
+
+
+def read_manifest(artefact: Path) -> Manifest:
+    manifest = find_manifest(artefact)
+    if manifest is None:
+        raise BadInput(
+            f"{artefact} has no manifest: {manifest_path(artefact)} is missing.\n"
+            "Copy the two files together. A file from another tool works with build, bench, inspect "
+            "and load(path, check=False).run(...)."
+        )
+    return manifest
+
+
+def parse_manifest(path: Path) -> Manifest:
+    """Read a manifest without looking at the files that it describes."""
+    try:
+        fields = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=dict)
+        version = fields.get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise BadInput(f"{path} has format {version}; this vit-deploy reads up to {FORMAT_VERSION}. Upgrade it.")
+        if version not in range(1, FORMAT_VERSION + 1):
+            raise ValueError("it has no valid format_version")
+        manifest = msgspec.convert(fields, Manifest)
+        _check_consistent(manifest)
+    except (OSError, ValueError, msgspec.MsgspecError) as error:
+        if str(error).startswith("Invalid enum value"):
+            raise BadInput(
+                f"{path} has a setting that this vit-deploy does not know: {error}.\n"
+                "A later release probably wrote it. Upgrade vit-deploy."
+            ) from error
+        raise BadInput(f"The manifest {path} is damaged: {error}.\nCopy it again, or export again.") from error
+    return manifest
+
+
+def _check_consistent(manifest: Manifest) -> None:
+    """People edit manifests, most often the labels, and no checksum covers them."""
+    beside = [*manifest.external_data, *([manifest.plan.graph_file] if manifest.plan else [])]
+    shapes, images = {tensor.name: tensor.shape for tensor in manifest.output_tensors}, manifest.preprocessing
+    classes = shapes.get("logits", (0,))[-1:]
+    input_size = manifest.input.shape[:2] if manifest.input.dtype == "uint8" else manifest.input.shape[1:]
+    faults = {
+        "it names a file outside its own folder": any(Path(name).name != name or name in ("", "..") for name in beside),
+        f"it has {len(manifest.labels)} labels for {sum(classes)} classes": manifest.labels
+        and classes != (len(manifest.labels),),
+        "its plan names no builder": manifest.plan and not TARGETS[manifest.plan.library].builder,
+        "its outputs and its output_tensors differ": set(shapes) != set(manifest.outputs.names),
+        "its preprocessing does not give its input's size": images.size != input_size,
+        "its preprocessing has no size or no deviation": min(images.resize_to) < 1 or 0 in images.std,
+        "its batch sizes are out of order": not 1 <= manifest.batch.opt <= manifest.batch.max,
+    }
+    if found := [fault for fault, present in faults.items() if present]:
+        raise ValueError(found[0])
+
+
+def _verify_file(path: Path, expected: Checksum) -> None:
+    try:
+        size = path.stat().st_size
+        if size != expected.size:
+            problem = f"it has {size:,} bytes where {expected.size:,} were written"
+        elif sha256_of(path) != expected.sha256:
+            problem = "its checksum differs"
+        else:
+            return
+    except OSError as error:
+        problem = f"it cannot be read ({error.strerror})"
+    raise BadInput(
+        f"{path} does not match its manifest: {problem}.\n"
+        "It is damaged, truncated or from another export. Copy the files again, or export again."
+    )

@@ -1,0 +1,1 @@
+"""Prediction for many files, in one process or on Ray."""

@@ -1,0 +1,159 @@
+"""The files of a bulk job and their finished rows, in SQLite: constant memory, and whole after a kill."""
+
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
+
+import msgspec
+
+from vit_deploy.bulk.rows import Answer, File, Part, Row
+from vit_deploy.errors import BadInput, MachineLacks, writing
+from vit_deploy.system.files import printable
+
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS job (setting TEXT PRIMARY KEY, value TEXT);
+CREATE TABLE IF NOT EXISTS answers (location BLOB PRIMARY KEY, stamp TEXT, failed INTEGER, answer BLOB);
+DROP TABLE IF EXISTS files;
+CREATE TABLE files (position INTEGER PRIMARY KEY, path BLOB, location BLOB, stamp TEXT, part BLOB);
+"""
+_PAGE = 256
+
+
+@contextmanager
+def open_journal(out: Path | None, settings: dict[str, str]) -> Iterator["Journal"]:
+    """The journal beside `out`. It outlives the block only if that fails with work worth keeping."""
+    path = out.with_name(f"{out.name}.progress") if out else None
+    if path:
+        with writing(out):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+    # With no path, SQLite makes a temporary database, and deletes it itself.
+    with _naming_failures(path), closing(sqlite3.connect(path or "", timeout=0)) as database:
+        database.execute("PRAGMA locking_mode = EXCLUSIVE")  # one run at a time, and no shared memory, so NFS works
+        database.execute("PRAGMA journal_mode = WAL")
+        database.execute("PRAGMA synchronous = NORMAL")
+        database.executescript(_SCHEMA)
+        journal = Journal(database, path)
+        try:
+            journal.claim(settings)
+            yield journal
+        except BaseException:
+            database.rollback()
+            if not journal.has_answers():
+                _remove(database, path)
+            raise
+        _remove(database, path)
+
+
+def _remove(database: sqlite3.Connection, path: Path | None) -> None:
+    database.close()
+    if path:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def _naming_failures(path: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        if "locked" in str(error):
+            raise BadInput(f"Another run is using {path}.\nWait for it, or choose another `out`.") from error
+        raise MachineLacks(f"Cannot write {path or 'a temporary file'}: {error}.") from error
+    except sqlite3.DatabaseError as error:
+        raise BadInput(f"{path} is damaged ({error}).\nDelete it to start again.") from error
+
+
+class Journal:
+    """An answer is kept by the file's absolute path, and holds while its size and modification time do."""
+
+    def __init__(self, database: sqlite3.Connection, path: Path | None) -> None:
+        self._database = database
+        self._path = path
+
+    def has_answers(self) -> bool:
+        return self._count("SELECT EXISTS (SELECT 1 FROM answers WHERE NOT failed)") > 0
+
+    def claim(self, settings: dict[str, str]) -> None:
+        earlier = dict(self._database.execute("SELECT setting, value FROM job"))
+        differing = [setting for setting, value in settings.items() if earlier.get(setting, "") != value]
+        if differing and self.has_answers():
+            raise self._another_job(f"with another {' and '.join(differing).replace('--top-k', '`top_k`')}")
+        with self._database:
+            self._database.executemany("INSERT OR REPLACE INTO job VALUES (?, ?)", settings.items())
+
+    def set_files(self, images: Iterable[tuple[str, Part | None]]) -> tuple[int, int]:
+        """Replace the list of files; returns how many there are, and how many of those are finished."""
+        with self._database:
+            self._database.execute("DELETE FROM files")
+            self._database.executemany(
+                "INSERT INTO files (path, location, stamp, part) VALUES (?, ?, ?, ?)", _records(images)
+            )
+            known = self._count("SELECT EXISTS (SELECT 1 FROM files JOIN answers USING (location) WHERE NOT failed)")
+            if not known and self.has_answers():
+                raise self._another_job("on other files")
+            self._database.execute("DELETE FROM answers WHERE failed")  # the cause may have been put right
+        finished = self._count("SELECT count(*) FROM files JOIN answers USING (location, stamp)")
+        return self._count("SELECT count(*) FROM files"), finished
+
+    def unfinished(self) -> Iterator[File]:
+        """Read a page at a time, as answers are saved in between."""
+        query = """
+            SELECT position, path, location, stamp, part FROM files LEFT JOIN answers USING (location, stamp)
+            WHERE position > ? AND answer IS NULL ORDER BY position LIMIT ?
+        """
+        position = 0
+        while page := self._database.execute(query, (position, _PAGE)).fetchall():
+            for position, path, location, stamp, part in page:
+                holder = os.fsdecode(location.partition(b"\0")[0])
+                yield File(position, os.fsdecode(path), holder, stamp, part and msgspec.msgpack.decode(part, type=Part))
+
+    def save(self, answers: Iterable[tuple[int, Answer]]) -> None:
+        with self._database:
+            self._database.executemany(
+                "INSERT OR REPLACE INTO answers SELECT location, stamp, ?, ? FROM files WHERE position = ?",
+                ((answer.error is not None, msgspec.msgpack.encode(answer), position) for position, answer in answers),
+            )
+
+    def rows(self) -> Iterator[Row]:
+        """One for each file, in the order of the files."""
+        query = "SELECT path, answer FROM files LEFT JOIN answers USING (location, stamp) ORDER BY position"
+        decoder = msgspec.msgpack.Decoder(Answer)
+        for stored_path, answer in self._database.execute(query):
+            path = printable(os.fsdecode(stored_path))
+            if answer is None:
+                raise MachineLacks(f"No answer came back for {path}.\nRun the same command again.")
+            yield Row.of(path, decoder.decode(answer))
+
+    def _count(self, query: str) -> int:
+        return int(self._database.execute(query).fetchone()[0])
+
+    def _another_job(self, difference: str) -> BadInput:
+        return BadInput(
+            f"{self._path} holds the unfinished work of a run {difference}.\n"
+            "Repeat that run's command to finish it, delete the file to start again, or choose another `out`."
+        )
+
+
+def _records(images: Iterable[tuple[str, Part | None]]) -> Iterator[tuple[bytes, bytes, str, bytes | None]]:
+    folder = os.getcwd()  # noqa: PTH109
+    for path, parts in groupby(images, key=itemgetter(0)):
+        shown, location, stamp = os.fsencode(path), os.fsencode(os.path.join(folder, path)), stamp_of(path)  # noqa: PTH118
+        for _, part in parts:
+            if part is None:
+                yield shown, location, stamp, None
+            else:
+                name = os.fsencode(f"#{part.name}" if part.name else "")
+                stored = msgspec.msgpack.encode(part._replace(name="", error=part.error and printable(part.error)))
+                yield shown + name, b"%b\0%d %d" % (location, part.start, part.extent), stamp, stored
+
+
+def stamp_of(path: str) -> str:
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except OSError:
+        return ""  # reading it will say why
+    return f"{status.st_size} {status.st_mtime_ns}"

@@ -1,1 +1,0 @@
-"""Ways past one process: bulk prediction, Ray and Triton."""

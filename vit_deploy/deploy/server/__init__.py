@@ -1,1 +1,0 @@
-"""The HTTP server: a thin layer over `Model.aclassify` and `Model.aembed`."""

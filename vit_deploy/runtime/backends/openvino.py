@@ -1,0 +1,86 @@
+"""The OpenVINO backend. It runs the same ONNX files as the cpu backend, and is often faster on large batches."""
+
+import os
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from vit_deploy.artefact.manifest import Manifest
+from vit_deploy.artefact.targets import OPENVINO, Target
+from vit_deploy.errors import MachineLacks
+from vit_deploy.runtime.backends.openvino_operators import extensions
+from vit_deploy.runtime.backends.ort import CpuBackend, translated
+from vit_deploy.system.cpus import available_cores, saturates_8_bit_sums
+from vit_deploy.system.packages import require
+
+
+def require_openvino() -> Any:
+    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # or the import alone would report itself
+    return require("openvino", "openvino")
+
+
+class OpenVinoBackend(CpuBackend):
+    name, title = OPENVINO.name, OPENVINO.title
+
+    @staticmethod
+    def require(target: Target) -> None:
+        require_openvino()
+
+    def __init__(self, path: Path, manifest: Manifest | None, device: int, threads: int | None) -> None:
+        super().__init__(path, manifest, device, threads)
+        self.at_once = 1
+
+    def _open(self, path: Path, manifest: Manifest | None, threads: int | None) -> "_Session":
+        if manifest and manifest.has_full_8_bit_weights and saturates_8_bit_sums():
+            raise MachineLacks(
+                f"{path} has full 8-bit weights, whose sums OpenVINO would overflow on this CPU, as it has no VNNI.\n"
+                "Use `backend='cpu'`, which is right here too, or export again on this machine with `target='cpu'`."
+            )
+        openvino = require_openvino()
+        settings = {
+            "INFERENCE_PRECISION_HINT": "f32",  # with AMX it would take BF16
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,  # and with VNNI, quantize more than the graph says
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_NUM_THREADS": threads or available_cores(),
+            "ENABLE_CPU_PINNING": False,  # the cores are shared with decoding, and with other processes
+        }
+        try:
+            core = openvino.Core()
+            core.add_extension(extensions(openvino))
+            return _Session(core.compile_model(core.read_model(path), "CPU", settings))
+        except RuntimeError as error:
+            raise translated(error, f"load {path}", self.title) from error
+
+
+class _Port(NamedTuple):
+    name: str
+    shape: list[int | None]
+    type: str
+
+
+class _Session:
+    """A compiled model, called as ONNX Runtime's sessions are."""
+
+    def __init__(self, compiled: Any) -> None:
+        self._compiled, self._request = compiled, compiled.create_infer_request()
+        self._lock = threading.Lock()  # one stream runs one request at a time anyway
+
+    def get_inputs(self) -> list[_Port]:
+        return list(map(_described, self._compiled.inputs))
+
+    def get_outputs(self) -> list[_Port]:
+        return list(map(_described, self._compiled.outputs))
+
+    def run(self, names: list[str] | None, inputs: dict[str, NDArray[Any]]) -> list[NDArray[Any]]:
+        with self._lock:
+            results = self._request.infer(inputs)
+        return [results[name] for name in names] if names else list(results.values())
+
+
+def _described(port: Any) -> _Port:
+    shape = [size.get_length() if size.is_static else None for size in port.get_partial_shape()]
+    # An output also answers to the names of what was optimised away before it. Its node begins with the graph's own.
+    own = (name for name in port.get_names() if port.get_node().get_friendly_name().startswith(f"{name}/"))
+    return _Port(next(own, port.get_any_name()), shape, port.get_element_type().to_dtype().name)

@@ -1,0 +1,1 @@
+"""What the GPU backends share: buffers, streams, and decoding and resizing on the device."""

@@ -1,0 +1,159 @@
+"""What the GPU backends share: moving a batch in, running it on a lane, and moving the answers out."""
+
+import threading
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from time import perf_counter
+from typing import Any
+
+from numpy.typing import NDArray
+
+from vit_deploy.artefact.spec import Preprocessing
+from vit_deploy.engine.cuda import Cuda
+from vit_deploy.engine.gpus import Gpu
+from vit_deploy.errors import BadInput
+from vit_deploy.runtime.backend import Arrays, Backend, Timing, mismatch
+from vit_deploy.runtime.gpu.images import GpuImages
+from vit_deploy.runtime.gpu.interchange import Borrowed, DeviceArray, DeviceMemory, borrow
+from vit_deploy.runtime.gpu.lanes import Executor, Lane, LanePool
+
+_ALIGNMENT = 256
+
+
+class GpuBackend(Backend):
+    """A subclass describes its tensors, then calls `_open_lanes` with the GPU selected."""
+
+    min_batch = 1  # a shorter batch runs with leftover rows behind it, whose answers are dropped
+    at_once = 2  # one computes while the other is copied
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.device_name = gpu.name
+        self.gpu = gpu
+        self.cuda = Cuda()
+        self._images: GpuImages | None = None
+        self._opening_images = threading.Lock()
+
+    @abstractmethod
+    def _executor(self, lane: Lane) -> Executor: ...
+
+    @abstractmethod
+    def _release(self) -> None:
+        """Free what the lanes shared."""
+
+    def _open_lanes(self) -> None:
+        tensors = (self.input, *self.outputs)
+        self._lanes = LanePool(lambda: Lane(self.cuda, tensors, self.max_batch, self._executor))
+
+    @contextmanager
+    def lane(self) -> Iterator[Lane]:
+        with self.cuda.on(self.gpu.index), self._lanes.borrow() as lane:
+            yield lane
+
+    def images(self, preprocessing: Preprocessing) -> GpuImages:
+        with self._opening_images:
+            if self._images is None:
+                with self.cuda.on(self.gpu.index):
+                    self._images = GpuImages(self, preprocessing)
+            return self._images
+
+    def run(self, batch: NDArray[Any]) -> Arrays:
+        with self.lane() as lane:
+            lane.input.host[: len(batch)] = batch
+            self._copy_in(lane, len(batch))
+            return self.run_lane(lane, len(batch))
+
+    def run_lane(self, lane: Lane, rows: int) -> Arrays:
+        """Run what its stream puts into its input buffer."""
+        lane.executor.enqueue(max(rows, self.min_batch))
+        self._copy_out(lane, rows)
+        return self._collect(lane, rows)
+
+    def time(self, batch: NDArray[Any]) -> Timing:
+        start = perf_counter()
+        with self.lane() as lane:
+            marks = iter(lane.events)
+
+            def mark() -> None:
+                self.cuda.call("cudaEventRecord", next(marks), lane.stream)
+
+            lane.input.host[: len(batch)] = batch
+            mark()
+            self._copy_in(lane, len(batch))
+            mark()
+            launching = perf_counter()
+            lane.executor.enqueue(max(len(batch), self.min_batch))
+            enqueue_ms = 1000 * (perf_counter() - launching)
+            mark()
+            self._copy_out(lane, len(batch))
+            mark()
+            self._collect(lane, len(batch))
+            total_ms = 1000 * (perf_counter() - start)
+            copy_in, compute, copy_out = (
+                self.cuda.call("cudaEventElapsedTime", *interval) for interval in pairwise(lane.events)
+            )
+        return Timing(total_ms, compute, copy_in, copy_out, enqueue_ms)
+
+    def run_on_device(self, tensor: object) -> dict[str, Any]:
+        with self.lane() as lane:
+            batch = borrow(tensor, int(lane.stream))
+            self._check(batch)
+            if batch.wait_for is not None:
+                lane.wait_for(batch.wait_for)
+            total = batch.shape[0]
+            offsets = [0]
+            for output in lane.outputs:
+                offsets.append(offsets[-1] + -(-total * output.row_bytes // _ALIGNMENT) * _ALIGNMENT)
+            memory = DeviceMemory(self.cuda, self.gpu.index, offsets.pop())
+            # Copying within the GPU frees the caller's tensor from TensorRT's alignment, and keeps CUDA graphs valid.
+            for start in range(0, total, self.max_batch):
+                rows = min(self.max_batch, total - start)
+                lane.copy(lane.input.device, batch.address + start * lane.input.row_bytes, rows * lane.input.row_bytes)
+                lane.executor.enqueue(max(rows, self.min_batch))
+                for output, offset in zip(lane.outputs, offsets, strict=True):
+                    lane.copy(
+                        memory.address + offset + start * output.row_bytes, output.device, rows * output.row_bytes
+                    )
+                self._finish(lane, rows)
+        return {
+            output.name: DeviceArray(memory, offset, (total, *output.shape), output.dtype)
+            for output, offset in zip(self.outputs, offsets, strict=True)
+        }
+
+    def close(self) -> None:
+        with self.cuda.on(self.gpu.index, cleaning_up=True):
+            if self._images:
+                self._images.close()
+                self._images = None
+            self._lanes.close()
+            self._release()
+
+    def _copy_in(self, lane: Lane, rows: int) -> None:
+        lane.copy(lane.input.device, lane.input.pinned, rows * lane.input.row_bytes)
+
+    def _copy_out(self, lane: Lane, rows: int) -> None:
+        for output in lane.outputs:
+            lane.copy(output.pinned, output.device, rows * output.row_bytes)
+
+    def _collect(self, lane: Lane, rows: int) -> Arrays:
+        self._finish(lane, rows)
+        return {output.tensor.name: output.host[:rows].copy() for output in lane.outputs}
+
+    def _finish(self, lane: Lane, rows: int) -> None:
+        lane.synchronize()
+        lane.executor.finished(max(rows, self.min_batch))
+
+    def _check(self, batch: Borrowed) -> None:
+        if batch.dtype != self.input.dtype or batch.shape[1:] != self.input.shape:
+            raise mismatch(self.input, batch.dtype, batch.shape)
+        if not batch.contiguous:
+            raise BadInput("The batch on the GPU is not contiguous. Call .contiguous() or ascontiguousarray first.")
+        self.require_same_gpu(batch)
+
+    def require_same_gpu(self, batch: Borrowed) -> None:
+        device = batch.device
+        if device is None and 0 not in batch.shape:
+            device = self.cuda.call("cudaPointerGetAttributes", batch.address).device
+        if device not in (None, self.gpu.index):
+            raise BadInput(f"The batch is on GPU {device}, and the model on GPU {self.gpu.index}. Move one of them.")

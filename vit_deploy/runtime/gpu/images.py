@@ -1,0 +1,160 @@
+"""Batches that are made on the GPU: from tensors of any size, JPEG files and rows that the host has prepared."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vit_deploy.artefact.spec import Preprocessing
+from vit_deploy.images import read_pixels, to_model_input
+from vit_deploy.images.decode import check_array, naming_failures
+from vit_deploy.runtime.backend import Arrays
+from vit_deploy.runtime.gpu.interchange import DeviceArray, DeviceMemory, borrow, from_interface
+from vit_deploy.runtime.gpu.jpeg import Decoder, Jpeg
+from vit_deploy.runtime.gpu.lanes import Lane, row_bytes
+from vit_deploy.runtime.gpu.resize import Frame, Resizer
+
+if TYPE_CHECKING:
+    from vit_deploy.runtime.gpu.backend import GpuBackend
+
+Row = NDArray[Any] | DeviceArray | Frame | Jpeg  # the two arrays are finished rows of the input
+
+_DECODED_AT_ONCE = 128_000_000  # pixels
+
+
+@dataclass(frozen=True)
+class GpuRows:
+    """A batch that has yet to be made."""
+
+    images: "GpuImages"
+    rows: Sequence[Row]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self.rows)
+
+    def run(self) -> Arrays:
+        return self.images.run(self.rows)
+
+
+class GpuImages:
+    """Make and close it with the GPU selected."""
+
+    def __init__(self, backend: "GpuBackend", preprocessing: Preprocessing) -> None:
+        self._backend, self._preprocessing, cuda = backend, preprocessing, backend.cuda
+        self._decoder: Decoder | None = None
+        self._taking = threading.Lock()
+        with ExitStack() as stack:
+            self._resizer = Resizer(preprocessing, backend.input, backend.gpu.compute_capability)
+            stack.callback(self._resizer.close)
+            # Which lane will read a tensor is not known when it is taken. So this stream waits for its producer.
+            self._intake = cuda.call("cudaStreamCreateWithFlags", cuda.api.cudaStreamNonBlocking)
+            stack.callback(cuda.release, "cudaStreamDestroy", self._intake)
+            stack.callback(cuda.release, "cudaStreamSynchronize", self._intake)
+            self._event = cuda.call("cudaEventCreate")
+            stack.callback(cuda.release, "cudaEventDestroy", self._event)
+            self._cleanup = stack.pop_all()
+
+    def start_decoder(self) -> None:
+        with self._backend.lane() as lane:
+            self._decoder = Decoder(self._backend.gpu.index)
+            self._cleanup.callback(self._decoder.close)
+            self._decoder.prove(int(lane.stream))
+
+    def frames(self, tensor: object, *, bgr: bool, position: int | None = None) -> list[Frame]:
+        """One image; or a batch of them, if it has no `position` in a list."""
+        cuda = self._backend.cuda
+        with cuda.on(self._backend.gpu.index):
+            found = borrow(tensor, int(self._intake))
+            self._backend.require_same_gpu(found)
+            if found.wait_for is not None:
+                with self._taking:
+                    cuda.call("cudaEventRecord", self._event, found.wait_for)
+                    cuda.call("cudaStreamWaitEvent", self._intake, self._event, 0)
+        many = position is None and len(found.shape) == 4
+        shape, strides = found.shape[many:], found.strides[many:]
+        with naming_failures(None, position or 0):
+            check_array(found.dtype, shape)
+        addresses = (found.address + row * found.strides[0] for row in range(found.shape[0] if many else 1))
+        return [Frame.of(address, shape, strides, found.owner, bgr=bgr) for address in addresses]
+
+    def run(self, rows: Sequence[Row]) -> Arrays:
+        with self._backend.lane() as lane:
+            self._fill(lane, rows)
+            return self._backend.run_lane(lane, len(rows))
+
+    def to_device(self, rows: Sequence[Row]) -> DeviceArray:
+        backend, size = self._backend, row_bytes(self._backend.input)
+        with backend.lane() as lane:
+            memory = DeviceMemory(backend.cuda, backend.gpu.index, len(rows) * size)
+            for start, count in self._pieces(lane, rows):
+                lane.copy(memory.address + start * size, lane.input.device, count * size)
+                lane.synchronize()
+        return DeviceArray(memory, 0, (len(rows), *backend.input.shape), backend.input.dtype)
+
+    def to_host(self, rows: Sequence[Row]) -> NDArray[Any]:
+        batch = np.empty((len(rows), *self._backend.input.shape), self._backend.input.dtype)
+        with self._backend.lane() as lane:
+            for start, count in self._pieces(lane, rows):
+                lane.copy(lane.input.pinned, lane.input.device, count * lane.input.row_bytes)
+                lane.synchronize()
+                batch[start : start + count] = lane.input.host[:count]
+        return batch
+
+    def close(self) -> None:
+        self._cleanup.close()
+        del self._backend  # which refers back
+
+    def _pieces(self, lane: Lane, rows: Sequence[Row]) -> Iterator[tuple[int, int]]:
+        for start in range(0, len(rows), self._backend.max_batch):
+            piece = rows[start : start + self._backend.max_batch]
+            self._fill(lane, piece)
+            yield start, len(piece)
+
+    def _fill(self, lane: Lane, rows: Sequence[Row]) -> None:
+        frames: dict[int, Frame] = {}
+        groups: list[dict[int, Jpeg]] = []
+        pixels = _DECODED_AT_ONCE
+        for index, row in enumerate(rows):
+            if isinstance(row, Frame):
+                frames[index] = row
+            elif isinstance(row, Jpeg):
+                if (pixels := pixels + row.pixels) > _DECODED_AT_ONCE:
+                    groups.append({})
+                    pixels = row.pixels
+                groups[-1][index] = row
+            else:
+                self._put(lane, index, row)
+        for group in groups:
+            self._decode(lane, group)
+        if frames:
+            lane.wait_for(self._intake)
+            self._resizer.enqueue(lane, frames)
+
+    def _put(self, lane: Lane, index: int, row: NDArray[Any] | DeviceArray) -> None:
+        buffer, offset = lane.input, index * lane.input.row_bytes
+        if isinstance(row, np.ndarray):
+            buffer.host[index] = row
+        source = row.address if isinstance(row, DeviceArray) else buffer.pinned + offset
+        lane.copy(buffer.device + offset, source, buffer.row_bytes)
+
+    def _decode(self, lane: Lane, jpegs: dict[int, Jpeg]) -> None:
+        assert self._decoder
+        decoded = self._decoder.decode([jpeg.content for jpeg in jpegs.values()], int(lane.stream))
+        frames = {}
+        for (index, jpeg), image in zip(jpegs.items(), decoded, strict=True):
+            if image is None:  # Pillow reads some that nvJPEG does not, and says what is wrong with the rest
+                pixels = read_pixels(jpeg.content, self._preprocessing, jpeg.name)
+                self._put(lane, index, to_model_input(pixels[None], self._preprocessing, self._backend.input)[0])
+            else:
+                found = from_interface(image)
+                frames[index] = Frame.of(found.address, found.shape, found.strides, image, bgr=False).turned(jpeg.turn)
+        if frames:
+            self._resizer.enqueue(lane, frames)
+        lane.synchronize()  # before the decoded images are dropped

@@ -1,0 +1,103 @@
+"""decode="gpu": JPEGs through nvImageCodec. The host still reads each header, for the limits and the orientation."""
+
+import io
+import os
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from vit_deploy.errors import MachineLacks
+from vit_deploy.images.decode import (
+    DECODED_ALONE,
+    Named,
+    Turn,
+    name_of,
+    naming_failures,
+    open_file,
+    out_of_row,
+    turn_to_upright,
+)
+from vit_deploy.images.formats import JPEG_START, open_header
+from vit_deploy.system.cpus import available_cpus
+from vit_deploy.system.packages import install_command, require
+
+_END = b"\xff\xd9"
+
+
+class Jpeg(NamedTuple):
+    content: bytes
+    name: str
+    turn: Turn
+    pixels: int
+
+
+def require_library() -> ModuleType:
+    os.environ.setdefault("PYNVIMGCODEC_VERBOSITY", "0")  # read on import; a file that it fails on is reported by us
+    return require("nvidia.nvimgcodec", "gpu-decode")
+
+
+def whole_jpeg(image: Any, position: int) -> Jpeg | None:
+    """None for what the host must read: other formats, CMYK, huge images, and cut files, which nvJPEG may fill in."""
+    image = out_of_row(image)
+    if not isinstance(image, str | os.PathLike | bytes | bytearray | memoryview | Named):
+        return None
+    with naming_failures(image, position), open_file(image) as file:
+        if file.read(len(JPEG_START)) != JPEG_START:
+            return None
+        file.seek(0)
+        header = open_header(file)
+        scan, pixels = file.tell(), header.width * header.height
+        if header.mode not in ("RGB", "L") or not 0 < pixels <= DECODED_ALONE:
+            return None
+        turn = turn_to_upright(header)
+        file.seek(0)
+        content = file.read()
+    return Jpeg(content, name_of(image, position), turn, pixels) if content.rfind(_END) >= scan else None
+
+
+class Decoder:
+    """Make, use and close it with the GPU selected."""
+
+    def __init__(self, device: int) -> None:
+        self._library = library = require_library()
+        kinds = library.BackendKind
+        backends = [library.Backend(kind) for kind in (kinds.HW_GPU_ONLY, kinds.GPU_ONLY, kinds.HYBRID_CPU_GPU)]
+        self._parameters = library.DecodeParams(apply_exif_orientation=False, sample_format=library.SampleFormat.I_RGB)
+        self._lock = threading.Lock()  # it does not promise to take two calls at once
+        self._cleanup = ExitStack()
+        try:
+            options = ":fancy_upsampling=1"  # colour is interpolated, as Pillow does it
+            decoder = library.Decoder(device, available_cpus(), backends, options)
+        except RuntimeError as error:
+            raise _cannot_start(str(error)) from error
+        self._decoder = self._cleanup.enter_context(decoder)
+
+    def prove(self, stream: int) -> None:
+        """Without nvJPEG it would start all the same, and leave every file to the host."""
+        Image.new("RGB", (64, 64)).save(file := io.BytesIO(), "JPEG")
+        if self.decode([file.getvalue()], stream)[0] is None:
+            raise _cannot_start("it decodes no JPEG there")
+
+    def decode(self, contents: Sequence[bytes], stream: int) -> list[Any]:
+        """uint8 [height, width, 3] images that work on `stream` may read; None for each that it cannot decode."""
+        try:
+            with self._lock:
+                sources = [self._library.CodeStream(content) for content in contents]
+                return list(self._decoder.decode(sources, params=self._parameters, cuda_stream=stream))
+        except RuntimeError as error:
+            raise MachineLacks(f"nvImageCodec failed: {error}") from error
+
+    def close(self) -> None:
+        self._cleanup.close()
+        self._decoder = None
+
+
+def _cannot_start(reason: str) -> MachineLacks:
+    return MachineLacks(
+        f"nvImageCodec cannot use the GPU: {reason}. PYNVIMGCODEC_VERBOSITY=2 shows why.\n"
+        f"Use `decode='fast'`, or install nvJPEG with: {install_command('gpu-decode')}"
+    )

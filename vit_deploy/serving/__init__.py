@@ -1,0 +1,1 @@
+"""The HTTP server, and model repositories for Triton."""

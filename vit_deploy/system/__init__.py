@@ -1,0 +1,1 @@
+"""The machine: its CPUs, its NVIDIA driver, its files and its installed packages."""
