@@ -36,7 +36,7 @@ def requirements(cuda: int | None, *, for_tests: bool) -> tuple[list[str], list[
     def project(*extras: str) -> list[str]:
         return ["-e", f".[{','.join(extra_for(extra, cuda) for extra in extras)}]"]
 
-    extras = ["export", "dev" if for_tests else "sources"]
+    extras = ["export", "dev"] if for_tests else ["export"]
     if cuda and has_system_tensorrt():
         return [
             *project(*extras, *([] if find_spec("onnxruntime") else ["cpu"])),
@@ -59,7 +59,7 @@ def run(*arguments: str, optional: bool = False) -> bool:
 def set_up(*, for_tests: bool) -> None:
     cuda = driver_cuda()
     if cuda and cuda < OLDEST_CUDA:
-        print(f"The NVIDIA driver supports only CUDA {cuda}, so the GPU is left unused. It needs release 525 or later.")
+        print(f"The NVIDIA driver supports only CUDA {cuda}, so the GPU is left unused. It needs release 535 or later.")
         cuda = None
     if not PYTHON.with_name("pip.exe" if os.name == "nt" else "pip").exists():
         venv.create(ENVIRONMENT, with_pip=True, system_site_packages=has_system_tensorrt(), symlinks=os.name != "nt")

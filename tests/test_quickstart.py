@@ -39,25 +39,25 @@ def set_up(monkeypatch):
 @pytest.mark.parametrize(
     ("cuda", "machine", "expected"),
     [
-        (None, {}, [".[export,sources,cpu,rtx]"]),
-        (11, {}, [".[export,sources,cpu,rtx]"]),
+        (None, {}, [".[export,cpu,rtx]"]),
+        (11, {}, [".[export,cpu,rtx]"]),
         (
             12,
             {},
-            [".[export-cu12,sources,cuda-cu12,rtx-cu12]", ".[export-cu12,sources,cuda-cu12,rtx-cu12,tensorrt-cu12]"],
+            [".[export-cu12,cuda-cu12,rtx-cu12]", ".[export-cu12,cuda-cu12,rtx-cu12,tensorrt-cu12]"],
         ),
-        (13, {}, [".[export,sources,cuda,rtx]", ".[export,sources,cuda,rtx,tensorrt]"]),
+        (13, {}, [".[export,cuda,rtx]", ".[export,cuda,rtx,tensorrt]"]),
         (
             12,
             {"machine": "aarch64", "system_tensorrt": True},
-            [".[export-cu12,sources,cpu] cuda-bindings==12.* cuda-core<1.3"],
+            [".[export-cu12,cpu] cuda-bindings==12.* cuda-core<1.3"],
         ),
-        (13, {"system_tensorrt": True}, [".[export,sources,cpu] cuda-bindings==13.* cuda-core<1.3"]),
+        (13, {"system_tensorrt": True}, [".[export,cpu] cuda-bindings==13.* cuda-core<1.3"]),
     ],
 )
 def test_the_driver_chooses_the_builds(set_up, cuda, machine, expected, capsys):
     assert set_up(cuda, **machine) == expected
-    assert ("release 525" in capsys.readouterr().out) == (cuda == 11)
+    assert ("release 535" in capsys.readouterr().out) == (cuda == 11)
     offered = metadata.metadata("vit-deploy").get_all("Provides-Extra")
     assert set(re.search(r"\[(.*)\]", expected[-1])[1].split(",")) <= set(offered)
 

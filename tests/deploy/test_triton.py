@@ -101,6 +101,15 @@ def test_an_rtx_plan_is_refused(tmp_path):
     assert not (tmp_path / "repository").exists()
 
 
+def test_bf16_is_served_only_as_a_plan(deploy, tmp_path):
+    graph = write_artefact(tmp_path, target="tensorrt")
+    write_manifest(graph, replace(read_manifest(graph), precision="bf16"))
+    result = run("triton", "--engine", graph, "--out", tmp_path / "repository")
+    assert result.exit_code == 2 and "BF16" in result.stderr and "--target tensorrt" in result.stderr
+    assert not (tmp_path / "repository").exists()
+    assert deploy(as_plan(graph, "tensorrt"))[1].platform == "tensorrt_plan"
+
+
 def test_writing_again_replaces_that_model_alone(deploy, tmp_path):
     deploy(write_artefact(tmp_path, name="other"))
     deploy(write_artefact(tmp_path))

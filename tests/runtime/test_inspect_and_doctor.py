@@ -119,11 +119,13 @@ def test_doctor_names_a_gpu_that_cannot_be_used(simulated_gpu, diagnose, tmp_pat
 def test_doctor_finds_clashes(simulated_gpu, diagnose, monkeypatch, graph):
     for module in (ort, doctor):
         monkeypatch.setattr(module, "installed_packages", lambda: {"onnxruntime": "1", "onnxruntime-gpu": "1"})
+    installed = {"tensorrt-cu12-libs": "10", "tensorrt-cu13": "11", "nvidia-cudnn-cu12": "9", "nvidia-cudnn-cu13": "9"}
     for module in (library, doctor):
-        monkeypatch.setattr(module, "packages", lambda: {"tensorrt-cu12-libs": "10", "tensorrt-cu13": "11"})
+        monkeypatch.setattr(module, "packages", lambda: installed)
     monkeypatch.setenv("VIT_DEPLOY_CACHE", str(graph / "cache"))
     with simulated_gpu():
         findings = diagnose()
     assert "pip uninstall -y tensorrt-cu12-libs tensorrt-cu13" in findings["TensorRT"]
     assert "pip uninstall -y onnxruntime onnxruntime-gpu" in findings["ONNX Runtime"]
+    assert findings["cuDNN"].startswith("problem: nvidia-cudnn-cu12 and nvidia-cudnn-cu13")
     assert "Lacks torch" in findings["export"] and "not writable" in findings["Cache"]

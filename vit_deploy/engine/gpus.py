@@ -12,7 +12,7 @@ from vit_deploy.system import driver
 from vit_deploy.system.packages import install_command
 
 RTX_PORTABLE = RTX.gpus[1:]  # what a plan with no stated target covers
-_OLDEST_DRIVERS = {12: 525, 13: 580}  # by CUDA's major version
+_OLDEST_DRIVERS = {12: 535, 13: 580}  # by CUDA's major version
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,10 @@ from vit_deploy.system.files import cache_folder
 from vit_deploy.system.packages import install_command
 
 _EXTRAS = {
-    "export": ("torch", "onnx", "onnx-ir", "onnxscript", "onnxsim", "safetensors", "huggingface_hub", "matplotlib"),
+    "export": (
+        *("torch", "onnx", "onnx-ir", "onnxscript", "onnxsim", "safetensors", "huggingface_hub", "matplotlib"),
+        *("transformers", "timm", "open_clip_torch", "torchvision", "peft"),
+    ),
     "fast": ("cykooz-resizer", "simplejpeg"),
     "serve": ("fastapi", "uvicorn", "httptools", "prometheus-client", "python-multipart"),
     "parquet": ("pyarrow",),
@@ -50,6 +53,7 @@ def doctor() -> Diagnosis:
         *_gpus(found),
         *(_library(target, found) for target in TARGETS.values() if target.builder),
         *_onnxruntime(found),
+        *_cudnn(),
         *(_extra(extra, needed) for extra, needed in _EXTRAS.items()),
         _cache(),
     )
@@ -108,6 +112,18 @@ def _onnxruntime(found: Survey) -> Iterator[Finding]:
         except MachineLacks as error:
             status: Literal["problem", "absent"] = "problem" if "onnxruntime-gpu" in installed_packages() else "absent"
             yield Finding("CUDA provider", status, str(error))
+
+
+def _cudnn() -> Iterator[Finding]:
+    """Its builds for each CUDA are different packages with the same files, so pip sees no conflict."""
+    builds = sorted(package for package in packages() if package.startswith("nvidia-cudnn-cu"))
+    if len(builds) > 1:
+        yield Finding(
+            "cuDNN",
+            "problem",
+            f"{' and '.join(builds)} are both installed, and they overwrite each other.\n"
+            f"In a new environment, run: {install_command('export', 'gpu')}",
+        )
 
 
 def _extra(extra: str, needed: tuple[str, ...]) -> Finding:

@@ -37,6 +37,11 @@ def write_repository(engine: StrPath, out: StrPath) -> TritonModel:
             f"Pass {graph}, or build a plan for Triton's TensorRT with: "
             f"vit-deploy build --onnx {graph} --target tensorrt"
         )
+    if not manifest.plan and not manifest.float_type.runs_on_cpu:
+        raise BadInput(
+            f"{engine} is a {manifest.float_type.precision.upper()} graph, which Triton's ONNX Runtime cannot run.\n"
+            f"Export it with `precision='fp16'`, or pass a plan from: vit-deploy build --onnx {engine} --target tensorrt"
+        )
     if _quantized_for_tensorrt(manifest):
         progress.note("ONNX Runtime only simulates this graph's quantization. For its speed, serve a TensorRT plan.")
     if manifest.quantized_for_cpu and manifest.has_full_8_bit_weights:
