@@ -32,6 +32,7 @@ from vit_deploy.errors import VitDeployError
 from vit_deploy.measure.confidence import race
 from vit_deploy.network.work import layer_work, stock_work
 from vit_deploy.photos import PHOTOS
+from vit_deploy.pipeline.arguments import ExportArguments
 from vit_deploy.pipeline.export import run_steps
 from vit_deploy.pipeline.job import ExportJob
 from vit_deploy.pipeline.options import input_spec
@@ -80,6 +81,7 @@ def crops_of_the_built_in_photos(folder, count=48):
 def job_for(checkpoint, images, folder, batch):
     arch, split = checkpoint.model.arch, hold_out(usable_images(ImageSet.of(images), checkpoint.preprocessing))
     return ExportJob(
+        arguments=ExportArguments(None),
         checkpoint=checkpoint,
         input=input_spec(arch, "uint8"),
         outputs=choose_outputs(arch),

@@ -1,9 +1,17 @@
 """Options in the forms in which reports print them and other libraries return them."""
 
+import inspect
+import shlex
+from dataclasses import fields
+from pathlib import Path
+
 import numpy as np
 import pytest
 
+import vit_deploy
+from vit_deploy.cli import main
 from vit_deploy.engine.builder import batch_profile
+from vit_deploy.pipeline.arguments import ExportArguments, export_command, flags
 from vit_deploy.pipeline.options import compute_capabilities, select_layers
 
 
@@ -24,3 +32,25 @@ def test_a_compute_capability(given, expected):
 def test_numpys_whole_numbers():
     profile = batch_profile(np.int64(16), np.int32(2))
     assert (profile.max, profile.opt, type(profile.max)) == (16, 2, int)
+
+
+def test_a_printed_command_carries_every_option():
+    examples = {Path: Path("a b"), int: 3, float: 0.75, str: "it's", bool: True}
+    given = {}
+    for name, flag in flags(ExportArguments).items():
+        value = flag.choices[-1] if flag.choices else examples.get(flag.type, {"mean": 0.5})
+        given[name] = (value, value) if flag.repeatable else value
+    words = shlex.split(export_command(ExportArguments(**given)))
+    parsed = main.get_command(None, "export").make_context("export", words[2:]).params
+    assert {field.name: parsed[field.name] for field in fields(ExportArguments)} == given
+
+
+def test_a_printed_command_leaves_out_defaults_and_names_what_cannot_be_typed():
+    arguments = ExportArguments(object(), weights={"a": 1}, merge_tokens=(0, 8), token_block=0, input="uint8")
+    expected = "vit-deploy export --model MODEL --weights WEIGHTS --token-block 0 --merge-tokens 0,8"
+    assert export_command(arguments) == expected
+
+
+def test_help_explains_each_argument():
+    assert "min_cosine: The least mean cosine" in inspect.getdoc(vit_deploy.tune)
+    assert inspect.signature(vit_deploy.export).parameters["precision"].annotation == str | None

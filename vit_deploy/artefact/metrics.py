@@ -12,7 +12,6 @@ from vit_deploy.artefact.spec import Scoring
 Array = NDArray[np.generic]
 Floats = NDArray[np.float64]
 
-MERGED_MIN_COSINE = 0.99
 FEW_CLASSES = 16
 WORST_COSINE = 0.5
 TAIL_FACTOR = 10

@@ -5,6 +5,8 @@ from typing import Literal
 
 PrecisionName = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
 
+MERGED_MIN_COSINE = 0.99  # the default budget with token merging, in any precision
+
 
 @dataclass(frozen=True, kw_only=True)
 class FloatType:

@@ -3,15 +3,16 @@ from typing import Any
 
 import click
 
-from vit_deploy.cli.common import BACKENDS, PATH, Reply, build_options, command, print_table
+from vit_deploy.cli.common import BACKENDS, PATH, Reply, command, declared_options, print_table
 from vit_deploy.cli.views import kernel_rows
+from vit_deploy.pipeline.arguments import ExportArguments
 
 
 @command
 @click.option("--onnx", type=PATH, required=True, help="The graph: from export, or from another tool.")
 @click.option("--out", type=click.Path(), help="Where to write the plan.  [default: beside the graph]")
 @click.option("--target", type=click.Choice(("auto", *BACKENDS)), default="auto", help="tensorrt or rtx.")
-@build_options
+@declared_options(ExportArguments, "max_batch", "opt_batch", "compute_capability")
 def build(onnx: Path, **options: Any) -> Reply:
     """Build a TensorRT plan from an ONNX file."""
     from vit_deploy.cli.inspect import plan_rows

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 import click
 
-from vit_deploy.artefact.spec import HEAD_INPUTS
 from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.cli.flags import prose_with_flags, with_flags
 from vit_deploy.cli.output import echo, inert, whole_stdout
 from vit_deploy.errors import VitDeployError, naming_lack_of_memory
+from vit_deploy.pipeline.arguments import as_flag, flags
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -108,12 +108,6 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     Console(width=None if on_a_terminal else 400).print(table)
 
 
-def _json(text: str) -> object:
-    import json
-
-    return json.loads(text)
-
-
 def _options(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     return lambda function: functools.reduce(lambda wrapped, option: option(wrapped), reversed(options), function)
 
@@ -128,14 +122,6 @@ decode_option = click.option(
     help="The source model's own pixels; nearly those, sooner; or JPEGs decoded on the GPU.",
 )
 
-labels_option = click.option(
-    "--labels", type=PATH, help="A folder with a subfolder for each class, or a file,label table; adds top-1 accuracy."
-)
-
-agreement_option = click.option(
-    "--min-agreement", type=float, help="The share of top classes, or of nearest neighbours, that must stay the same."
-)
-
 run_options = _options(
     click.option("--backend", type=click.Choice(BACKENDS), help="Run on this backend or fail."),
     click.option("--device", type=click.IntRange(min=0), default=0, help="Index of the GPU."),
@@ -146,23 +132,25 @@ reference_options = _options(
     click.option("--weights", type=PATH, help="The original weights file, likewise."),
 )
 
-build_options = _options(
-    click.option("--max-batch", type=click.IntRange(min=1), help="Largest batch that runs at once.  [default: 32]"),
-    click.option("--opt-batch", type=click.IntRange(min=1), help="Batch that kernels are tuned for.  [default: 8]"),
-    click.option("--compute-capability", metavar="LIST", help="TensorRT-RTX only: GPUs to build for, such as 8.9."),
-)
 
-model_options = _options(
-    click.option("--model", required=True, help="A preset, a preset file, a folder, a Hugging Face id or module:name."),
-    click.option("--weights", type=PATH, help="Your own weights for that model."),
-    click.option(
-        "--head-input",
-        type=click.Choice(HEAD_INPUTS),
-        help="What a head in --weights reads.  [default: assumed, and said]",
-    ),
-    click.option("--class-names", type=PATH, help="A file that names the classes."),
-    click.option("--size", metavar="H[xW]", help="Input size, such as 224 or 224x336.  [default: as the source]"),
-    click.option("--preprocessing", metavar="JSON", type=_json, help='Your own, such as {"mean": 0.5, "std": 0.5}.'),
-    click.option("--zero-shot", type=PATH, help="A file of labels, of which the text tower makes the head."),
-    click.option("--template", multiple=True, help="Words a label; may be repeated.  [default: a photo of a {}.]"),
-)
+def declared_options(arguments: type, *names: str) -> Callable[[F], F]:
+    """Adds a flag for each field of `arguments`, or for the named ones alone."""
+    return _options(*(_option(arguments, name) for name in names or flags(arguments)))
+
+
+def _option(arguments: type, name: str) -> Callable[[Any], Any]:
+    flag, default = flags(arguments)[name], getattr(arguments, name, None)
+    kinds: dict[object, click.ParamType] = {Path: PATH, int: click.IntRange(min=1)}
+    settings: dict[str, Any] = {"default": default, "show_default": True} if default else {}
+    if flag.type is bool:
+        settings["is_flag"] = True
+    else:
+        settings["type"] = click.Choice(flag.choices) if flag.choices else kinds.get(flag.type, flag.type)
+    return click.option(
+        as_flag(name),
+        required=not hasattr(arguments, name),
+        multiple=flag.repeatable,
+        metavar=flag.metavar,
+        help=f"{flag.help}  [default: {flag.default}]" if flag.default and not default else flag.help,
+        **settings,
+    )

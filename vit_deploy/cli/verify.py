@@ -6,8 +6,8 @@ from vit_deploy.cli.common import (
     PATH,
     Reply,
     command,
+    declared_options,
     engine_option,
-    labels_option,
     print_table,
     reference_options,
     run_options,
@@ -15,6 +15,7 @@ from vit_deploy.cli.common import (
 from vit_deploy.cli.flags import with_flags
 from vit_deploy.cli.output import echo
 from vit_deploy.cli.views import show_parity
+from vit_deploy.pipeline.arguments import ExportArguments
 
 if TYPE_CHECKING:
     from vit_deploy.pipeline.verify import Verified
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 @command
 @engine_option
 @click.option("--images", type=PATH, help="Folder of images.  [default: the built-in photographs]")
-@labels_option
+@declared_options(ExportArguments, "labels")
 @click.option("--per-block", is_flag=True, help="Show where drift from the original starts, block by block.")
 @reference_options
 @run_options

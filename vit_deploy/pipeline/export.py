@@ -1,59 +1,28 @@
 """`export`: from a checkpoint to artefacts that have met their accuracy budget."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vit_deploy import progress
 from vit_deploy.errors import naming_lack_of_memory
+from vit_deploy.pipeline.arguments import ExportArguments, called_with
 from vit_deploy.pipeline.exported import Exported
 from vit_deploy.pipeline.memory import collecting_rarely
-from vit_deploy.pipeline.options import Listed, Options, Weights
 from vit_deploy.pipeline.prepare import prepare
-from vit_deploy.system.files import StrPath
 
 if TYPE_CHECKING:
     from vit_deploy.pipeline.job import ExportJob
 
 
+@called_with(ExportArguments)
 @naming_lack_of_memory()
 @progress.collecting()
 @collecting_rarely()
-def export(
-    model: Any,
-    out: StrPath = "vit",
-    *,
-    precision: str | None = None,
-    target: str = "auto",
-    calibration: StrPath | None = None,
-    images: StrPath | None = None,
-    labels: StrPath | None = None,
-    min_cosine: float | None = None,
-    keep_float: Listed = None,
-    keep_fp32: Listed = None,
-    weights: Weights = None,
-    head_input: str | None = None,
-    class_names: StrPath | Sequence[str] | None = None,
-    size: Listed = None,
-    input: str = "uint8",
-    outputs: Listed = None,
-    pool: str | None = None,
-    token_block: Listed = None,
-    merge_tokens: Listed = None,
-    max_batch: int | None = None,
-    opt_batch: int | None = None,
-    compute_capability: Listed = None,
-    attention: str = "auto",
-    preprocessing: Mapping[str, Any] | None = None,
-    zero_shot: StrPath | Sequence[str] | None = None,
-    template: str | Sequence[str] | None = None,
-    min_agreement: float | None = None,
-) -> Exported:
+def export(arguments: ExportArguments) -> Exported:
     """Write `out`.onnx and, for TensorRT, `out`.plan. If they miss the budget, raise and write nothing.
 
-    `model` is a preset, a preset file, a folder, a Hugging Face id, or any module around a supported backbone.
-    The other arguments are the options of `vit-deploy export`; a list may be a sequence or comma-separated text.
+    `model` may also be a module that is already loaded. A list may be a sequence or comma-separated text.
     """
-    with prepare(Options(**locals())) as job:
+    with prepare(arguments) as job:
         return run_steps(job)
 
 

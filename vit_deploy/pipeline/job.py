@@ -12,11 +12,13 @@ from vit_deploy.artefact.precisions import FloatType, Precision
 from vit_deploy.artefact.spec import BatchProfile, Outputs, TensorSpec
 from vit_deploy.artefact.targets import Target
 from vit_deploy.network.fusion import block_obstacles, target_obstacle
+from vit_deploy.pipeline.arguments import ExportArguments
 from vit_deploy.reference.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportJob:
+    arguments: ExportArguments  # as they were given; those that need resolving have a field below
     checkpoint: Checkpoint
     input: TensorSpec
     outputs: Outputs

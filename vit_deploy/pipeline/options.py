@@ -4,60 +4,24 @@ import difflib
 import fnmatch
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vit_deploy import progress
 from vit_deploy.artefact.manifest import Manifest
-from vit_deploy.artefact.metrics import MERGED_MIN_COSINE, WORST_COSINE
-from vit_deploy.artefact.precisions import Precision
+from vit_deploy.artefact.metrics import WORST_COSINE
+from vit_deploy.artefact.precisions import MERGED_MIN_COSINE, Precision
 from vit_deploy.artefact.spec import Architecture, TensorSpec, is_whole_number
 from vit_deploy.errors import BadInput
+from vit_deploy.pipeline.arguments import Listed, Weights
 from vit_deploy.runtime.backends.ort import require_onnxruntime
 from vit_deploy.system.files import StrPath
 from vit_deploy.system.packages import require
 
 if TYPE_CHECKING:
     from vit_deploy.reference.checkpoint import Checkpoint
-
-Weights = StrPath | Mapping[str, Any] | None
-Listed = str | int | float | Sequence[str] | Sequence[int] | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """`export`'s arguments, as they were given."""
-
-    model: Any
-    out: StrPath
-    precision: str | None = None
-    target: str = "auto"
-    calibration: StrPath | None = None
-    images: StrPath | None = None
-    labels: StrPath | None = None
-    min_cosine: float | None = None
-    min_agreement: float | None = None
-    keep_float: Listed = None
-    keep_fp32: Listed = None
-    weights: Weights = None
-    head_input: str | None = None
-    class_names: StrPath | Sequence[str] | None = None
-    size: Listed = None
-    input: str = "uint8"
-    outputs: Listed = None
-    pool: str | None = None
-    token_block: Listed = None
-    merge_tokens: Listed = None
-    max_batch: int | None = None
-    opt_batch: int | None = None
-    compute_capability: Listed = None
-    attention: str = "auto"
-    preprocessing: Mapping[str, Any] | None = None
-    zero_shot: StrPath | Sequence[str] | None = None
-    template: str | Sequence[str] | None = None
 
 
 def require_export_extra() -> None:

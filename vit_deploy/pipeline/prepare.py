@@ -12,14 +12,14 @@ from vit_deploy.accuracy.images import MIN_IMAGES, ImageSet, Split, check_count,
 from vit_deploy.accuracy.labels import labelled_folder
 from vit_deploy.artefact.agreement import images_needed
 from vit_deploy.artefact.precisions import PRECISIONS
-from vit_deploy.artefact.spec import ATTENTION_CHOICES, OUTPUT_NAMES, Outputs, Preprocessing, names_code
+from vit_deploy.artefact.spec import OUTPUT_NAMES, Outputs, Preprocessing, names_code
 from vit_deploy.engine.builder import batch_profile, check_target
 from vit_deploy.engine.capabilities import normalised
 from vit_deploy.errors import BadInput
 from vit_deploy.network.fusion import block_obstacles, target_obstacle
 from vit_deploy.network.schedule import merging_obstacle, resolve_schedule
 from vit_deploy.pipeline import options as parse
-from vit_deploy.pipeline.options import Options
+from vit_deploy.pipeline.arguments import ExportArguments, flags
 from vit_deploy.pipeline.outputs import choose_outputs, outputs_of_module
 from vit_deploy.runtime.choice import choose_target
 from vit_deploy.system.files import staging
@@ -32,7 +32,7 @@ _ENOUGH_TO_SEARCH = 96
 
 
 @contextmanager
-def prepare(options: Options, *, search_images: int | None = None) -> Iterator["ExportJob"]:
+def prepare(options: ExportArguments, *, search_images: int | None = None) -> Iterator["ExportJob"]:
     """Yields a job with a staging folder. A search needs so many `calibration` images, whatever the precision."""
     started = perf_counter()
     _check_choices(options)
@@ -96,6 +96,7 @@ def prepare(options: Options, *, search_images: int | None = None) -> Iterator["
         judging, split = _share_out(images, usable, checkpoint.preprocessing, to_judge)
         _require_enough(judging, to_judge, 0, min_agreement)
         job = ExportJob(
+            arguments=options,
             checkpoint=checkpoint,
             input=parse.input_spec(arch, options.input),
             outputs=outputs,
@@ -118,13 +119,10 @@ def prepare(options: Options, *, search_images: int | None = None) -> Iterator["
         yield job.with_labels(labels, images) if labels and images else job
 
 
-def _check_choices(options: Options) -> None:
-    if options.precision is not None:
-        parse.check_choice("precision", options.precision, tuple(PRECISIONS))
-    if options.pool is not None:
-        parse.check_choice("pool", options.pool, ("cls", "mean"))
-    parse.check_choice("attention", options.attention, ATTENTION_CHOICES)
-    parse.check_choice("input", options.input, ("uint8", "float"))
+def _check_choices(options: ExportArguments) -> None:
+    for name, flag in flags(ExportArguments).items():
+        if flag.choices and (value := getattr(options, name)) != getattr(ExportArguments, name):
+            parse.check_choice(name, value, flag.choices)
     if isinstance(options.model, str | os.PathLike) and not names_code(options.model):  # a module names its own
         for name in parse.listed(options.outputs):
             parse.check_choice("outputs", name, OUTPUT_NAMES)
@@ -136,7 +134,7 @@ def _check_choices(options: Options) -> None:
         raise BadInput("The labels of `zero_shot` are the class names. Leave `class_names` out.")
 
 
-def _outputs(checkpoint: "Checkpoint", options: Options) -> Outputs:
+def _outputs(checkpoint: "Checkpoint", options: ExportArguments) -> Outputs:
     arch, asked = checkpoint.model.arch, parse.listed(options.outputs)
     if checkpoint.own is None:
         return choose_outputs(arch, asked, options.pool, options.token_block)
@@ -145,7 +143,7 @@ def _outputs(checkpoint: "Checkpoint", options: Options) -> Outputs:
     return outputs_of_module(arch, checkpoint.own, asked)
 
 
-def _check_calibration(options: Options) -> None:
+def _check_calibration(options: ExportArguments) -> None:
     quantized = [name for name, row in PRECISIONS.items() if row.quantized_type]
     if options.precision in quantized:
         if options.calibration is None:

@@ -15,8 +15,8 @@ from vit_deploy.accuracy.parity import measure_parity, measure_rounded_parity
 from vit_deploy.accuracy.simulated import simulated_model
 from vit_deploy.artefact.layer_names import ATTENTION, block_and_part, in_block
 from vit_deploy.artefact.manifest import Checksum, Manifest, Quantization, SelfCheck, oldest_format, write_manifest
-from vit_deploy.artefact.metrics import MERGED_MIN_COSINE, Parity, allowed_relative_error
-from vit_deploy.artefact.precisions import FLOAT32, PrecisionName
+from vit_deploy.artefact.metrics import Parity, allowed_relative_error
+from vit_deploy.artefact.precisions import FLOAT32, MERGED_MIN_COSINE, PrecisionName
 from vit_deploy.artefact.spec import TensorSpec
 from vit_deploy.artefact.targets import CPU, Target
 from vit_deploy.engine.layers import summarize
