@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -45,3 +46,10 @@ def test_inference_takes_one_thread_for_each_core(machine):
     machine({siblings.format(cpu): f"{cpu % 8},{cpu % 8 + 8}" for cpu in range(16)})
     assert (cpus.available_cpus(), ort.session_options(threads=None).intra_op_num_threads) == (16, 8)
     assert ort.session_options(threads=3).intra_op_num_threads == 3
+
+
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="compares with Linux's own list")
+def test_the_instructions_are_those_that_linux_lists():
+    flags = Path("/proc/cpuinfo").read_text().split()
+    assert ("AVX2" in cpus.matrix_instructions()) == ("avx2" in flags)
+    assert cpus.has_vnni() == bool({"avx_vnni", "avx512_vnni"} & set(flags))

@@ -27,61 +27,49 @@ LOOPBACK_ONLY = {
 }
 
 
-def connected(where: str, *, gpus: bool) -> AbstractContextManager[ModuleType]:
-    """`where` is "local" or a cluster's address. Yields the `ray` module, connected."""
-    return _local(gpus) if where == "local" else _existing(where)
-
-
 @contextmanager
-def _local(gpus: bool) -> Iterator[ModuleType]:
-    # Loopback is open to every user of the machine, so the cluster gets a password of its own.
-    password = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)}
-    with mock.patch.dict(os.environ, _quiet() | LOOPBACK_ONLY | password):
-        ray = _import_ray()
-        private = ray._private
-        if getattr(private.ray_constants, "ENABLE_RAY_CLUSTER", True):
-            raise _cannot_confine(ray, "it was imported earlier, or ignores the setting that keeps it on loopback")
-        if not hasattr(private.node.Node, "start_api_server"):
-            raise _cannot_confine(ray, "its API server cannot be left out")
-        # With the dashboard and usage statistics off, Ray still starts its API server, which asks the metadata
-        # services of AWS, Azure and Google which cloud this is. No option stops it, and Ray Data does not need it.
-        with mock.patch.object(private.node.Node, "start_api_server"):
-            _init(
-                ray,
-                "local",
-                include_dashboard=False,
-                num_cpus=available_cpus(),
-                num_gpus=None if gpus else 0,
-                resources={"TPU": 0},  # a TPU that Ray finds by itself is looked up in Google's metadata service
-            )
+def connected(where: str, *, gpus: bool) -> Iterator[ModuleType]:
+    """Yields the `ray` module, connected. `where` is "local" or a cluster's address."""
+    # Ray's core logs a false alarm about Ray Data's own actors on every run. Real failures come as exceptions.
+    settings = {"RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal"), **_NO_REPORTING}
+    if where == "local":  # loopback is open to every user of the machine, so the cluster gets a password of its own
+        token = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
+        settings |= LOOPBACK_ONLY | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
+    elif where != "auto":
+        _check_reachable(where)
+    with mock.patch.dict(os.environ, settings):
+        ray = require("ray", "ray")
+        require("ray.data", "ray")
+        if where == "local":
+            # A TPU that Ray finds by itself is looked up in Google's metadata service.
+            offered = {"num_cpus": available_cpus(), "num_gpus": None if gpus else 0, "resources": {"TPU": 0}}
+            with _kept_to_this_machine(ray):
+                _init(ray, where, include_dashboard=False, **offered)
+        else:
+            _init(ray, where)
         try:
             yield ray
         finally:
             ray.shutdown()
 
 
-@contextmanager
-def _existing(address: str) -> Iterator[ModuleType]:
-    with mock.patch.dict(os.environ, _quiet() | _NO_REPORTING):
-        if address != "auto":
-            _check_reachable(address)
-        ray = _import_ray()
-        _init(ray, address)
-        try:
-            yield ray
-        finally:
-            ray.shutdown()
+def _kept_to_this_machine(ray: ModuleType) -> AbstractContextManager[object]:
+    """Leaves out Ray's API server while Ray starts. This is the only use of Ray's private parts.
 
-
-def _quiet() -> dict[str, str]:
-    """Ray's core logs a false alarm about Ray Data's own actors on every run. Real failures come as exceptions."""
-    return {"RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")}
-
-
-def _import_ray() -> ModuleType:
-    ray = require("ray", "ray")
-    require("ray.data", "ray")
-    return ray
+    With the dashboard and usage statistics off, Ray still starts that server, which asks the metadata services of AWS,
+    Azure and Google which cloud this is. No option stops it, and Ray Data does not need it.
+    """
+    if getattr(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", True):
+        reason = "it was imported earlier, or ignores the setting that keeps it on loopback"
+    elif not hasattr(ray._private.node.Node, "start_api_server"):
+        reason = "its API server cannot be left out"
+    else:
+        return mock.patch.object(ray._private.node.Node, "start_api_server")
+    raise MachineLacks(
+        f"Cannot keep Ray {ray.__version__} to this machine: {reason}.\n"
+        'Install a version that is known to work (pip install "ray[data]==2.61.*"), '
+        "or start Ray yourself and pass its address."
+    )
 
 
 def _init(ray: ModuleType, address: str, **options: Any) -> None:
@@ -111,11 +99,3 @@ def _check_reachable(address: str) -> None:
         raise MachineLacks(
             f"No Ray cluster answers at {address}: {error.strerror or error}.\nCheck the address, or use `ray='local'`."
         ) from error
-
-
-def _cannot_confine(ray: ModuleType, reason: str) -> MachineLacks:
-    return MachineLacks(
-        f"Cannot keep Ray {ray.__version__} to this machine: {reason}.\n"
-        'Install a version that is known to work (pip install "ray[data]==2.61.*"), '
-        "or start Ray yourself and pass its address."
-    )

@@ -1,9 +1,7 @@
 """What is kept between runs: plans built on this machine, kernel timings and compiled kernels."""
 
 import hashlib
-import mmap
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,8 +19,15 @@ from vit_deploy.system.files import cache_folder, publish, sha256_of, staging, w
 T = TypeVar("T")
 
 _DIGEST_BYTES = 32
-# An external tensor's `location` entry, as protobuf writes it: the key, then the value's tag and length.
-_LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x7f])")
+# The ways from an ONNX model down to its tensors' external data, by the field numbers of onnx.proto.
+_ONNX_FIELDS = {
+    "model": {7: "graph", 25: "function"},
+    "function": {7: "node"},
+    "graph": {1: "node", 5: "tensor"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph"},
+    "tensor": {13: "external_data"},
+}
 
 
 class KernelCache:
@@ -90,14 +95,29 @@ def open_cached_plan(
 
 def hash_foreign_graph(path: Path) -> str:
     """What `Manifest.graph_hash` is for our own graphs: it covers the external weights too."""
-    locations = set()
-    if path.stat().st_size:
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as graph:
-            for end, varint in [(match.end(), match[1]) for match in _LOCATION.finditer(graph)]:
-                length = sum((byte & 0x7F) << (7 * place) for place, byte in enumerate(varint))
-                locations.add(os.fsdecode(graph[end : end + length]))
-    weights = [path.parent / location for location in sorted(locations)]
-    return "+".join(sha256_of(file) for file in (path, *weights) if os.path.isfile(file))  # noqa: PTH113 (never raises)
+    return "+".join(map(sha256_of, [path, *external_weights(path)]))
+
+
+def external_weights(path: Path) -> list[Path]:
+    """Returns the weight files that an ONNX file names. It needs no onnx package, which servers do not have."""
+    from google.protobuf.empty_pb2 import Empty
+    from google.protobuf.message import DecodeError
+    from google.protobuf.unknown_fields import UnknownFieldSet
+
+    def locations(kind: str, message: bytes) -> Iterator[str]:
+        parsed = Empty.FromString(message)
+        fields = [(field.field_number, field.data) for field in UnknownFieldSet(parsed)]
+        if kind == "external_data":
+            yield from (os.fsdecode(value) for number, value in fields if number == 2 and (1, b"location") in fields)
+        for number, value in fields:
+            if isinstance(value, bytes) and (inner := _ONNX_FIELDS.get(kind, {}).get(number)):
+                yield from locations(inner, value)
+
+    try:
+        files = [path.parent / location for location in sorted(set(locations("model", path.read_bytes())))]
+    except DecodeError:  # TensorRT's parser will say what is wrong
+        return []
+    return list(filter(os.path.isfile, files))
 
 
 def _entry(kind: str, library: Library, gpu: Gpu, *identity: object) -> Path:

@@ -3,10 +3,7 @@
 import math
 import os
 import platform
-import subprocess
-import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -41,20 +38,19 @@ def seconds_kept_waiting() -> float:
 
 @cache
 def cpu_name() -> str:
-    for line in _read(_ROOT / "proc/cpuinfo").splitlines():
-        key, _, value = line.partition(":")
-        if key.strip() == "model name":
-            return value.strip()
-    if sys.platform == "darwin":
-        with suppress(OSError, subprocess.SubprocessError):
-            return subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], text=True, timeout=5).strip()
-    return f"{platform.processor() or platform.machine()} CPU"
+    from archspec.cpu import brand_string
+
+    return (brand_string() or "").strip() or f"{platform.processor() or platform.machine()} CPU"
 
 
-def matrix_instructions() -> list[str]:
-    """Those of this CPU that decide which library is fastest. Only Linux lists them."""
-    flags = set(_read(_ROOT / "proc/cpuinfo").split())
-    return [name for flag, name in _INSTRUCTIONS.items() if flag in flags]
+@cache
+def matrix_instructions() -> tuple[str, ...]:
+    """Returns those of this CPU's instructions that decide which library is fastest."""
+    from archspec.cpu.detect import detected_info
+
+    # Not `host()`: it names an older generation, without VNNI, when a virtual machine hides any one feature.
+    features = detected_info().features
+    return tuple(name for flag, name in _INSTRUCTIONS.items() if flag in features)
 
 
 def has_vnni() -> bool:
