@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.artefacts import write_artefact
+from tests.deploy.support import write_images
 from vit_deploy.errors import BadInput, MachineLacks
 from vit_deploy.system.files import publish, staging, write_atomically
 
@@ -51,3 +53,22 @@ def test_a_folder_or_file_in_the_way_is_named(tmp_path):
         write_atomically(tmp_path / "deep", b"x")
     with pytest.raises(BadInput, match="Cannot write"):
         write_atomically(tmp_path / "deep" / "file" / "below", b"x")
+
+
+def test_no_command_replaces_its_own_input(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    graph = write_artefact(tmp_path, name="model", external_data=True)
+    write_images(tmp_path / "photos", 32)
+    Path("linked.plan").symlink_to("model.onnx.data")
+    Path("vit.html").write_text("cat\ndog\n")
+    assert cli("triton", "--engine", graph, "--out", "repository").exit_code == 0
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    for command in (
+        "export --model b16 --target cpu --weights model.onnx.data --out model",
+        "tune --model b16 --target cpu --images photos --class-names vit.html --out vit",
+        "build --onnx model.onnx --out linked.plan",
+        "triton --engine repository/model/1/model.onnx/model.onnx --out repository",
+    ):
+        result = cli(*command.split())
+        assert result.exit_code == 2 and "would replace the input" in result.stderr, command
+    assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}

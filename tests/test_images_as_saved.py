@@ -1,10 +1,11 @@
 """Files that Pillow alone refuses or misreads, and rows of datasets."""
 
+import gc
 import io
 
 import numpy as np
 import pytest
-from PIL import Image, PngImagePlugin
+from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin
 
 from vit_deploy.artefact.spec import Preprocessing
 from vit_deploy.errors import BadInput
@@ -51,3 +52,31 @@ def test_rows_of_a_hugging_face_dataset(tmp_path):
         assert (batch == PIXELS).all()
     with pytest.raises(BadInput, match="of type dict"):
         read_batch({"label": 3}, AS_IT_IS)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", None])
+def test_an_alpha_channel_that_is_zero_everywhere_is_unused(kind):
+    def read(alpha):
+        pixels = np.dstack([PIXELS, alpha])
+        return read_batch(saved(pixels, kind) if kind else pixels, AS_IT_IS)[0]
+
+    alpha = np.zeros((8, 8), np.uint8)
+    assert (read(alpha) == PIXELS).all()
+    alpha[0] = 255
+    assert (read(alpha)[0] == PIXELS[0]).all() and (read(alpha)[1:] == 255).all()
+
+
+def test_a_signed_8_bit_tiff_is_refused():
+    with pytest.raises(BadInput, match="signed samples"):
+        read_batch(saved(PIXELS[..., 0], "TIFF", tiffinfo={ExifTags.Base.SampleFormat: 2}), AS_IT_IS)
+
+
+def test_an_error_that_is_kept_does_not_keep_the_pixels():
+    def pictures():
+        gc.collect()
+        return sum(type(each) is JpegImagePlugin.JpegImageFile for each in gc.get_objects())
+
+    before = pictures()
+    with pytest.raises(BadInput, match="truncated") as kept:
+        read_batch(saved(np.tile(PIXELS, (20, 20, 1)), "JPEG")[:-2000], AS_IT_IS)
+    assert kept.value.__cause__ and pictures() == before

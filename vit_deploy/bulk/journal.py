@@ -5,12 +5,12 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from itertools import groupby
-from operator import itemgetter
+from operator import attrgetter
 from pathlib import Path
 
 import msgspec
 
-from vit_deploy.bulk.rows import Answer, File, Part, Row
+from vit_deploy.bulk.rows import Answer, Entry, File, Part, Row
 from vit_deploy.errors import BadInput, MachineLacks, writing
 from vit_deploy.system.files import printable
 
@@ -18,15 +18,19 @@ _SCHEMA = """
 CREATE TABLE IF NOT EXISTS job (setting TEXT PRIMARY KEY, value TEXT);
 CREATE TABLE IF NOT EXISTS answers (location BLOB PRIMARY KEY, stamp TEXT, failed INTEGER, answer BLOB);
 DROP TABLE IF EXISTS files;
-CREATE TABLE files (position INTEGER PRIMARY KEY, path BLOB, location BLOB, stamp TEXT, part BLOB);
+CREATE TABLE files (position INTEGER PRIMARY KEY, name TEXT, location BLOB, stamp TEXT, part BLOB, error TEXT);
 """
 _PAGE = 256
+
+
+def journal_path(out: Path) -> Path:
+    return out.with_name(f"{out.name}.progress")
 
 
 @contextmanager
 def open_journal(out: Path | None, settings: dict[str, str]) -> Iterator["Journal"]:
     """The journal beside `out`. It outlives the block only if that fails with work worth keeping."""
-    path = out.with_name(f"{out.name}.progress") if out else None
+    path = journal_path(out) if out else None
     if path:
         with writing(out):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -62,7 +66,10 @@ def _naming_failures(path: Path | None) -> Iterator[None]:
     except sqlite3.OperationalError as error:
         if "locked" in str(error):
             raise BadInput(f"Another run is using {path}.\nWait for it, or choose another `out`.") from error
-        raise MachineLacks(f"Cannot write {path or 'a temporary file'}: {error}.") from error
+        cure = "Make room and run the same command again, which keeps any finished work."
+        raise MachineLacks(
+            f"Cannot write {path}: {error}.\n{cure}" if path else f"Cannot write a temporary file: {error}."
+        ) from error
     except sqlite3.DatabaseError as error:
         raise BadInput(f"{path} is damaged ({error}).\nDelete it to start again.") from error
 
@@ -85,13 +92,11 @@ class Journal:
         with self._database:
             self._database.executemany("INSERT OR REPLACE INTO job VALUES (?, ?)", settings.items())
 
-    def set_files(self, images: Iterable[tuple[str, Part | None]]) -> tuple[int, int]:
+    def set_files(self, entries: Iterable[Entry]) -> tuple[int, int]:
         """Replace the list of files; returns how many there are, and how many of those are finished."""
         with self._database:
             self._database.execute("DELETE FROM files")
-            self._database.executemany(
-                "INSERT INTO files (path, location, stamp, part) VALUES (?, ?, ?, ?)", _records(images)
-            )
+            self._database.executemany("INSERT INTO files VALUES (NULL, ?, ?, ?, ?, ?)", _records(entries))
             known = self._count("SELECT EXISTS (SELECT 1 FROM files JOIN answers USING (location) WHERE NOT failed)")
             if not known and self.has_answers():
                 raise self._another_job("on other files")
@@ -102,14 +107,14 @@ class Journal:
     def unfinished(self) -> Iterator[File]:
         """Read a page at a time, as answers are saved in between."""
         query = """
-            SELECT position, path, location, stamp, part FROM files LEFT JOIN answers USING (location, stamp)
+            SELECT position, name, location, stamp, part, error FROM files LEFT JOIN answers USING (location, stamp)
             WHERE position > ? AND answer IS NULL ORDER BY position LIMIT ?
         """
         position = 0
         while page := self._database.execute(query, (position, _PAGE)).fetchall():
-            for position, path, location, stamp, part in page:
+            for position, name, location, stamp, part, error in page:
                 holder = os.fsdecode(location.partition(b"\0")[0])
-                yield File(position, os.fsdecode(path), holder, stamp, part and msgspec.msgpack.decode(part, type=Part))
+                yield File(position, name, holder, stamp, part and msgspec.msgpack.decode(part, type=Part), error)
 
     def save(self, answers: Iterable[tuple[int, Answer]]) -> None:
         with self._database:
@@ -120,13 +125,12 @@ class Journal:
 
     def rows(self) -> Iterator[Row]:
         """One for each file, in the order of the files."""
-        query = "SELECT path, answer FROM files LEFT JOIN answers USING (location, stamp) ORDER BY position"
+        query = "SELECT name, answer FROM files LEFT JOIN answers USING (location, stamp) ORDER BY position"
         decoder = msgspec.msgpack.Decoder(Answer)
-        for stored_path, answer in self._database.execute(query):
-            path = printable(os.fsdecode(stored_path))
+        for name, answer in self._database.execute(query):
             if answer is None:
-                raise MachineLacks(f"No answer came back for {path}.\nRun the same command again.")
-            yield Row.of(path, decoder.decode(answer))
+                raise MachineLacks(f"No answer came back for {name}.\nRun the same command again.")
+            yield Row.of(name, decoder.decode(answer))
 
     def _count(self, query: str) -> int:
         return int(self._database.execute(query).fetchone()[0])
@@ -138,17 +142,14 @@ class Journal:
         )
 
 
-def _records(images: Iterable[tuple[str, Part | None]]) -> Iterator[tuple[bytes, bytes, str, bytes | None]]:
+def _records(entries: Iterable[Entry]) -> Iterator[tuple[str, bytes, str, bytes | None, str | None]]:
     folder = os.getcwd()  # noqa: PTH109
-    for path, parts in groupby(images, key=itemgetter(0)):
-        shown, location, stamp = os.fsencode(path), os.fsencode(os.path.join(folder, path)), stamp_of(path)  # noqa: PTH118
-        for _, part in parts:
-            if part is None:
-                yield shown, location, stamp, None
-            else:
-                name = os.fsencode(f"#{part.name}" if part.name else "")
-                stored = msgspec.msgpack.encode(part._replace(name="", error=part.error and printable(part.error)))
-                yield shown + name, b"%b\0%d %d" % (location, part.start, part.extent), stamp, stored
+    for path, of_one_file in groupby(entries, key=attrgetter("path")):
+        location, stamp = os.fsencode(os.path.join(folder, path)), stamp_of(path)  # noqa: PTH118
+        for name, _, part, error in of_one_file:
+            place = f"\0{part.start} {part.extent}" + ("" if part.item is None else f" {part.item}") if part else ""
+            stored = part and msgspec.msgpack.encode(part)
+            yield printable(name), location + place.encode(), stamp, stored, error and printable(error)
 
 
 def stamp_of(path: str) -> str:

@@ -1,7 +1,8 @@
 """Prediction for files and folders: in this process or on Ray, to a table or to the caller."""
 
+import os
 import time
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,14 +11,14 @@ from typing import Any
 from vit_deploy import progress
 from vit_deploy.artefact.manifest import manifest_path, parse_manifest, read_manifest
 from vit_deploy.artefact.spec import Scoring
-from vit_deploy.bulk.journal import Journal, open_journal
-from vit_deploy.bulk.rows import File, Row
-from vit_deploy.bulk.shards import list_images
+from vit_deploy.bulk.journal import Journal, journal_path, open_journal
+from vit_deploy.bulk.rows import Entry, File, Row
+from vit_deploy.bulk.shards import entries_of, list_files
 from vit_deploy.bulk.tables import check_destination, write_table
 from vit_deploy.bulk.worker import Finished, PredictJob, Worker
-from vit_deploy.errors import BadInput
+from vit_deploy.errors import BadInput, MachineLacks
 from vit_deploy.runtime.feed import require_decoder
-from vit_deploy.system.files import StrPath, sha256_of
+from vit_deploy.system.files import StrPath, protect_inputs, sha256_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,9 +44,11 @@ def predict(
     backend: str | None = None,
     device: int = 0,
     decode: str = "exact",
+    column: str | None = None,
 ) -> PredictReport:
     """Classify or embed files, folders and shards, into `rows` or into `out`: a .parquet, .jsonl or .csv file.
 
+    `column` names the images' column in Parquet files.
     Finished work is kept beside `out`, and the same call carries on after any interruption.
     """
     started = time.perf_counter()
@@ -62,9 +65,13 @@ def predict(
     )
     settings = {"model": sha256_of(manifest_path(engine)), "--top-k": str(job.top_k)}
     settings["`decode`"] = "" if decode == "exact" else decode  # a journal that does not say was decoded exactly
+    settings["`column`"] = column or ""
+    paths = [images] if isinstance(images, str | os.PathLike) else list(images)
+    written = [table, journal_path(table)] if table else []
+    protect_inputs([engine, manifest_path(engine), *paths], written)
     with open_journal(table, settings) as journal:
         with progress.task("Listing images"):
-            files, resumed = journal.set_files(list_images(images))
+            files, resumed = journal.set_files(_entries(paths, column, table))
         if resumed:
             progress.inform(f"Resuming: {resumed:,} of {files:,} files are done.")
         batch = manifest.batch
@@ -76,8 +83,7 @@ def predict(
         with closing(_run(job, journal.unfinished(), files - resumed, ray)) as batches:
             failed, backends = _record(batches, journal, files, resumed, skip_bad=skip_bad, resumable=bool(table))
         if table:
-            with progress.task(f"Writing {table}"):
-                write_table(table, journal.rows(), job.top_k)
+            _write(table, journal, job)
         return PredictReport(
             files=files,
             failed=failed,
@@ -88,6 +94,27 @@ def predict(
             rows=None if table else list(map(Row.plain, journal.rows())),
             seconds=time.perf_counter() - started,
         )
+
+
+def _entries(paths: Sequence[StrPath], column: str | None, table: Path | None) -> Iterator[Entry]:
+    replaced = [table] if table and table.exists() else []
+    for path in list_files(paths, column):
+        protect_inputs([path], replaced)
+        yield from entries_of(path, column)
+
+
+def _write(table: Path, journal: Journal, job: PredictJob) -> None:
+    try:
+        with progress.task(f"Writing {table}"):
+            write_table(table, journal.rows(), job.top_k)
+    except MachineLacks as error:
+        if not isinstance(error.__cause__, OSError) or not journal.has_answers():
+            raise
+        raise MachineLacks(
+            f"Cannot write {table}: {error.__cause__.strerror}.\n"
+            f"The finished work is kept. Make room and run the same command again, or move {journal_path(table)}* to "
+            f"another folder and point `out` at {table.name} in that folder."
+        ) from error
 
 
 def _run(job: PredictJob, files: Iterable[File], count: int, ray: str | None) -> Generator[Finished, None, None]:

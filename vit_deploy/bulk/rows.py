@@ -8,22 +8,33 @@ Guess = tuple[int, str, float]  # index, label, score
 
 
 class Part(NamedTuple):
-    """An image inside a shard."""
+    """Where an image is inside a shard."""
 
-    name: str  # of a tar file's member, or a Parquet file's row number; empty for the shard's own damage
     start: int  # a byte offset, or a row group
     extent: int  # a size, or a row of that group
+    column: str = ""
+    item: int | None = None  # in a cell that holds a list
+
+
+class Entry(NamedTuple):
+    """An image as it is listed, or a shard's own damage."""
+
+    name: str  # the path as the user wrote it; in a shard, then # and a member's name or a row's number
+    path: str  # of the file that holds it
+    part: Part | None = None
     error: str | None = None
 
 
 class File(NamedTuple):
+    """An entry as a worker gets it."""
+
     position: int  # in the job
-    path: str  # as the user wrote it, then # and the part's name
-    location: str  # the absolute path of the file, or of its shard
-    stamp: str  # of that, when it was listed
+    name: str
+    location: str  # the absolute path of the file that holds it
+    stamp: str  # that file's size and modification time, when it was listed
     part: Part | None = None
+    error: str | None = None
     content: bytes | None = None  # for a worker that cannot reach the disk
-    error: str | None = None  # why that content could not be read
 
 
 class Answer(NamedTuple):

@@ -4,14 +4,16 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from vit_deploy.artefact.manifest import Manifest
 from vit_deploy.artefact.targets import Target
 from vit_deploy.bulk.rows import Answer, File
 from vit_deploy.bulk.shards import Reader
 from vit_deploy.errors import BadInput
-from vit_deploy.runtime.backend import Arrays
+from vit_deploy.images.batches import batched
 from vit_deploy.runtime.loading import backend_named, load
 from vit_deploy.runtime.model import require_count, top_predictions
 from vit_deploy.system.files import printable
@@ -85,21 +87,24 @@ class Worker:
         backend = f"{self._model.backend} on {self._model.device_name}"
         positions: deque[int] = deque()
 
-        def images() -> Iterator[object]:
+        def images() -> Iterator[Any]:
             for file in files:
                 positions.append(file.position)
                 yield self._reader.image(file)
 
-        for outputs, errors in self._model._answers(images()):
-            good = self._answers(outputs)
-            answers = (Answer(printable(str(error))) if error else next(good) for error in errors)
-            yield Finished(backend, [(positions.popleft(), answer) for answer in answers])
+        results = self._model.stream(images(), skip_bad=True)
+        for batch in batched(results, self._job.manifest.bulk_batch(self._model.backend)):
+            yield Finished(backend, [(positions.popleft(), answer) for answer in self._answers(batch)])
 
-    def _answers(self, outputs: Arrays) -> Iterator[Answer]:
+    def _answers(self, batch: list[dict[str, Any]]) -> Iterator[Answer]:
         job = self._job
-        ranked = top_predictions(outputs["logits"], job.manifest, job.top_k) if job.top_k else None
-        for row in range(len(ranked or outputs["embedding"])):
+        logits = [outputs["logits"] for outputs in batch if job.top_k and "logits" in outputs]
+        ranked = iter(top_predictions(np.stack(logits), job.manifest, job.top_k) if logits else ())
+        for outputs in batch:
+            if isinstance(error := outputs.get("error"), str):
+                yield Answer(printable(error))
+                continue
             yield Answer(
-                predictions=[(guess.index, guess.label, guess.score) for guess in ranked[row]] if ranked else None,
-                embedding=outputs["embedding"][row].astype("<f4", copy=False).tobytes() if job.embedding else None,
+                predictions=[(guess.index, guess.label, guess.score) for guess in next(ranked)] if logits else None,
+                embedding=outputs["embedding"].astype("<f4", copy=False).tobytes() if job.embedding else None,
             )

@@ -16,6 +16,7 @@ _VALUES_SHOWN = 4
 @click.option("--top-k", type=click.IntRange(min=1), default=5, show_default=True, help="Classes for each image.")
 @click.option("--out", type=PATH, help="Write a .parquet, .jsonl or .csv file. An interrupted run resumes.")
 @click.option("--skip-bad", is_flag=True, help="Give an unreadable file a row with its error, and go on.")
+@click.option("--column", metavar="NAME", help="The column of Parquet files that holds the images.")
 @click.option("--ray", metavar="local|ADDRESS", help="Run on Ray Data, started here or at a cluster's HOST:PORT.")
 @decode_option
 @run_options

@@ -1,5 +1,6 @@
 """Images to batches of pixels, decoded in parallel. Pillow releases the GIL while it decodes and resizes."""
 
+import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from vit_deploy.artefact.spec import Preprocessing, TensorSpec
-from vit_deploy.errors import BadInput, BadInputImage
+from vit_deploy.errors import BadInput, BadInputImage, VitDeployError
 from vit_deploy.images import fast as simd
 from vit_deploy.images.decode import ImageLike, decoded, naming_failures, out_of_row
 from vit_deploy.images.resize import fit
@@ -34,12 +35,20 @@ def read_pixels(
     """uint8 [height, width, 3], which the caller owns. `called` is the image's index or name, for errors."""
     if isinstance(image, BadInputImage):  # found while it was copied
         raise image
-    image = out_of_row(image)
+    try:
+        return _pixels(out_of_row(image), preprocessing, called, fast=fast, bgr=bgr)
+    except VitDeployError as error:  # it may be kept for long, and its frames hold what was decoded so far
+        for failure in filter(None, (error, error.__cause__)):
+            traceback.clear_frames(failure.__traceback__)
+        raise
+
+
+def _pixels(image: Any, preprocessing: Preprocessing, called: int | str | None, *, fast: bool, bgr: bool) -> np.ndarray:
     if isinstance(image, np.ndarray) and image.ndim == 3:
         if image.shape[2] == 3 and image.strides[2] < 0:  # frame[..., ::-1], which is slow to copy
-            return read_pixels(image[..., ::-1], preprocessing, called, fast=fast, bgr=not bgr)
+            return _pixels(image[..., ::-1], preprocessing, called, fast=fast, bgr=not bgr)
         if bgr:  # channels are resized apart, so they are swapped when they are small
-            return _swapped(read_pixels(image, preprocessing, called, fast=fast))
+            return _swapped(_pixels(image, preprocessing, called, fast=fast, bgr=False))
     fast = fast and preprocessing.interpolation in simd.FILTERS
     if fast and (pixels := simd.plain_jpeg(image, called, preprocessing)) is not None:
         return pixels

@@ -49,6 +49,7 @@ MAX_PIXELS = 178_000_000  # just under the size at which Pillow itself refuses
 MAX_SIDE = 1_000_000  # the resizer's tables grow with the side, whatever the area
 DECODED_ALONE = 64_000_000  # pixels; so that memory does not grow with the number of threads
 _READ_AT_ONCE = 256 << 10  # bytes; each piece costs a wait for the GIL
+_SIGNED = 2  # a TIFF's SampleFormat, which Pillow ignores at 8 bits
 _MACHINE_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 _TO_UPRIGHT = {
@@ -191,12 +192,16 @@ def turn_to_upright(picture: Image.Image) -> Turn:
 
 
 def _opaque_8_bit(picture: Image.Image) -> Image.Image:
+    if picture.mode == "L" and _SIGNED in getattr(picture, "tag_v2", {}).get(ExifTags.Base.SampleFormat, ()):
+        raise ValueError("its signed samples have no fixed range. Scale them to 8 or 16 unsigned bits")
     if picture.mode.startswith("I;16") or (picture.mode == "I" and picture.format in ("PPM", "PNG")):
         return _from_16_bit_grey(picture)
     if picture.mode in ("I", "F"):
         kind = "floating-point" if picture.mode == "F" else "32-bit or signed"
         raise ValueError(f"its {kind} samples have no fixed range. Scale them to 8 or 16 unsigned bits")
-    if picture.has_transparency_data:
+    # BMPs and screen grabs leave their alpha channel at zero, without meaning it.
+    alpha_is_unused = picture.mode in ("RGBA", "LA", "PA") and picture.getbbox(alpha_only=True) is None
+    if picture.has_transparency_data and not alpha_is_unused:
         if picture.mode == "La":
             picture = picture.convert("LA")
         layer = picture if picture.mode == "RGBA" else picture.convert("RGBA")

@@ -1,17 +1,19 @@
 """Finding the images in folders."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from vit_deploy import progress
 from vit_deploy.errors import BadInput
-from vit_deploy.images.formats import SUFFIXES, holds_image
+from vit_deploy.images.formats import has_image_suffix, starts_as_image
 from vit_deploy.system.files import StrPath
 
+Wanted = Callable[[str], bool]  # tells by a file's path
+
 # With every name that starts with a dot, these are what systems leave behind. Some hold thumbnails.
-_LITTER = {"__macosx", "@eadir", "#recycle", "$recycle.bin", "system volume information", "lost+found"}
-_LITTER |= {"thumbs.db", "ehthumbs.db", "desktop.ini"}
+_JUNK = {"__macosx", "@eadir", "#recycle", "$recycle.bin", "system volume information", "lost+found"}
+_JUNK |= {"thumbs.db", "ehthumbs.db", "desktop.ini"}
 # Bulk prediction's journal. Opening and closing it from the process that writes it would drop SQLite's lock.
 _JOURNALS = (".progress", ".progress-wal", ".progress-shm", ".progress-journal")
 
@@ -20,20 +22,35 @@ def find_images(paths: StrPath | Iterable[StrPath]) -> list[Path]:
     return [Path(path) for path in walk_images(paths)]
 
 
-def walk_images(paths: StrPath | Iterable[StrPath], otherwise: Sequence[Callable[[str], bool]] = ()) -> Iterator[str]:
-    """The named files and the images under the named folders, each once: in the order named, then sorted.
+def is_image(path: str) -> bool:
+    """Tells by the name or the content. A broken or unreadable file counts, so that reading it says what is wrong."""
+    try:
+        if has_image_suffix(path) or not Path(path).is_file():
+            return has_image_suffix(path)
+        with Path(path).open("rb") as file:
+            return starts_as_image(file)
+    except OSError:
+        return True
 
-    A folder without images gives its files of the first kind in `otherwise` that it has.
+
+def files_under(folder: Path, wanted: Wanted) -> Iterator[str]:
+    return _Walk().folder(folder, wanted)
+
+
+def walk_images(
+    paths: StrPath | Iterable[StrPath], wanted_in: Callable[[Path], Wanted] = lambda folder: is_image
+) -> Iterator[str]:
+    """Yields the named files and the images under the named folders, each once: in the order named, then sorted.
+
     Only one folder's names for each level are held in memory.
     """
     walk = _Walk()
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
         if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises where a parent cannot be entered)
-            # Walks of their own, as an earlier path may have covered this one.
-            kind = next((kind for kind in (_is_image, *otherwise) if any(_Walk().folder(path, kind))), None)
-            if kind is None:
+            wanted = wanted_in(path)
+            if not any(files_under(path, wanted)):  # a walk of its own, as an earlier path may have covered this one
                 raise BadInput(f"There are no images in {path} or below it.")
-            yield from walk.folder(path, kind)
+            yield from walk.folder(path, wanted)
         elif os.path.lexists(path):
             yield from walk.named_file(path)
         else:
@@ -46,19 +63,17 @@ class _Walk:
     def __init__(self) -> None:
         self.others = 0
         self.first_other = ""
-        self._folders: dict[
-            str, Callable[[str], bool]
-        ] = {}  # what was taken, by real path, which also ends loops of links
+        self._folders: dict[str, Wanted] = {}  # what was taken, by real path, which also ends loops of links
         self._named_files: set[tuple[str, str]] = set()
 
     def named_file(self, path: Path) -> Iterator[str]:
         parent = os.path.realpath(path.parent)
-        walked = parent in self._folders and not is_litter(path.name) and self._folders[parent](str(path))
+        walked = parent in self._folders and not _is_junk(path.name) and self._folders[parent](str(path))
         if not walked and (parent, path.name) not in self._named_files:
             self._named_files.add((parent, path.name))
             yield str(path)
 
-    def folder(self, folder: Path, wanted: Callable[[str], bool]) -> Iterator[str]:
+    def folder(self, folder: Path, wanted: Wanted) -> Iterator[str]:
         real = os.path.realpath(folder)
         if self._folders.get(real) is wanted:
             return
@@ -79,7 +94,7 @@ class _Walk:
 def _entries(folder: Path) -> list[tuple[str, bool]]:
     try:
         with os.scandir(folder) as entries:
-            return sorted((entry.name, _is_folder(entry)) for entry in entries if not is_litter(entry.name))
+            return sorted((entry.name, _is_folder(entry)) for entry in entries if not _is_junk(entry.name))
     except OSError as error:
         raise BadInput(f"Cannot read the folder {folder}: {error.strerror}.") from error
 
@@ -91,10 +106,5 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-def is_litter(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _LITTER or name.endswith(_JOURNALS)
-
-
-def _is_image(path: str) -> bool:
-    """A file named like an image counts whatever it holds, so that a broken one is reported and not passed over."""
-    return path[path.rfind(".") :].lower() in SUFFIXES or (Path(path).is_file() and holds_image(path))
+def _is_junk(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _JUNK or name.endswith(_JOURNALS)

@@ -9,14 +9,14 @@ from vit_deploy.artefact.manifest import PlanInfo, find_manifest, manifest_path,
 from vit_deploy.artefact.precisions import PRECISIONS, PrecisionName
 from vit_deploy.artefact.spec import BatchProfile
 from vit_deploy.engine.builder import batch_profile, build_plan, check_target
-from vit_deploy.engine.cache import hash_foreign_graph
+from vit_deploy.engine.cache import external_weights, hash_foreign_graph
 from vit_deploy.engine.layers import EngineLayers, summarize
 from vit_deploy.errors import BadInput, writing
 from vit_deploy.pipeline import options
 from vit_deploy.pipeline.plans import compile_plan, run_plan
 from vit_deploy.runtime.choice import choose_target
 from vit_deploy.runtime.loading import is_graph, quantized_for_cpu
-from vit_deploy.system.files import StrPath, publish, staging
+from vit_deploy.system.files import StrPath, protect_inputs, publish, staging
 
 _PLAN_SUFFIXES = (".plan", ".engine", ".trt")
 
@@ -51,6 +51,8 @@ def build(
     manifest = find_manifest(graph)
     if manifest and manifest.quantized_for_cpu:
         raise quantized_for_cpu(graph)
+    weights = map(graph.with_name, manifest.external_data) if manifest else external_weights(graph)
+    protect_inputs([graph, manifest_path(graph), *weights], [plan, manifest_path(plan)])
     batch = batch_profile(max_batch, opt_batch, manifest.batch if manifest else None)
     capabilities = options.compute_capabilities(compute_capability)
     chosen = choose_target(target, plan_only=True, for_other_gpus=bool(capabilities))

@@ -22,13 +22,14 @@ from vit_deploy.pipeline import options as parse
 from vit_deploy.pipeline.arguments import ExportArguments, flags
 from vit_deploy.pipeline.outputs import choose_outputs, outputs_of_module
 from vit_deploy.runtime.choice import choose_target
-from vit_deploy.system.files import staging
+from vit_deploy.system.files import protect_inputs, staging
 
 if TYPE_CHECKING:
     from vit_deploy.pipeline.job import ExportJob
     from vit_deploy.reference.checkpoint import Checkpoint
 
 _ENOUGH_TO_SEARCH = 96
+_WRITTEN = (".onnx", ".onnx.json", ".onnx.data", ".plan", ".plan.json", ".html")
 
 
 @contextmanager
@@ -61,6 +62,8 @@ def prepare(options: ExportArguments, *, search_images: int | None = None) -> It
     to_search = least if calibration and not images else 0
     _require_enough(images or calibration, to_judge, to_search, min_agreement)
     destination = parse.graph_path(options.out)
+    given = options.model, options.weights, options.class_names, options.labels, options.zero_shot
+    protect_inputs(given, map(destination.with_suffix, _WRITTEN))
     with staging(destination) as staged:
         with progress.task("Loading the checkpoint"):
             checkpoint = load_checkpoint(

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vit_deploy import progress
-from vit_deploy.artefact.manifest import Manifest, read_manifest, write_manifest
+from vit_deploy.artefact.manifest import Manifest, manifest_path, read_manifest, write_manifest
 from vit_deploy.artefact.spec import TensorSpec
 from vit_deploy.artefact.targets import TARGETS, TENSORRT
 from vit_deploy.errors import BadInput, writing
-from vit_deploy.system.files import StrPath, staging
+from vit_deploy.system.files import StrPath, protect_inputs, staging
 
 _HEADER = "# Written by vit-deploy."
 _SMALL_BATCH = 8  # up to here, launching the kernels takes about as long as running them
@@ -40,7 +40,7 @@ def write_repository(engine: StrPath, out: StrPath) -> TritonModel:
     if not manifest.plan and not manifest.float_type.runs_on_cpu:
         raise BadInput(
             f"{engine} is a {manifest.float_type.precision.upper()} graph, which Triton's ONNX Runtime cannot run.\n"
-            f"Export it with `precision='fp16'`, or pass a plan from: vit-deploy build --onnx {engine} --target tensorrt"
+            f"Export it with `precision='fp16'`, or build a plan: vit-deploy build --onnx {engine} --target tensorrt"
         )
     if _quantized_for_tensorrt(manifest):
         progress.note("ONNX Runtime only simulates this graph's quantization. For its speed, serve a TensorRT plan.")
@@ -48,6 +48,7 @@ def write_repository(engine: StrPath, out: StrPath) -> TritonModel:
         progress.note("Serve this graph only on CPUs with VNNI: on other x86, Triton would overflow its 8-bit sums.")
     name = re.sub(r"[^A-Za-z0-9_.-]+", "_", engine.stem).strip("._") or "vit"  # it goes into URLs
     folder = out / name
+    protect_inputs([engine, manifest_path(engine), *map(engine.with_name, manifest.external_data)], [folder])
     with writing(folder):
         _check_replaceable(folder)
     with staging(folder) as scratch, writing(folder):

@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -54,6 +54,18 @@ def sha256_of(path: Path) -> str:
 def cache_folder() -> Path:
     """Where engines and TensorRT's own caches are kept between runs."""
     return Path(os.environ.get("VIT_DEPLOY_CACHE") or user_cache_dir("vit-deploy", appauthor=False))
+
+
+def protect_inputs(inputs: Collection[object], outputs: Iterable[Path]) -> None:
+    """Raises if writing an output would replace an input, or a folder that holds one, under any name or link.
+
+    Inputs that are not paths of existing files, such as a preset's name or a module, are passed over.
+    """
+    for output in filter(os.path.exists, outputs):
+        for given in (path for path in inputs if isinstance(path, str | os.PathLike) and os.path.exists(path)):  # noqa: PTH110
+            folders = Path(given).resolve().parents if output.is_dir() else ()
+            if any(map(output.samefile, [given, *folders])):
+                raise BadInput(f"Writing {output} would replace the input {given}.\nChoose another `out`.")
 
 
 def write_atomically(path: Path, content: bytes | memoryview) -> None:

@@ -1,4 +1,4 @@
-"""Runs a prediction, and interferes once it is under way: python -m tests.deploy.interfering HOW OPTIONS_AS_JSON."""
+"""Runs a prediction, and interferes once it is under way: python -m tests.bulk.interfering HOW OPTIONS_AS_JSON."""
 
 import json
 import os

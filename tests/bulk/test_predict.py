@@ -1,4 +1,5 @@
 import csv
+import errno
 import json
 import os
 import signal
@@ -16,10 +17,10 @@ from PIL import Image
 
 from tests.artefacts import expected_outputs, random_pixels, write_artefact
 from tests.deploy.support import assert_right, read_jsonl, run, run_json, write_images
+from vit_deploy.bulk import tables
 from vit_deploy.bulk.journal import open_journal
 from vit_deploy.bulk.rows import Row
 from vit_deploy.runtime.backends.ort import CpuBackend
-from vit_deploy.runtime.model import Model
 
 ROOT = Path(__file__).parents[2]
 
@@ -46,14 +47,6 @@ READERS = {
     "parquet": lambda path: pq.read_table(path).to_pylist(),
 }
 every_format = pytest.mark.parametrize("format", READERS)
-
-
-@pytest.fixture
-def inferred(monkeypatch):
-    """The size of every batch that reaches the model."""
-    sizes, real = [], Model.run
-    monkeypatch.setattr(Model, "run", lambda model, batch: sizes.append(len(batch)) or real(model, batch))
-    return sizes
 
 
 @pytest.fixture
@@ -183,7 +176,7 @@ class TestResuming:
         write_images(tmp_path / "photos", 600)
         out = tmp_path / "results" / f"out.{format}"
         options = json.dumps({"engine": str(engine), "images": [str(tmp_path / "photos")], "out": str(out)})
-        killed = subprocess.run([sys.executable, "-m", "tests.deploy.interfering", "die", options], cwd=ROOT)
+        killed = subprocess.run([sys.executable, "-m", "tests.bulk.interfering", "die", options], cwd=ROOT)
         assert killed.returncode == -signal.SIGKILL
         assert not out.exists()
         report = run_json("predict", "--engine", engine, tmp_path / "photos", "--out", out)
@@ -193,6 +186,20 @@ class TestResuming:
         expected = expected_outputs(random_pixels(600))["embedding"]
         np.testing.assert_allclose([row["embedding"] for row in rows], expected, atol=1e-4)
         assert list(out.parent.iterdir()) == [out]
+
+    def test_a_full_disk_at_the_last_write_keeps_the_work(self, engine, photos, tmp_path, monkeypatch, inferred):
+        def full(*arguments):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+        with monkeypatch.context() as patch:
+            patch.setitem(tables._WRITERS, ".csv", full)
+            result = run("predict", "--engine", engine, photos, "--out", tmp_path / "out.csv")
+        assert result.exit_code == 3
+        assert "work is kept" in result.stderr and "out.csv.progress* to another folder" in result.stderr
+        (tmp_path / "roomy").mkdir()
+        (tmp_path / "out.csv.progress").rename(tmp_path / "roomy/out.csv.progress")
+        assert run_json("predict", "--engine", engine, photos, "--out", tmp_path / "roomy/out.csv")["resumed"] == 11
+        assert sum(inferred) == 11
 
     def test_adding_skip_bad_carries_on(self, stopped, inferred):
         report = run_json(*stopped, "--skip-bad")

@@ -61,7 +61,7 @@ def on_cluster(environment, tmp_path_factory):
         def predict(folder, *arguments, touching=None):
             command = [sys.executable, "-m", "vit_deploy", "predict", "--ray", address, *arguments]
             if touching:
-                command[2:] = "tests.deploy.interfering", "touch", json.dumps(touching | {"ray": address})
+                command[2:] = "tests.bulk.interfering", "touch", json.dumps(touching | {"ray": address})
             return subprocess.run(command, cwd=folder, stderr=subprocess.PIPE, timeout=600, **options)
 
         yield predict
@@ -74,7 +74,7 @@ def test_local_gives_the_same_rows_though_its_workers_are_killed_and_stays_on_lo
     (tmp_path / "photos/bad.jpg").touch()
     options = {"engine": str(engine), "images": [str(tmp_path / "photos")], "skip_bad": True, "ray": "local"}
     options["out"] = str(tmp_path / "ray.jsonl")
-    command = [sys.executable, "-m", "tests.deploy.interfering", "kill-actors", json.dumps(options)]
+    command = [sys.executable, "-m", "tests.bulk.interfering", "kill-actors", json.dumps(options)]
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr
     run_json("predict", "--engine", engine, tmp_path / "photos", "--out", tmp_path / "one.jsonl", "--skip-bad")
