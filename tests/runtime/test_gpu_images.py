@@ -103,9 +103,13 @@ def test_a_full_size_float_input(rig, tmp_path):
 def test_views_channel_orders_grey_and_transparency(rig):
     model = rig.load()
     rgba = np.random.default_rng(0).integers(0, 256, (45, 70, 4), np.uint8)
+    unused = rgba * np.uint8([1, 1, 1, 0])  # but for one pixel
+    unused[-1, -1, 3] = 1
     planes = np.ascontiguousarray(rgba.transpose(2, 0, 1))
     for values, take in [
         (rgba, lambda a: a),
+        (unused, lambda a: a),
+        (unused, lambda a: a[:-1]),
         (rgba, lambda a: a[5:40:2, ::-1, :3]),
         (rgba, lambda a: a[..., 1]),
         (rgba, lambda a: a[..., 2:3]),

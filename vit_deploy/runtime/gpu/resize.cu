@@ -65,6 +65,17 @@ extern "C" __global__ void weigh(i64 passes, int filter, double radius) {
     at<int>(row + 4) = (int)count;
 }
 
+// An alpha channel that is zero everywhere is unused. So the pass is told of it only by a thread that finds a value.
+extern "C" __global__ void find_alpha(i64 pass, i64 red, i64 alpha, i64 height, i64 width, i64 down, i64 across) {
+    const i64 threads = (i64)gridDim.x * blockDim.x;
+    for (i64 pixel = (i64)blockIdx.x * blockDim.x + threadIdx.x; pixel < height * width; pixel += threads) {
+        if (at<unsigned char>(red + alpha + pixel / width * down + pixel % width * across)) {
+            at<Pass>(pass).alpha = alpha;
+            return;
+        }
+    }
+}
+
 __device__ int on_white(int value, int alpha) {
     const int mixed = value * alpha + 255 * (255 - alpha) + 128;
     return ((mixed >> 8) + mixed) >> 8;

@@ -55,7 +55,7 @@ class Resizer:
         height, width = preprocessing.size
         self._row_strides = (4 * width, 4, 4 * height * width) if self._floats else (3 * width, 3, 1)
         self._passes: dict[Lane, Buffer] = {}
-        self._kernels = Kernels("resize.cu", ("weigh", "blend"), compute_capability)
+        self._kernels = Kernels("resize.cu", ("weigh", "find_alpha", "blend"), compute_capability)
 
     def enqueue(self, lane: Lane, frames: dict[int, Frame]) -> None:
         """Write each frame to that row of the lane's input. The stream must have finished the last such call."""
@@ -78,6 +78,16 @@ class Resizer:
         self._kernels.launch("weigh", blocks, lane.stream, c_longlong(passes.device), kind, c_double(self._radius))
         scaling = [c_float(value) for value in (*self._preprocessing.mean, *self._preprocessing.std)]
         blocks = math.ceil(height * width / BLOCK), count
+        for index, frame in enumerate(frames.values()):
+            if frame.alpha:
+                where = (
+                    passes.device + index * passes.row_bytes,
+                    frame.address,
+                    frame.alpha,
+                    *frame.size,
+                    *frame.strides,
+                )
+                self._kernels.launch("find_alpha", (blocks[0], 1), lane.stream, *map(c_longlong, where))
         for start, floats in ((0, False), (count, self._floats)):
             address = c_longlong(passes.device + start * passes.row_bytes)
             self._kernels.launch("blend", blocks, lane.stream, address, c_int(floats), *scaling)
@@ -102,7 +112,7 @@ class Resizer:
         source = frame.address + first * frame.strides[two], frame.strides[one], frame.strides[two]
         strides = self._row_strides[two], self._row_strides[one], self._row_strides[2]
         return (
-            [*source, frame.channel_stride, frame.alpha, middle, step, line, 1, *both[one], lines, *tables[0]],
+            [*source, frame.channel_stride, 0, middle, step, line, 1, *both[one], lines, *tables[0]],
             [middle - first * line, line, step, 1, 0, target, *strides, *both[two], kept, *tables[1]],
             used,
         )
