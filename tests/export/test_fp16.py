@@ -153,6 +153,30 @@ def test_simulated_attention_accumulates_in_fp16(tmp_path):
     assert np.float16(stacked[2].mean()) != np.float16(4096 / 160)
 
 
+@pytest.mark.parametrize("product", ["MatMul (half, weight)", "Gemm <transB = 1> (half, weight)"])
+@pytest.mark.parametrize("depth", [40, 768, 3072])
+def test_simulated_linear_layers_lose_as_much_as_sums_in_fp16(product, depth, tmp_path):
+    generator = np.random.default_rng(0)
+    x, weight = (generator.normal(size=shape).astype(np.float16) for shape in ((64, depth), (depth, 64)))
+    graph = ir.from_onnx_text(
+        f"""<ir_version: 10, opset_import: ["" : 21]>
+        linear (float[64, {depth}] x) => (float[64, 64] y) {{
+            half = Cast <to = 10> (x)
+            product = {product}
+            y = Cast <to = 1> (product)
+        }}""",
+        [ir.tensor(weight.T.copy() if "Gemm" in product else weight, name="weight")],
+    )
+    run = storage.Scratch(tmp_path).open(with_rounding(ShapeInferencePass()(graph).model, FLOAT16))
+    x, weight, on_a_gpu = x.astype(np.float32), weight.astype(np.float32), np.float16(0)
+    for start in range(0, depth, 16):
+        on_a_gpu = (on_a_gpu + x[:, start : start + 16] @ weight[start : start + 16]).astype(np.float16)
+    assert 1 < np.linalg.norm(run(x)["y"] - x @ weight) / np.linalg.norm(on_a_gpu - x @ weight) < 1.5
+    if depth > 512:  # a sum that passes FP16's range on its way to zero
+        x[0, :256], x[0, 256:512], x[0, 512:] = 1000 * np.sign(weight[:256, 0]), -1000 * np.sign(weight[256:512, 0]), 0
+        assert abs(x[0] @ weight[:, 0]) < 65504 and not np.isfinite(run(x)["y"][0, 0])
+
+
 @needs_rtx
 def test_bf16_needs_no_fp32_layers_for_range_and_is_simulated_as_pytorch_rounds(tmp_path):
     source = changed(huge_residual, tmp_path / "source")

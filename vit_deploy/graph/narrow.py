@@ -6,7 +6,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from vit_deploy.artefact.precisions import FloatType
-from vit_deploy.graph.fused_attention import as_fused, attention_softmaxes
+from vit_deploy.graph.accumulation import as_fused, attention_softmaxes, linear_products, sum_in_fp16
 from vit_deploy.graph.storage import read, tensor_of
 from vit_deploy.graph.trace import layer_of, name_nodes
 
@@ -41,7 +41,7 @@ def narrowed(model: ir.Model, float_type: FloatType, keep_fp32: Collection[str])
 
 
 def with_rounding(model: ir.Model, float_type: FloatType) -> ir.Model:
-    """A copy that computes each node in FP32 and rounds its result, and in FP16 attention's partial sums too.
+    """A copy that computes each node in FP32 and rounds its result, and in FP16 each product's running sum too.
 
     ONNX Runtime's CPU provider would otherwise carry FP32 from node to node and hide overflow. Run it unoptimised.
     """
@@ -51,6 +51,7 @@ def with_rounding(model: ir.Model, float_type: FloatType) -> ir.Model:
     graph = model.graph
     narrow = ir.DataType[float_type.onnx_type]
     fused = attention_softmaxes(model, narrow)
+    linears = linear_products(model, ir.DataType.FLOAT16)
     converter = _Converter(graph, float_type, convert_weights=False)
     for node in list(graph):
         if node.op_type == "Cast":
@@ -64,6 +65,7 @@ def with_rounding(model: ir.Model, float_type: FloatType) -> ir.Model:
                 for reader, index in readers:
                     reader.replace_input_with(index, rounded)
     as_fused(model, fused, in_fp16=narrow == ir.DataType.FLOAT16)
+    sum_in_fp16(model, linears)
     passes.RemoveUnusedNodesPass()(model)
     name_nodes(model)
     return model

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from vit_deploy.graph.fused_attention import as_fused, attention_softmaxes
+from vit_deploy.graph.accumulation import as_fused, attention_softmaxes
 from vit_deploy.graph.storage import Scratch, largest_magnitude
 from vit_deploy.graph.trace import layer_of
 

@@ -1,18 +1,21 @@
-"""Rewrites attention into the arithmetic of TensorRT's fused kernel, so that a CPU run meets the same dangers.
+"""Rewrites matrix products into the arithmetic of TensorRT's kernels, so that a CPU run meets the same dangers.
 
-The kernel sums V under weights whose largest is 1, and divides by their total only at the end, so its sum can be as
-many times V as there are tokens. In FP16 it also accumulates both products in FP16.
+In FP16, TensorRT may keep a product's running sum in FP16 too. Its fused attention also sums V under weights whose
+largest is 1, and divides by their total only at the end, so that sum can be as many times V as there are tokens.
 """
 
+import math
 from collections.abc import Collection
 
 import numpy as np
 import onnx_ir as ir
 
 from vit_deploy.artefact.layer_names import ATTENTION
+from vit_deploy.graph.storage import tensor_of
 from vit_deploy.graph.trace import layer_of
 
 _TENSOR_CORE_DEPTH = 16  # products that one instruction adds before it rounds
+_LINEAR_STEP = 256  # rounding a linear layer after every 16 would make the simulation twice as slow
 
 
 def attention_softmaxes(model: ir.Model, dtype: ir.DataType) -> list[ir.Node]:
@@ -25,8 +28,36 @@ def attention_softmaxes(model: ir.Model, dtype: ir.DataType) -> list[ir.Node]:
     ]
 
 
+def linear_products(model: ir.Model, dtype: ir.DataType) -> list[ir.Node]:
+    """Returns the products whose weights have that type. That leaves out 8-bit ones, which sum in 32 bits."""
+    return [
+        node
+        for node in model.graph
+        if node.op_type in ("MatMul", "Gemm") and (weight := node.inputs[1]) is not None
+        if weight.is_initializer() and weight.dtype == dtype and len(tensor_of(weight).shape) == 2
+    ]
+
+
+def sum_in_fp16(model: ir.Model, products: Collection[ir.Node]) -> None:
+    """Makes linear layers that compute in FP32 round their running sums to FP16, in place."""
+    for product in products:
+        left, right, *bias = product.inputs
+        assert left is not None and right is not None
+        steps = _Steps(model.graph, product)
+        if product.attributes.get_int("transA", 0):
+            left = steps.op("Transpose", left)
+        transposed = product.attributes.get_int("transB", 0)
+        depth = _size(right, -1 if transposed else -2)
+        total = steps.accumulated(left, steps.op("Transpose", right) if transposed else right, depth, _LINEAR_STEP)
+        if (alpha := product.attributes.get_float("alpha", 1.0)) != 1:
+            total = steps.times(total, alpha)
+        for addend in filter(None, bias):
+            total = steps.op("Add", total, steps.times(addend, product.attributes.get_float("beta", 1.0)))
+        steps.finish(total)
+
+
 def as_fused(model: ir.Model, softmaxes: Collection[ir.Node], *, in_fp16: bool) -> None:
-    """In place, on nodes that compute in FP32. Casts may stand between them."""
+    """Rewrites attention that computes in FP32 as the fused kernel runs it, in place. Casts may lie within it."""
     for softmax in softmaxes:
         scores, mixing = softmax.inputs[0], _product_after(softmax)
         assert scores is not None and mixing.inputs[1] is not None
@@ -55,8 +86,8 @@ class _Steps:
     def op(self, kind: str, *inputs: ir.Value, **attributes: int) -> ir.Value:
         return self._add(kind, inputs, attributes, 1)[0]
 
-    def constant(self, values: list[int]) -> ir.Value:
-        value = ir.val(self._name(), const_value=ir.tensor(np.array(values, np.int64)))
+    def constant(self, values: list[int] | float, dtype: type = np.int64) -> ir.Value:
+        value = ir.val(self._name(), const_value=ir.tensor(np.array(values, dtype)))
         self._graph.register_initializer(value)
         return value
 
@@ -65,15 +96,28 @@ class _Steps:
         narrow.dtype = ir.DataType.FLOAT16
         return self.op("Cast", narrow, to=ir.DataType.FLOAT)
 
-    def accumulated(self, left: ir.Value, right: ir.Value, depth: int) -> ir.Value:
-        sizes = [min(_TENSOR_CORE_DEPTH, depth - start) for start in range(0, depth, _TENSOR_CORE_DEPTH)]
+    def times(self, value: ir.Value, factor: float) -> ir.Value:
+        return self.op("Mul", value, self.constant(factor, np.float32))
+
+    def accumulated(self, left: ir.Value, right: ir.Value, depth: int, step: int = _TENSOR_CORE_DEPTH) -> ir.Value:
+        """Multiplies `step` terms at a time, and rounds the sum to FP16 after each step.
+
+        A step that stands for n instructions gets sqrt(n) times its own rounding error, which is what n independent
+        roundings add up to. Its sign is reversed, or rounding the result would take much of it back.
+        """
+        sizes = [min(step, depth - start) for start in range(0, depth, step)]
         lefts, rights = (
             self._add("Split", (value, self.constant(sizes)), {"axis": axis}, len(sizes))
             for value, axis in ((left, -1), (right, -2))
         )
-        total = self.rounded(self.op("MatMul", lefts[0], rights[0]))
-        for pair in zip(lefts[1:], rights[1:], strict=True):
-            total = self.rounded(self.op("Add", total, self.op("MatMul", *pair)))
+        total = None
+        for size, *pair in zip(sizes, lefts, rights, strict=True):
+            exact = self.op("MatMul", *pair)
+            exact = exact if total is None else self.op("Add", total, exact)
+            total = self.rounded(exact)
+            if (roundings := math.ceil(size / _TENSOR_CORE_DEPTH)) > 1:
+                total = self.op("Add", exact, self.times(self.op("Sub", exact, total), math.sqrt(roundings)))
+        assert total is not None
         return total
 
     def finish(self, result: ir.Value) -> None:
