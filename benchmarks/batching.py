@@ -20,7 +20,7 @@ from statistics import median
 import vit_deploy
 from benchmarks import standin_engine
 from tests.artefacts import random_pixels
-from vit_deploy.runtime.model import top_predictions
+from vit_deploy.runtime.predictions import top_predictions
 from vit_deploy.system.cpus import cpu_name
 
 CALLERS, ROUNDS, SECONDS = 64, 11, 0.5

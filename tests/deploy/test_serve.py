@@ -145,7 +145,7 @@ def test_requests_share_batches_and_a_full_queue_refuses_at_once(model, gate):
         waiting = []
         for index in range(12):
             waiting.append(server.connect(head(len(PNGS[index])) + PNGS[index]))
-            wait_until(lambda index=index: gate.sizes and model._batcher._queued_rows == index)
+            wait_until(lambda index=index: gate.sizes and model.scheduler.queued_rows == index)
         assert reply(server.connect(head(1000)))[0] == 429  # its body has not been sent
         assert server.post("/embed", content=PNGS[0]).headers["Retry-After"] == "1"
         assert server.get("/health").status_code == 200

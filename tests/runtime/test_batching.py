@@ -21,7 +21,8 @@ from tests.artefacts import expected_outputs, make_graph, random_pixels
 from tests.gate import BLACK, WHITE, Gate, wait_until
 from tests.runtime.rigs import assert_right
 from vit_deploy.errors import BadInput, CheckFailed, MachineLacks
-from vit_deploy.runtime.batcher import BATCHES_WAITING
+from vit_deploy.images import decode
+from vit_deploy.runtime.scheduler import QUEUED_BATCHES
 
 
 @pytest.fixture
@@ -45,7 +46,7 @@ async def behind_a_running_batch(model, gate, calls, rows):
     first = asyncio.create_task(model.aembed(random_pixels(1)))
     await until(lambda: gate.sizes)
     tasks = [asyncio.create_task(call) for call in calls]
-    await until(lambda: model._batcher._queued_rows == rows)
+    await until(lambda: model.scheduler.queued_rows >= rows)
     return [*tasks, first]
 
 
@@ -55,8 +56,9 @@ def assert_embeds(vectors, pixels):
 
 def test_a_lone_call_runs_at_once_on_its_own_thread(model, gate):
     gate.open.set()
-    assert_embeds(model.embed(random_pixels(2)), random_pixels(2))
-    assert gate.threads == [threading.current_thread()]
+    assert_embeds(model.embed(random_pixels(1)), random_pixels(1))
+    assert_right(model.run(random_pixels(2)), random_pixels(2))
+    assert gate.threads == [threading.current_thread()] * 2
 
 
 @settings(max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -69,7 +71,7 @@ def test_threads_that_arrive_meanwhile_go_together_in_order(model, gate, counts)
         results = []
         for index, batch in enumerate(batches):
             results.append(pool.submit(model.run if index % 2 else model.embed, batch))
-            wait_until(lambda index=index: gate.sizes and model._batcher._queued_rows == sum(counts[:index]))
+            wait_until(lambda index=index: gate.sizes and model.scheduler.queued_rows == sum(counts[:index]))
         gate.open.set()
     for index, (batch, result) in enumerate(zip(batches, results, strict=True)):
         (assert_right if index % 2 else assert_embeds)(result.result(), batch)
@@ -136,7 +138,7 @@ def test_an_image_that_overflows_fails_alone_without_a_second_run(model, gate):
 
 
 def test_the_queue_is_bounded_and_cancelled_calls_let_go_of_their_images(model, gate):
-    room, pixels = BATCHES_WAITING * model.max_batch, random_pixels(200)
+    room, pixels = QUEUED_BATCHES * model.max_batch, random_pixels(200)
     images = [image.copy() for image in pixels]
     last = weakref.ref(images[-1])
 
@@ -145,11 +147,49 @@ def test_the_queue_is_bounded_and_cancelled_calls_let_go_of_their_images(model, 
         tasks[199].cancel()
         await asyncio.wait([tasks.pop(199)])
         await until(lambda: gc.collect() is not None and last() is None)
-        assert model._batcher._queued_rows == room
+        assert model.scheduler.queued_rows < room + model.calls.preprocessor.threads
         gate.open.set()
         return await asyncio.gather(*tasks)
 
     assert_embeds(np.concatenate(asyncio.run(main())[:-1]), pixels[:199])
+
+
+def test_huge_images_wait_for_each_other_and_nobody_waits_for_them(model, gate, monkeypatch):
+    gate.open.set()
+    monkeypatch.setattr(decode, "DECODED_ALONE", 30 * 30)
+    huge, small = random_pixels(2 * model.calls.preprocessor.threads, (40, 40)), random_pixels(1, (20, 20))
+
+    async def main():
+        with decode.decoded(huge[0]):  # another's turn
+            tasks = [asyncio.create_task(model.aembed(image)) for image in huge]
+            await asyncio.sleep(0)
+            assert len(await asyncio.wait_for(model.aembed(small), 60)) == 1
+            assert not any(task.done() for task in tasks)
+        return await asyncio.gather(*tasks)
+
+    assert_embeds(np.concatenate(asyncio.run(main())), model.preprocess(huge))
+
+
+@pytest.mark.parametrize("count", [1, 2, 20])
+@pytest.mark.parametrize("call", [lambda model, images: model.embed(images), lambda m, i: asyncio.run(m.aembed(i))])
+def test_running_out_of_memory_holds_no_pixels_while_the_error_lives(model, monkeypatch, call, count):
+    decoded = []
+
+    def fit(stored, preprocessing):
+        decoded.append(weakref.ref(stored.picture))
+        raise MemoryError
+
+    monkeypatch.setattr("vit_deploy.images.batches.fit", fit)
+    with pytest.raises(MachineLacks, match="out of memory") as kept:
+        call(model, random_pixels(count, (20, 20)))
+    wait_until(lambda: not any(picture() for picture in decoded))
+    assert decoded and kept.value
+
+
+def test_a_long_call_runs_whole_batches_in_order(model, gate):
+    gate.open.set()
+    assert_embeds(model.embed(iter(random_pixels(22))), random_pixels(22))
+    assert gate.sizes == [4, 4, 4, 4, 4, 2]
 
 
 def test_a_cancelled_endless_call_stops(model, gate):
@@ -163,7 +203,7 @@ def test_a_cancelled_endless_call_stops(model, gate):
             await task
 
     asyncio.run(main())
-    wait_until(lambda: not model._guard._callers)
+    model.close()  # which waits for the call to end
 
 
 def test_closing_from_the_loop_lets_calls_finish_and_ends_the_threads(model, gate):
@@ -171,7 +211,7 @@ def test_closing_from_the_loop_lets_calls_finish_and_ends_the_threads(model, gat
 
     async def main():
         tasks = await behind_a_running_batch(model, gate, [model.aembed(pixels[0]), model.aembed(pixels)], 5)
-        threading.Thread(target=lambda: wait_until(lambda: model._guard._refusal) or gate.open.set()).start()
+        threading.Thread(target=lambda: wait_until(lambda: model.scheduler.guard.refusal) or gate.open.set()).start()
         model.close()
         with pytest.raises(BadInput, match="closed"):
             await model.aembed(pixels[0])

@@ -2,6 +2,9 @@
 
 import asyncio
 import io
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
@@ -249,6 +252,7 @@ def decode_on_the_cpu(simulated, monkeypatch):
             ]
             for image in filter(None, images):
                 simulated.device.stream(cuda_stream).submit(image._stream.run_until)
+                simulated.device.free_on_stream(image, cuda_stream)
             return images
 
     monkeypatch.setattr(library, "Decoder", Decoder)
@@ -281,6 +285,24 @@ def test_bad_jpegs_get_the_hosts_errors_and_cost_nobody_else(decoding):
     rows = list(model.stream(files, skip_bad=True))
     assert "index 1: image file is truncated" in rows[1]["error"] and "index 3: broken data" in rows[3]["error"]
     assert_embeds([row["embedding"] for row in rows[::2]], model, files[::2])
+
+
+@pytest.mark.parametrize("failure", ["a corrupt file", "cuLaunchKernel", "cudaStreamSynchronize"])
+def test_a_kept_error_keeps_no_decoded_image_beyond_its_stream(decoding, failure):
+    model, good = decoding.rig.load(decode="gpu"), jpeg(photograph((60, 60)))
+    corrupt = good.replace(b"\xff\xda\x00\x0c\x03\x01", b"\xff\xda\x00\x0c\x03\x09")
+    decoding.rig.device.fail(failure)
+    with pytest.raises((BadInput, MachineLacks)) as kept:
+        model.preprocess([good, corrupt if failure == "a corrupt file" else good])
+    model.close()
+    assert kept.value and not decoding.rig.device.violations
+
+
+def test_importing_nvimagecodec_prints_nothing(decoding):
+    code = "import sys, vit_deploy.runtime.gpu.jpeg as jpeg; jpeg.require_library(); print('ours', file=sys.stderr)"
+    environment = {name: value for name, value in os.environ.items() if name != "PYNVIMGCODEC_VERBOSITY"}
+    result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert (result.stdout, result.stderr) == ("", "ours\n")
 
 
 def test_gpu_decoding_runs_or_raises(decoding):

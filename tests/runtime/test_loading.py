@@ -199,7 +199,7 @@ def test_an_onnxruntime_gpu_with_no_pad_kernel_is_named(simulated_gpu, graph, mo
 
 def test_only_our_graphs_for_tensorrt_run_with_qdq_fusions_off(tmp_path):
     def entry(model):
-        with model._guard as backend:
+        with model.scheduler.guard as backend:
             return backend._session.get_session_options().get_session_config_entry("session.disable_quant_qdq")
 
     graph = write_artefact(tmp_path, precision="int8", target="tensorrt")

@@ -1,8 +1,12 @@
+import asyncio
 import itertools
 import pickle
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -14,12 +18,13 @@ from PIL import Image
 import vit_deploy
 from tests.artefacts import expected_outputs, make_graph, random_pixels, write_artefact
 from tests.runtime.rigs import assert_right
+from vit_deploy.artefact.manifest import read_manifest, write_manifest
 from vit_deploy.errors import BadInput, MachineLacks
 from vit_deploy.images import batches
-from vit_deploy.runtime import feed, selfcheck
+from vit_deploy.runtime import preprocessor, selfcheck
 from vit_deploy.runtime.backends import ort
 from vit_deploy.runtime.gpu import interchange
-from vit_deploy.runtime.model import top_predictions
+from vit_deploy.runtime.predictions import top_predictions
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +89,48 @@ def test_a_model_without_a_head_only_embeds(tmp_path):
             model.classify(random_pixels(1))
 
 
+def test_each_head_has_its_own_classes(tmp_path):
+    """The embedding stands for a second head."""
+    graph, pixels, names = write_artefact(tmp_path), random_pixels(3), tuple(f"species {n}" for n in range(24))
+    manifest = read_manifest(graph)
+    write_manifest(graph, replace(manifest, output_labels={"embedding": names}))
+    best = expected_outputs(pixels)["embedding"].argmax(1)
+    with vit_deploy.load(graph, backend="cpu") as model:
+        for found in (
+            model.classify(pixels, output="embedding"),
+            asyncio.run(model.aclassify(pixels, output="embedding")),
+        ):
+            assert [row[0].label for row in found] == [names[index] for index in best]
+        assert model.classify(pixels)[0][0].label.startswith("class")
+        with pytest.raises(BadInput, match=r"no 'genus' output, only logits, embedding.* Pass output='logits'"):
+            model.classify(pixels, output="genus")
+    for wrong in ({"embedding": names[1:]}, {"genus": names}, {"logits": manifest.labels}):
+        write_manifest(graph, replace(manifest, output_labels=wrong))
+        with pytest.raises(BadInput, match="output_labels"):
+            read_manifest(graph)
+
+
+def test_a_thread_may_go_on_after_the_main_one_has_returned(graph):
+    code = f"""
+import asyncio, threading, vit_deploy
+from vit_deploy.photos import PHOTOS
+
+def work():
+    threading.main_thread().join()
+    for model in (early, vit_deploy.load({str(graph)!r}, backend="cpu", check=True, threads=2)):
+        for images in (PHOTOS[:2], PHOTOS * 2):
+            found = model.embed(images), model.preprocess(images), list(model.stream(images))
+            print(*map(len, found), len(asyncio.run(model.aclassify(images))))
+
+early = vit_deploy.load({str(graph)!r}, backend="cpu")
+unfinished = early.stream(PHOTOS * 9)
+next(unfinished)
+threading.Thread(target=work).start()
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    assert (result.stdout, result.stderr, result.returncode) == ("2 2 2 2\n12 12 12 12\n" * 2, "", 0)
+
+
 def test_a_float_input(tmp_path):
     pixels = random_pixels(9, size=(8, 24))
     with vit_deploy.load(write_artefact(tmp_path, size=(8, 24), float_input=True), backend="cpu", check=True) as model:
@@ -124,14 +171,14 @@ def test_streaming_reads_a_bounded_distance_ahead(model):
 
 def test_decoding_overlaps_inference(graph, monkeypatch):
     """The first batch's inference waits for an image of the second to be decoded, which nothing serial survives."""
-    second_batch, read_pixels, run = threading.Event(), feed.read_pixels, ort.CpuBackend.run
+    second_batch, read_pixels, run = threading.Event(), preprocessor.read_pixels, ort.CpuBackend.run
 
     def reading(image, preprocessing, position, **options):
         if position >= 4:
             second_batch.set()
         return read_pixels(image, preprocessing, position, **options)
 
-    monkeypatch.setattr(feed, "read_pixels", reading)
+    monkeypatch.setattr(preprocessor, "read_pixels", reading)
     monkeypatch.setattr(ort.CpuBackend, "run", lambda *arguments: second_batch.wait(30) and run(*arguments))
     with vit_deploy.load(graph, backend="cpu") as model:
         assert len(model.embed(list(random_pixels(12, (20, 20))))) == 12
@@ -182,7 +229,7 @@ def test_close_lets_a_call_finish_all_its_batches(graph, call):
 
     def images():
         closing.append(pool.submit(model.close))
-        while not model._guard._refusal:
+        while not model.scheduler.guard.refusal:
             time.sleep(0.001)
         yield from random_pixels(20)
 

@@ -12,7 +12,7 @@ from vit_deploy.engine import cuda, library
 from vit_deploy.runtime.backends import ort_cuda, tensorrt
 from vit_deploy.runtime.gpu import backend as gpu
 from vit_deploy.runtime.gpu import images as gpu_images
-from vit_deploy.runtime.gpu import interchange, lanes
+from vit_deploy.runtime.gpu import interchange, jpeg, lanes
 
 pytestmark = pytest.mark.cuda
 
@@ -46,7 +46,7 @@ def without(node):
 
 
 def mutations():
-    for module in (cuda, library, gpu, gpu_images, interchange, lanes, ort_cuda, tensorrt):
+    for module in (cuda, library, gpu, gpu_images, interchange, jpeg, lanes, ort_cuda, tensorrt):
         for owner in ast.parse(inspect.getsource(module)).body:
             for method in owner.body if isinstance(owner, ast.ClassDef) else [owner]:
                 sites = [node for node in ast.walk(method) if without(node)]
@@ -77,9 +77,9 @@ def run_suite(backend, graph):
 
 def run_with_images(graph, monkeypatch):
     with open_rig("simulated-tensorrt", graph) as rig:
-        test_gpu_images.test_each_kind_of_call_works_from_a_fresh_thread(
-            test_gpu_images.decode_on_the_cpu(rig, monkeypatch)
-        )
+        decoding = test_gpu_images.decode_on_the_cpu(rig, monkeypatch)
+        test_gpu_images.test_each_kind_of_call_works_from_a_fresh_thread(decoding)
+        test_gpu_images.test_a_kept_error_keeps_no_decoded_image_beyond_its_stream(decoding, "cudaStreamSynchronize")
 
 
 def replace_code(monkeypatch, module, owner, method, position):
@@ -106,7 +106,7 @@ def test_the_suite_fails_without(module, owner, method, position, graph, monkeyp
 
     replace_code(monkeypatch, module, owner, method, position)
     with pytest.raises((Exception, Violation)):
-        if module is gpu_images or method == "images":
+        if module in (gpu_images, jpeg):
             run_with_images(graph, monkeypatch)
         else:
             run_suite("cuda" if module is ort_cuda else "rtx" if owner == "_CompiledKernels" else "tensorrt", graph)

@@ -110,7 +110,8 @@ class Manifest:
     min_agreement: float | None = None
     parity: tuple[Parity, ...] = ()
     plan: PlanInfo | None = None
-    labels: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()  # the classes of `logits`
+    output_labels: dict[str, tuple[str, ...]] = field(default_factory=dict)  # those of other heads, by output
     self_check: SelfCheck | None = None  # None only while an export is still checking the graph
 
     @property
@@ -220,6 +221,9 @@ def _check_consistent(manifest: Manifest) -> None:
         "its preprocessing has no size or no deviation": min(images.resize_to) < 1 or 0 in images.std,
         "its batch sizes are out of order": not 1 <= manifest.batch.opt <= manifest.batch.max,
     }
+    for name, labels in manifest.output_labels.items():
+        fits = name != "logits" and shapes.get(name) == (len(labels),)
+        faults[f"its {len(labels)} output_labels for {name!r} fit no further head of that name"] = not fits
     if found := [fault for fault, present in faults.items() if present]:
         raise ValueError(found[0])
 

@@ -17,7 +17,7 @@ from vit_deploy.bulk.shards import entries_of, list_files
 from vit_deploy.bulk.tables import check_destination, write_table
 from vit_deploy.bulk.worker import Finished, PredictJob, Worker
 from vit_deploy.errors import BadInput, MachineLacks
-from vit_deploy.runtime.feed import require_decoder
+from vit_deploy.runtime.preprocessor import require_decoder
 from vit_deploy.system.files import StrPath, protect_inputs, sha256_of
 
 

@@ -15,7 +15,8 @@ from vit_deploy.bulk.shards import Reader
 from vit_deploy.errors import BadInput
 from vit_deploy.images.batches import batched
 from vit_deploy.runtime.loading import backend_named, load
-from vit_deploy.runtime.model import require_count, top_predictions
+from vit_deploy.runtime.model import require_count
+from vit_deploy.runtime.predictions import top_predictions
 from vit_deploy.system.files import printable
 
 

@@ -3,7 +3,7 @@
 import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import closing
 from functools import partial
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ from vit_deploy.images import fast as simd
 from vit_deploy.images.decode import ImageLike, decoded, naming_failures, out_of_row
 from vit_deploy.images.resize import fit
 from vit_deploy.system.cpus import available_cpus
+from vit_deploy.system.threads import ThreadPool
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -113,7 +114,7 @@ def map_all(function: Callable[[T], R], items: Sequence[T], threads: int) -> lis
 
 def map_ahead(function: Callable[[T], R], items: Iterable[T], threads: int, ahead: int) -> Generator[R, None, None]:
     """`map` on threads, in order, never more than `ahead` items ahead of the caller."""
-    pool = ThreadPoolExecutor(threads, thread_name_prefix="vit-deploy-decode")  # one per call, so a fork finds none
+    pool = ThreadPool(threads, thread_name_prefix="vit-deploy-decode")  # one per call, so a fork finds none
     pending: deque[Future[R]] = deque()
     try:
         for future in _submitted(pool, function, items):
@@ -126,7 +127,7 @@ def map_ahead(function: Callable[[T], R], items: Iterable[T], threads: int, ahea
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _submitted(pool: ThreadPoolExecutor, function: Callable[[T], R], items: Iterable[T]) -> Iterator[Future[R]]:
+def _submitted(pool: ThreadPool, function: Callable[[T], R], items: Iterable[T]) -> Iterator[Future[R]]:
     try:
         for item in items:
             yield pool.submit(function, item)

@@ -8,6 +8,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeAlias
@@ -81,6 +82,23 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_locks.renew)
 
 
+class HugeImage(BaseException):
+    """An image must be decoded alone. This is no Exception, so that nothing takes it for damage to the image."""
+
+
+_refusing_huge = ContextVar("refusing huge images", default=False)
+
+
+@contextmanager
+def refusing_huge_images() -> Iterator[None]:
+    """Makes this thread raise `HugeImage` where it would wait for its turn to decode one."""
+    token = _refusing_huge.set(True)
+    try:
+        yield
+    finally:
+        _refusing_huge.reset(token)
+
+
 @contextmanager
 def decoded(
     image: ImageLike, called: int | str | None = None, least: Callable[[Stored], tuple[int, int]] | None = None
@@ -99,6 +117,8 @@ def decoded(
             picture = open_header(stack.enter_context(open_file(image)))
         check_size(*picture.size)
         if picture.width * picture.height > DECODED_ALONE:
+            if _refusing_huge.get():
+                raise HugeImage
             stack.enter_context(_locks.huge_image)
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)

@@ -16,7 +16,7 @@ _MOST_IMAGES = 1024  # decoding alone holds them all
 
 
 def from_files(model: Model, files: Sequence[Path]) -> FromFiles:
-    size, queue = model._feed.size, cycle(files)
+    size, queue = model.calls.batch_size, cycle(files)
     batch = model.preprocess(list(islice(queue, size)))
     batch_ms = timing.wall_ms(lambda: model.run(model.preprocess(list(islice(queue, size)))))()
     # Long enough that filling and emptying the pipeline count for little.
@@ -30,8 +30,8 @@ def from_files(model: Model, files: Sequence[Path]) -> FromFiles:
     seconds = {name: fmean(run for runs in each for run in runs) / 1000 for name, each in rounds.items()}
     decoding, engine = count / seconds["decoding"], size / seconds["engine"]
     return FromFiles(
-        decode=model._feed.decode,
-        threads=model._feed.threads,
+        decode=model.calls.preprocessor.decode,
+        threads=model.calls.preprocessor.threads,
         batch=size,
         images_per_second=count / seconds["both"],
         decoding_images_per_second=decoding,

@@ -4,16 +4,14 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from importlib import import_module
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-from vit_deploy.artefact.spec import Preprocessing, TensorSpec
+from vit_deploy.artefact.spec import TensorSpec
 from vit_deploy.artefact.targets import Target
 from vit_deploy.errors import BadInput
-
-if TYPE_CHECKING:
-    from vit_deploy.runtime.gpu.images import GpuImages
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -30,7 +28,7 @@ class Timing:
 
 
 class Backend(ABC):
-    """Safe from many threads. `Model` checks what goes in and out, and never closes a backend that is running.
+    """Safe from many threads. Its `Guard` never closes it while it is running.
 
     One that runs ONNX files is made as `Backend(path, manifest, device, threads)`.
     """
@@ -53,11 +51,33 @@ class Backend(ABC):
         """From one to `max_batch` rows, with any strides. Returns new arrays."""
 
     def run_on_device(self, tensor: object) -> dict[str, Any]:
-        raise self._no_gpu()
+        raise self.no_gpu()
 
-    def images(self, preprocessing: Preprocessing) -> "GpuImages":
-        """What prepares images on this backend's GPU."""
-        raise self._no_gpu()
+    def run_in_pieces(self, batch: NDArray[Any]) -> Arrays:
+        """Does what `run` does, for a batch that may be longer than `max_batch`."""
+        if len(batch) <= self.max_batch:
+            return self.run(batch)
+        whole: Arrays = {}
+        for start in range(0, len(batch), self.max_batch):
+            for name, piece in self.run(batch[start : start + self.max_batch]).items():
+                if not start:
+                    whole[name] = np.empty((len(batch), *piece.shape[1:]), piece.dtype)
+                whole[name][start : start + len(piece)] = piece
+        return whole
+
+    def empty_outputs(self) -> Arrays:
+        return {output.name: np.empty((0, *output.shape), output.dtype) for output in self.outputs}
+
+    def checked_batch(self, batch: Any) -> NDArray[Any]:
+        """Returns a caller's batch as an array, or raises if its type or shape is not the input's."""
+        try:
+            array = np.asarray(batch)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise BadInput(f"The batch is not an array ({error}). Pass model.preprocess(images).") from error
+        fits = array.ndim == 1 + len(self.input.shape) if self.any_image_size else array.shape[1:] == self.input.shape
+        if not fits or array.dtype != self.input.dtype:
+            raise mismatch(self.input, str(array.dtype), array.shape)
+        return array
 
     def time(self, batch: NDArray[Any]) -> Timing:
         start = perf_counter()
@@ -67,7 +87,7 @@ class Backend(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def _no_gpu(self) -> BadInput:
+    def no_gpu(self) -> BadInput:
         return BadInput(
             f"The batch is on a GPU, and this model runs on the {self.name} backend.\n"
             "Copy the batch to the host, or load the model with a GPU backend."

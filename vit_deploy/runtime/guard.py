@@ -1,12 +1,16 @@
 """A backend's lifetime: calls in flight, closing, and forks."""
 
+import atexit
 import ctypes
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
+from typing import Any
 
+import vit_deploy.system.threads  # noqa: F401 (its exit handler must be the older one, so that it runs after ours)
 from vit_deploy.errors import BadInput
 from vit_deploy.runtime.backend import Backend
 
@@ -18,73 +22,76 @@ _FORKED = (
 
 
 class Guard:
-    """`with guard as backend` holds the backend open for one call."""
+    """Keeps a backend open while it is in use. `with guard as backend` holds it for one call, or raises if closed."""
 
     def __init__(self, backend: Backend) -> None:
+        self.refusal: str | None = None  # why new calls are refused
+        self.on_close: list[Callable[[], None]] = []
         self._backend: Backend | None = backend
-        self._refusal: str | None = None
         self._lock = threading.RLock()  # re-entrant, as a signal handler may close the model in mid-call
         self._idle = threading.Condition(self._lock)
-        self._callers: list[object] = []
-        self.on_close: list[Callable[[], None]] = []
+        self._holders: list[object] = []  # threads' ids, and futures
         _guards.add(self)
 
     def __enter__(self) -> Backend:
-        return self.hold(threading.get_ident())
+        return self._hold_on_this_thread(begun=False)
 
     def __exit__(self, *exception: object) -> None:
-        self.release(threading.get_ident())
+        self._release(threading.get_ident())
 
     @contextmanager
-    def helping(self) -> Iterator[Backend]:
-        """For a thread that works on calls which have begun elsewhere, and which `close` lets finish."""
-        backend = self.hold(threading.get_ident(), begun=True)
+    def continuing(self) -> Iterator[Backend]:
+        """Holds the backend for a thread that carries on a call which began elsewhere, and which `close` waits for."""
+        backend = self._hold_on_this_thread(begun=True)
         try:
             yield backend
         finally:
             self.__exit__()
 
-    def hold(self, caller: object, *, begun: bool = False) -> Backend:
-        """`caller` is a thread's id, or stands for a call that moves between threads."""
+    def hold_until(self, future: "Future[Any]") -> None:
+        """Extends this thread's hold until the future is done or cancelled."""
         with self._lock:
-            self._callers.append(caller)  # before the test, so that no signal handler closes in between
-            if (self._refusal and not begun and self._callers.count(caller) == 1) or self._backend is None:
-                self.release(caller)
-                raise BadInput(self._refusal)
-            return self._backend
+            self._holders.append(future)
+        future.add_done_callback(self._release)
 
-    def release(self, caller: object) -> None:
+    def close(self, *, wait: bool = True) -> None:
+        """Refuses new calls, and frees everything when those in flight have ended."""
         with self._lock:
-            self._callers.remove(caller)
-            if self._refusal:
-                self._release_if_idle()
-
-    @property
-    def calls(self) -> int:
-        return len(self._callers)
-
-    def close(self) -> None:
-        """Refuse new calls, wait for those in flight, and free everything."""
-        with self._lock:
-            self._refusal = self._refusal or _CLOSED
-            self._release_if_idle()
-            if threading.get_ident() not in self._callers:  # otherwise this thread's own call frees it as it ends
+            self.refusal = self.refusal or _CLOSED
+            self._free_if_idle()
+            if wait and threading.get_ident() not in self._holders:  # a thread cannot wait for its own call
                 self._idle.wait_for(lambda: self._backend is None)
 
-    def _release_if_idle(self) -> None:
-        if self._backend is not None and not self._callers:
+    def _hold_on_this_thread(self, *, begun: bool) -> Backend:
+        thread = threading.get_ident()
+        with self._lock:
+            self._holders.append(thread)  # before the test, so that no signal handler closes in between
+            if self._backend is None or (self.refusal and not begun and self._holders.count(thread) == 1):
+                self._release(thread)
+                raise BadInput(self.refusal)
+            return self._backend
+
+    def _release(self, holder: object) -> None:
+        with self._lock:
+            self._holders.remove(holder)
+            if self.refusal:
+                self._free_if_idle()
+
+    def _free_if_idle(self) -> None:
+        if self._backend is not None and not self._holders:
             backend, self._backend = self._backend, None
             self._idle.notify_all()
             while self.on_close:
                 self.on_close.pop()()
             backend.close()
 
-    def _abandon(self) -> None:
+    def abandon(self) -> None:
+        """Refuses all calls in a forked child."""
         if self._backend is not None:
             # Never destroyed, not even at exit: that would wait for threads which exist only in the parent.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._backend))
         self._backend = None
-        self._refusal = self._refusal or _FORKED
+        self.refusal = self.refusal or _FORKED
         self._lock = threading.RLock()  # another thread may have held the old one
         self._idle = threading.Condition(self._lock)
 
@@ -92,9 +99,16 @@ class Guard:
 _guards: "weakref.WeakSet[Guard]" = weakref.WeakSet()
 
 
+@atexit.register
+def _close_all() -> None:
+    """Closes every model while CUDA is still there."""
+    for guard in list(_guards):
+        guard.close()
+
+
 def _abandon_all() -> None:
     for guard in list(_guards):
-        guard._abandon()
+        guard.abandon()
 
 
 if hasattr(os, "register_at_fork"):

@@ -19,8 +19,8 @@ from vit_deploy.runtime.backend import Backend, backend_of
 from vit_deploy.runtime.backends.ort import CpuBackend, require_onnxruntime
 from vit_deploy.runtime.backends.ort_cuda import CudaBackend
 from vit_deploy.runtime.backends.tensorrt import TensorRtBackend
-from vit_deploy.runtime.feed import require_decoder
 from vit_deploy.runtime.model import Model, require_count
+from vit_deploy.runtime.preprocessor import require_decoder
 from vit_deploy.system.files import StrPath
 
 
@@ -96,7 +96,7 @@ def _open(
         model = Model(path, opened, manifest, threads, decode)
         try:
             if manifest and decode == "gpu":
-                model._feed.start_gpu_decoder()
+                model.calls.preprocessor.start_gpu_decoder()
             if check:
                 selfcheck.check(model)
         except BaseException:

@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 from vit_deploy.artefact.manifest import SelfCheck
 from vit_deploy.artefact.metrics import FEW_CLASSES, Floats, relative_errors
-from vit_deploy.errors import BadInput
+from vit_deploy.engine.plans import known_fault
+from vit_deploy.errors import BadInput, CheckFailed
 from vit_deploy.images import read_batch, to_model_input
 from vit_deploy.photos import PHOTOS
 from vit_deploy.runtime.backend import Arrays
@@ -39,7 +40,7 @@ def batch_sizes(max_batch: int) -> tuple[int, ...]:
 
 def check(model: Model) -> float:
     """The worst relative error of any output, for any photograph, at any of `batch_sizes`."""
-    preprocessing = model._require_manifest().preprocessing  # exactly, however the model decodes
+    preprocessing = model.require_manifest().preprocessing  # exactly, however the model decodes
     pixels = to_model_input(read_batch(PHOTOS, preprocessing), preprocessing, model.input)
     expected, tolerance = _stored(model)
     sizes = list(batch_sizes(model.max_batch))
@@ -53,12 +54,14 @@ def check(model: Model) -> float:
             found = errors(name, _sampled(values), expected[name][photos])
             row = int(found.argmax())
             if not found[row] <= tolerance:
-                raise model._wrong(
+                cure = known_fault(model.path, model.manifest) or (
+                    "This engine gives wrong answers here. Export again with `keep_fp32` or a higher precision, "
+                    "or build with another TensorRT version."
+                )
+                raise CheckFailed(
                     f"The self-check failed on {model.backend} ({model.device_name}): {name!r} for "
                     f"{PHOTOS[photos[row]].name}, row {row} of a batch of {size}, has a relative error of "
-                    f"{found[row]:.3g}, over the allowed {tolerance:.3g}.",
-                    "This engine gives wrong answers here. Export again with `keep_fp32` or a higher precision, "
-                    "or build with another TensorRT version.",
+                    f"{found[row]:.3g}, over the allowed {tolerance:.3g}.\n{cure}"
                 )
             worst = max(worst, float(found[row]))
     return worst

@@ -13,8 +13,8 @@ __all__ = ["Timing", "timed_run"]
 
 def timed_run(model: Model, batch: NDArray[Any]) -> Timing:
     """Really run `batch`, in one piece, and wait for the answer."""
-    with model._guard as backend:
-        batch = model._checked(batch)
+    with model.scheduler.guard as backend:
+        batch = backend.checked_batch(batch)
         if not 1 <= len(batch) <= model.max_batch:
             raise BadInput(f"Cannot time a batch of {len(batch)}: this model runs 1 to {model.max_batch} at once.")
         return backend.time(batch)

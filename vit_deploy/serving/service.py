@@ -39,9 +39,9 @@ class Service:
 
     def start(self, model: Model, info: dict[str, Any]) -> None:
         """From any thread, once the model has passed its self-check."""
-        preprocessing = model._require_manifest().preprocessing
+        preprocessing = model.require_manifest().preprocessing
         self._pixels = to_model_input(read_batch(PHOTOS[0], preprocessing), preprocessing, model.input)
-        model._batcher.on_batch = self.metrics.batch_size.observe
+        model.scheduler.on_batch = self.metrics.batch_size.observe
         self._answered_at = time.monotonic()
         self.info, self._model = info, model
 

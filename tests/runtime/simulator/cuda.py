@@ -146,7 +146,9 @@ class CudaRuntime:
 
     @entry(failure=None)
     def cudaStreamDestroy(self, stream):
-        self.device.require(not self._forget(self.device.streams, stream).queue, "a stream is destroyed while busy")
+        gone = self._forget(self.device.streams, stream)
+        self.device.require(not gone.queue, "a stream is destroyed while busy")
+        self.device.require(not gone.frees, "a stream is destroyed before memory that will be freed on it")
 
     @entry()
     def cudaStreamSynchronize(self, stream):

@@ -21,6 +21,7 @@ class Stream:
         self.gpu = gpu
         self.queue = deque()
         self.submitted = 0
+        self.frees = weakref.WeakSet()  # live objects whose destructors will use it
         self.capture = None  # the work recorded so far, while capturing
 
     @property
@@ -110,6 +111,10 @@ class Device:
     def stream(self, handle):
         self.require(int(handle) in self.streams, f"{int(handle):#x} is no live stream")
         return self.streams[int(handle)]
+
+    def free_on_stream(self, owner, handle):
+        """As nvImageCodec's images, whose destructors free their memory on the stream that they were made on."""
+        self.stream(handle).frees.add(owner)
 
     def allocate(self, size, gpu):
         """The address, or None if it does not fit."""

@@ -1,6 +1,5 @@
 """What the GPU backends share: moving a batch in, running it on a lane, and moving the answers out."""
 
-import threading
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,12 +9,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from vit_deploy.artefact.spec import Preprocessing
 from vit_deploy.engine.cuda import Cuda
 from vit_deploy.engine.gpus import Gpu
 from vit_deploy.errors import BadInput
 from vit_deploy.runtime.backend import Arrays, Backend, Timing, mismatch
-from vit_deploy.runtime.gpu.images import GpuImages
 from vit_deploy.runtime.gpu.interchange import Borrowed, DeviceArray, DeviceMemory, borrow
 from vit_deploy.runtime.gpu.lanes import Executor, Lane, LanePool
 
@@ -32,8 +29,6 @@ class GpuBackend(Backend):
         self.device_name = gpu.name
         self.gpu = gpu
         self.cuda = Cuda()
-        self._images: GpuImages | None = None
-        self._opening_images = threading.Lock()
 
     @abstractmethod
     def _executor(self, lane: Lane) -> Executor: ...
@@ -50,13 +45,6 @@ class GpuBackend(Backend):
     def lane(self) -> Iterator[Lane]:
         with self.cuda.on(self.gpu.index), self._lanes.borrow() as lane:
             yield lane
-
-    def images(self, preprocessing: Preprocessing) -> GpuImages:
-        with self._opening_images:
-            if self._images is None:
-                with self.cuda.on(self.gpu.index):
-                    self._images = GpuImages(self, preprocessing)
-            return self._images
 
     def run(self, batch: NDArray[Any]) -> Arrays:
         with self.lane() as lane:
@@ -123,9 +111,6 @@ class GpuBackend(Backend):
 
     def close(self) -> None:
         with self.cuda.on(self.gpu.index, cleaning_up=True):
-            if self._images:
-                self._images.close()
-                self._images = None
             self._lanes.close()
             self._release()
 

@@ -3,8 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,44 +12,23 @@ from vit_deploy.artefact.spec import Preprocessing
 from vit_deploy.images import read_pixels, to_model_input
 from vit_deploy.images.decode import check_array, naming_failures
 from vit_deploy.runtime.backend import Arrays
-from vit_deploy.runtime.gpu.interchange import DeviceArray, DeviceMemory, borrow, from_interface
+from vit_deploy.runtime.gpu.backend import GpuBackend
+from vit_deploy.runtime.gpu.interchange import DeviceArray, DeviceMemory, borrow
 from vit_deploy.runtime.gpu.jpeg import Decoder, Jpeg
 from vit_deploy.runtime.gpu.lanes import Lane, row_bytes
 from vit_deploy.runtime.gpu.resize import Frame, Resizer
-
-if TYPE_CHECKING:
-    from vit_deploy.runtime.gpu.backend import GpuBackend
 
 Row = NDArray[Any] | DeviceArray | Frame | Jpeg  # the two arrays are finished rows of the input
 
 _DECODED_AT_ONCE = 128_000_000  # pixels
 
 
-@dataclass(frozen=True)
-class GpuRows:
-    """A batch that has yet to be made."""
-
-    images: "GpuImages"
-    rows: Sequence[Row]
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __iter__(self) -> Iterator[Row]:
-        return iter(self.rows)
-
-    def run(self) -> Arrays:
-        return self.images.run(self.rows)
-
-
 class GpuImages:
-    """Make and close it with the GPU selected."""
-
-    def __init__(self, backend: "GpuBackend", preprocessing: Preprocessing) -> None:
+    def __init__(self, backend: GpuBackend, preprocessing: Preprocessing) -> None:
         self._backend, self._preprocessing, cuda = backend, preprocessing, backend.cuda
         self._decoder: Decoder | None = None
         self._taking = threading.Lock()
-        with ExitStack() as stack:
+        with cuda.on(backend.gpu.index), ExitStack() as stack:
             self._resizer = Resizer(preprocessing, backend.input, backend.gpu.compute_capability)
             stack.callback(self._resizer.close)
             # Which lane will read a tensor is not known when it is taken. So this stream waits for its producer.
@@ -65,7 +43,7 @@ class GpuImages:
         with self._backend.lane() as lane:
             self._decoder = Decoder(self._backend.gpu.index)
             self._cleanup.callback(self._decoder.close)
-            self._decoder.prove(int(lane.stream))
+            self._decoder.prove(lane)
 
     def frames(self, tensor: object, *, bgr: bool, position: int | None = None) -> list[Frame]:
         """One image; or a batch of them, if it has no `position` in a list."""
@@ -108,8 +86,8 @@ class GpuImages:
         return batch
 
     def close(self) -> None:
-        self._cleanup.close()
-        del self._backend  # which refers back
+        with self._backend.cuda.on(self._backend.gpu.index, cleaning_up=True):
+            self._cleanup.close()
 
     def _pieces(self, lane: Lane, rows: Sequence[Row]) -> Iterator[tuple[int, int]]:
         for start in range(0, len(rows), self._backend.max_batch):
@@ -146,15 +124,15 @@ class GpuImages:
 
     def _decode(self, lane: Lane, jpegs: dict[int, Jpeg]) -> None:
         assert self._decoder
-        decoded = self._decoder.decode([jpeg.content for jpeg in jpegs.values()], int(lane.stream))
-        frames = {}
-        for (index, jpeg), image in zip(jpegs.items(), decoded, strict=True):
-            if image is None:  # Pillow reads some that nvJPEG does not, and says what is wrong with the rest
+        with self._decoder.decoded([jpeg.content for jpeg in jpegs.values()], lane) as images:
+            frames = {
+                index: Frame.of(image.address, image.shape, image.strides, None, bgr=False).turned(jpeg.turn)
+                for (index, jpeg), image in zip(jpegs.items(), images, strict=True)
+                if image
+            }
+            if frames:
+                self._resizer.enqueue(lane, frames)
+        for index, jpeg in jpegs.items():
+            if index not in frames:  # Pillow reads some that nvJPEG does not, and says what is wrong with the rest
                 pixels = read_pixels(jpeg.content, self._preprocessing, jpeg.name)
                 self._put(lane, index, to_model_input(pixels[None], self._preprocessing, self._backend.input)[0])
-            else:
-                found = from_interface(image)
-                frames[index] = Frame.of(found.address, found.shape, found.strides, image, bgr=False).turned(jpeg.turn)
-        if frames:
-            self._resizer.enqueue(lane, frames)
-        lane.synchronize()  # before the decoded images are dropped

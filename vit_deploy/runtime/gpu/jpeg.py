@@ -2,9 +2,12 @@
 
 import io
 import os
+import sys
 import threading
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -22,9 +25,12 @@ from vit_deploy.images.decode import (
     turn_to_upright,
 )
 from vit_deploy.images.formats import JPEG_START, open_header
+from vit_deploy.runtime.gpu.interchange import Borrowed, from_interface
+from vit_deploy.runtime.gpu.lanes import Lane
 from vit_deploy.system.cpus import available_cpus
 from vit_deploy.system.packages import install_command, require
 
+_MODULE, _VERBOSITY = "nvidia.nvimgcodec", "PYNVIMGCODEC_VERBOSITY"
 _END = b"\xff\xd9"
 
 
@@ -36,8 +42,19 @@ class Jpeg(NamedTuple):
 
 
 def require_library() -> ModuleType:
-    os.environ.setdefault("PYNVIMGCODEC_VERBOSITY", "0")  # read on import; a file that it fails on is reported by us
-    return require("nvidia.nvimgcodec", "gpu-decode")
+    """Imports nvImageCodec. Unless the user has asked for its log, it is kept from printing."""
+    if _MODULE in sys.modules or _VERBOSITY in os.environ:
+        return require(_MODULE, "gpu-decode")
+    os.environ[_VERBOSITY] = "0"  # read on import; a file that it fails on is reported by us
+    # Whatever the verbosity, its native code advises installing the codecs that we do not use.
+    stderr = os.dup(2)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        return require(_MODULE, "gpu-decode")
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
 
 
 def whole_jpeg(image: Any, position: int) -> Jpeg | None:
@@ -76,20 +93,33 @@ class Decoder:
             raise _cannot_start(str(error)) from error
         self._decoder = self._cleanup.enter_context(decoder)
 
-    def prove(self, stream: int) -> None:
-        """Without nvJPEG it would start all the same, and leave every file to the host."""
+    def prove(self, lane: Lane) -> None:
+        """Raises unless a JPEG decodes. Without nvJPEG it starts all the same, and leaves every file to the host."""
         Image.new("RGB", (64, 64)).save(file := io.BytesIO(), "JPEG")
-        if self.decode([file.getvalue()], stream)[0] is None:
-            raise _cannot_start("it decodes no JPEG there")
+        with self.decoded([file.getvalue()], lane) as (image,):
+            if image is None:
+                raise _cannot_start("it decodes no JPEG there")
 
-    def decode(self, contents: Sequence[bytes], stream: int) -> list[Any]:
-        """uint8 [height, width, 3] images that work on `stream` may read; None for each that it cannot decode."""
+    @contextmanager
+    def decoded(self, contents: Sequence[bytes], lane: Lane) -> Iterator[list[Borrowed | None]]:
+        """Lends uint8 [height, width, 3] images to the lane's stream, with None for each that it cannot decode.
+
+        An image is freed on its stream. So none leaves this method, or a traceback could keep it beyond the lane's end.
+        """
         try:
             with self._lock:
                 sources = [self._library.CodeStream(content) for content in contents]
-                return list(self._decoder.decode(sources, params=self._parameters, cuda_stream=stream))
+                images = list(self._decoder.decode(sources, params=self._parameters, cuda_stream=int(lane.stream)))
         except RuntimeError as error:
             raise MachineLacks(f"nvImageCodec failed: {error}") from error
+        try:
+            yield [None if image is None else replace(from_interface(image), owner=None) for image in images]
+            lane.synchronize()
+        except BaseException:
+            lane.cuda.release("cudaStreamSynchronize", lane.stream)  # queued work may still read them
+            raise
+        finally:
+            images.clear()
 
     def close(self) -> None:
         self._cleanup.close()

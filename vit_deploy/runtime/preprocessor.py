@@ -1,24 +1,24 @@
 """Images to rows of the model's input: on the host, or left for the GPU to decode and resize."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vit_deploy.artefact.spec import Preprocessing, TensorSpec
-from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.errors import BadInput, BadInputImage
 from vit_deploy.images import fast, read_pixels, to_model_input
 from vit_deploy.images.batches import each_image, is_listed, map_all
+from vit_deploy.runtime.backend import Arrays
 from vit_deploy.runtime.gpu import jpeg as gpu_jpeg
-from vit_deploy.runtime.gpu.images import GpuImages, GpuRows, Row
+from vit_deploy.runtime.gpu.backend import GpuBackend
+from vit_deploy.runtime.gpu.images import GpuImages, Row
 from vit_deploy.runtime.gpu.interchange import DeviceArray, is_on_gpu
 from vit_deploy.runtime.gpu.resize import Frame
 from vit_deploy.runtime.guard import Guard
 from vit_deploy.system.cpus import available_cpus
-
-Batch = NDArray[Any] | GpuRows
 
 _LIBRARIES = {"exact": lambda: None, "fast": fast.require_libraries, "gpu": gpu_jpeg.require_library}
 _ORDERS = ("rgb", "bgr")
@@ -31,31 +31,33 @@ def require_decoder(decode: str) -> None:
 
 
 class Item(NamedTuple):
+    """One image of a call, not yet decoded."""
+
     image: Any
     position: int
     bgr: bool
 
 
-class Feed:
+class Preprocessor:
     def __init__(
-        self, guard: Guard, preprocessing: Preprocessing, input: TensorSpec, size: int, threads: int | None, decode: str
+        self, guard: Guard, preprocessing: Preprocessing, input: TensorSpec, threads: int | None, decode: str
     ) -> None:
-        self.size = size  # of a batch, in bulk
         self.threads = threads or available_cpus()
         self.decode = decode
-        self._guard = guard
-        self._preprocessing = preprocessing
-        self._input = input
+        self._guard, self._preprocessing, self._input = guard, preprocessing, input
         self._ready = input.shape if input.dtype == "uint8" and preprocessing.size == preprocessing.resize_to else None
+        self._gpu_images: GpuImages | None = None
+        self._opening = threading.Lock()
+        guard.on_close.append(self._close)
 
     def start_gpu_decoder(self) -> None:
         with self._guard as backend:
-            if not TARGETS[backend.name].on_gpu:
+            if not isinstance(backend, GpuBackend):
                 raise BadInput(f"`decode='gpu'` needs a GPU backend, and this is {backend.name}. Use `decode='fast'`.")
-            backend.images(self._preprocessing).start_decoder()
+            self._gpu().start_decoder()
 
-    def take(self, images: Any, order: str) -> list[Item] | Iterator[Item]:
-        """A list, unless they come lazily. Use the caller's thread: only there is its CUDA stream the current one."""
+    def items(self, images: Any, order: str) -> list[Item] | Iterator[Item]:
+        """Returns a list, unless the images come lazily. Only on the caller's thread is its CUDA stream current."""
         if order not in _ORDERS:
             raise BadInput(f"order is {' or '.join(map(repr, _ORDERS))}, not {order!r}.")
         bgr, listed = order == "bgr", is_listed(images)
@@ -69,8 +71,8 @@ class Feed:
         )
         return list(items) if listed else items
 
-    def prepare(self, item: Item) -> Row:
-        """The host's share of the work, for any thread."""
+    def row(self, item: Item) -> Row:
+        """Does the host's share of the work for one image, on any thread."""
         image = item.image
         if isinstance(image, Frame | DeviceArray):
             return image
@@ -81,24 +83,25 @@ class Feed:
         pixels = read_pixels(image, self._preprocessing, item.position, fast=self.decode == "fast", bgr=item.bgr)
         return to_model_input(pixels[None], self._preprocessing, self._input)[0]
 
-    def batch(self, rows: Sequence[Any]) -> Batch:
-        if not all(isinstance(row, np.ndarray) for row in rows):
-            return GpuRows(self._gpu(), rows)
-        if len(rows) == 1:
-            return rows[0][None]
-        return np.stack(rows) if rows else np.empty((0, *self._input.shape), self._input.dtype)
-
-    def preprocess(self, items: Iterable[Item]) -> Any:
-        rows: list[Any] = map_all(self.prepare, list(items), self.threads)
+    def batch(self, images: Any, order: str) -> NDArray[Any] | DeviceArray:
+        """Returns the model's input for these images. It is on the GPU if any of them was."""
+        rows: list[Any] = map_all(self.row, list(self.items(images, order)), self.threads)
         if all(isinstance(row, np.ndarray) for row in rows):
-            return np.stack(rows) if rows else self.batch(rows)  # a copy, even of one that needed no work
+            return np.stack(rows) if rows else np.empty((0, *self._input.shape), self._input.dtype)
         with self._guard:
             stays = any(isinstance(row, Frame | DeviceArray) for row in rows)
             return self._gpu().to_device(rows) if stays else self._gpu().to_host(rows)
 
+    def run_on_gpu(self, rows: Sequence[Row]) -> Arrays:
+        """Finishes the rows on the GPU, and runs them there without a copy to the host."""
+        return self._gpu().run(rows)
+
     def _gpu(self) -> GpuImages:
-        with self._guard.helping() as backend:
-            return backend.images(self._preprocessing)
+        with self._guard.continuing() as backend, self._opening:
+            if not isinstance(backend, GpuBackend):
+                raise backend.no_gpu()
+            self._gpu_images = self._gpu_images or GpuImages(backend, self._preprocessing)
+            return self._gpu_images
 
     def _from_gpu(self, tensor: object, position: int, bgr: bool, *, copy: bool) -> Any:
         with self._guard:
@@ -108,3 +111,8 @@ class Feed:
                 return error
             # A generator, such as a video decoder, may refill the tensor as soon as the next one is asked for.
             return self._gpu().to_device(frames) if copy else frames[0]
+
+    def _close(self) -> None:
+        if self._gpu_images:
+            self._gpu_images.close()
+            self._gpu_images = None

@@ -1,0 +1,270 @@
+"""The one way to the backend: `submit` decodes a request's images, batches it with others, and resolves its future.
+
+There is no timer. A request waits only while the backend is busy, and those that wait together share a batch.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vit_deploy.errors import BadInputImage, MachineLacks, VitDeployError
+from vit_deploy.images.decode import HugeImage, refusing_huge_images
+from vit_deploy.runtime.backend import Arrays, Backend
+from vit_deploy.runtime.guard import Guard
+from vit_deploy.runtime.preprocessor import Item, Preprocessor
+from vit_deploy.system.threads import ThreadPool
+
+QUEUED_BATCHES = 4  # while so many wait for the backend, no more images are decoded
+
+# What a caller wants of the outputs: arrays by name, or a sequence, with a row for each image. If all the requests of
+# a batch have equal ones, it runs once. That spares each a dozen NumPy calls, every one of which gives up the GIL.
+Postprocess = Callable[[Arrays], Any]
+
+
+class Result(NamedTuple):
+    rows: Any  # from `Postprocess`, for the images that have no error
+    errors: dict[int, BadInputImage]  # by index in the request; empty without `skip_bad`
+
+
+class _Request:
+    def __init__(self, inputs: list[Item] | NDArray[Any], postprocess: Postprocess, skip_bad: bool) -> None:
+        self.rows: Any = inputs.copy() if isinstance(inputs, list) else inputs  # each item becomes its row or its error
+        self.size = len(inputs)
+        self.postprocess, self.skip_bad = postprocess, skip_bad
+        self.errors: dict[int, BadInputImage] = {}
+        self.steps_left = 0  # before it can be queued
+        self.future: Future[Result] = Future()
+
+
+class Scheduler:
+    def __init__(
+        self, guard: Guard, backend: Backend, preprocessor: Preprocessor | None, check: Callable[[Arrays], None]
+    ) -> None:
+        """Without a preprocessor it takes only finished batches. `check` raises for outputs that nobody may get."""
+        self.guard = guard
+        # Another tool's graph may be quantized by the range of the whole batch, so its requests never share one.
+        self.batch_limit = backend.max_batch if preprocessor else 1
+        self.on_batch: Callable[[int], None] = lambda rows: None
+        self.queued_rows = 0
+        self._preprocessor: Any = preprocessor
+        self._check = check
+        self._queue: deque[_Request] = deque()
+        self._lock = threading.Condition()  # notified when the queue shrinks
+        self._slots = threading.Semaphore(backend.at_once)
+        self._runners = ThreadPool(backend.at_once, "vit-deploy-batch")
+        self._decoders = ThreadPool(preprocessor.threads if preprocessor else 0, "vit-deploy-decode")
+        self._huge_decoder = ThreadPool(1, "vit-deploy-decode-huge")
+        guard.on_close.append(self._close)
+
+    def submit(
+        self,
+        inputs: list[Item] | NDArray[Any],
+        postprocess: Postprocess,
+        *,
+        skip_bad: bool = False,
+        after: "Future[Result] | None" = None,
+        blocking: bool = False,
+    ) -> "Future[Result]":
+        """Starts a request for up to `batch_limit` images, or for a batch that is already preprocessed.
+
+        Cancelling the future withdraws the request, unless its batch has started. With `skip_bad`, an unreadable image
+        does not fail the others. With `after`, the images are decoded now, and run once that future is done. A caller
+        that is about to wait says `blocking`, and its own thread then does what it can, which saves waking another.
+        """
+        request = _Request(inputs, postprocess, skip_bad)
+        with self.guard as backend:
+            undecoded = range(len(inputs) if isinstance(inputs, list) else 0)
+            if blocking and len(undecoded) == 1:
+                request.rows, undecoded = [self._preprocessor.row(inputs[0])], range(0)
+            if not (blocking and not undecoded and self._run_here(backend, request)):
+                self._start(request, undecoded, after)
+        return request.future
+
+    def _run_here(self, backend: Backend, request: _Request) -> bool:
+        """Answers the request on this thread, if it fills a batch, or if the backend is free and nobody waits."""
+        if request.size >= self.batch_limit:
+            outputs = self._infer(backend, request.rows)
+        elif not self._queue and self._slots.acquire(blocking=False):
+            try:
+                outputs = self._infer(backend, request.rows)
+            finally:
+                self._slots.release()
+        else:
+            return False
+        request.future.set_result(Result(self._postprocess(request, outputs), {}))
+        return True
+
+    def _start(self, request: _Request, undecoded: range, after: "Future[Result] | None") -> None:
+        rows = request.rows
+
+        def drop_images(future: "Future[Result]") -> None:
+            rows[:] = [None] * len(rows)  # a cancelled request may stay in a queue for a while
+
+        request.steps_left = len(undecoded) + 1
+        try:
+            self.guard.hold_until(request.future)
+            if undecoded:
+                request.future.add_done_callback(drop_images)
+            for index in undecoded:
+                self._decoders.submit(self._decode_unless_huge, request, index)
+            if after:
+                after.add_done_callback(lambda _: self._step_done(request))
+            else:
+                self._step_done(request)
+        except BaseException:
+            request.future.cancel()
+            raise
+
+    def _decode_unless_huge(self, request: _Request, index: int) -> None:
+        """Huge images are decoded one at a time. They get a thread of their own, so that small ones do not wait."""
+        try:
+            with refusing_huge_images():
+                self._decode(request, index)
+        except HugeImage:
+            try:
+                self._huge_decoder.submit(self._decode, request, index)
+            except RuntimeError:  # no thread could be started
+                self._decode(request, index)
+
+    def _decode(self, request: _Request, index: int) -> None:
+        with self._lock:
+            self._lock.wait_for(lambda: self.queued_rows < QUEUED_BATCHES * self.batch_limit)
+        if (item := request.rows[index]) is None:
+            return
+        try:
+            request.rows[index] = self._preprocessor.row(item)
+        except HugeImage:
+            raise
+        except BaseException as error:  # of any kind, or the caller would wait for ever
+            request.rows[index] = _without_traceback(error)
+        self._step_done(request)
+
+    def _step_done(self, request: _Request) -> None:
+        with self._lock:
+            request.steps_left -= 1
+            if request.steps_left:
+                return
+        try:
+            self._enqueue(request)
+        except BaseException as error:
+            if request.future.set_running_or_notify_cancel():
+                request.future.set_exception(_without_traceback(error))
+
+    def _enqueue(self, request: _Request) -> None:
+        if isinstance(request.rows, list):
+            errors = {index: row for index, row in enumerate(request.rows) if isinstance(row, BaseException)}
+            for index, error in errors.items():
+                if not (request.skip_bad and isinstance(error, BadInputImage)):
+                    raise error
+                request.errors[index] = error
+            if errors:
+                request.rows = [row for index, row in enumerate(request.rows) if index not in errors]
+                request.size = len(request.rows)
+        with self._lock:
+            if not request.future.cancelled():
+                self._runners.submit(self._run_next_batch)  # one for each request, so a runner may find none left
+                self._queue.append(request)
+                self.queued_rows += request.size
+
+    def _run_next_batch(self) -> None:
+        with self._slots:
+            if not (requests := self._take_batch()):
+                return
+            with self.guard.continuing() as backend:
+                outcomes = self._outcomes(backend, requests)
+        for request, outcome in zip(requests, outcomes, strict=True):
+            if isinstance(outcome, BaseException):
+                request.future.set_exception(outcome)
+            else:
+                request.future.set_result(Result(outcome, request.errors))
+
+    def _take_batch(self) -> list[_Request]:
+        """Takes requests in order of arrival, so that none starves."""
+        requests, rows = [], 0
+        with self._lock:
+            while self._queue and (not rows or rows + self._queue[0].size <= self.batch_limit):
+                request = self._queue.popleft()
+                self.queued_rows -= request.size
+                if request.future.set_running_or_notify_cancel():
+                    requests.append(request)
+                    rows += request.size
+            self._lock.notify_all()
+        return requests
+
+    def _outcomes(self, backend: Backend, requests: list[_Request]) -> list[Any]:
+        """Runs the requests as one batch, and returns each one's rows or its error."""
+        try:
+            outputs = self._infer(backend, [row for request in requests for row in request.rows])
+        except BaseException as error:  # of any kind, or the callers would wait for ever
+            if len(requests) == 1:
+                return [_without_traceback(error)]
+        else:
+            return self._share_out(requests, outputs)
+        return [self._outcomes(backend, [request])[0] for request in requests]  # alone, each fails for its own reasons
+
+    def _share_out(self, requests: list[_Request], outputs: Arrays) -> list[Any]:
+        spans = [slice(*ends) for ends in pairwise(accumulate((request.size for request in requests), initial=0))]
+        if all(request.postprocess == requests[0].postprocess for request in requests):
+            with suppress(Exception):  # the loop below finds which request it concerns
+                whole = self._postprocess(requests[0], outputs)
+                return [_rows_of(whole, span) for span in spans]
+        outcomes = []
+        for request, span in zip(requests, spans, strict=True):
+            try:
+                outcomes.append(self._postprocess(request, _rows_of(outputs, span)))
+            except Exception as error:
+                outcomes.append(_without_traceback(error))
+        return outcomes
+
+    def _postprocess(self, request: _Request, outputs: Arrays) -> Any:
+        self._check(outputs)
+        return request.postprocess(outputs)
+
+    def _infer(self, backend: Backend, rows: Any) -> Arrays:
+        if not len(rows):
+            return backend.empty_outputs()
+        try:
+            if isinstance(rows, np.ndarray):
+                outputs = backend.run_in_pieces(rows)
+            elif all(isinstance(row, np.ndarray) for row in rows):
+                outputs = backend.run_in_pieces(_stacked(rows))
+            else:
+                outputs = self._preprocessor.run_on_gpu(rows)
+        except MemoryError as error:
+            raise MachineLacks(f"Too little memory for a batch of {len(rows)}. Use smaller ones.") from error
+        self.on_batch(len(rows))
+        return outputs
+
+    def _close(self) -> None:
+        with self._lock:  # only cancelled requests are left
+            self._queue.clear()
+            self.queued_rows = 0
+            self._lock.notify_all()
+        for pool in (self._decoders, self._huge_decoder, self._runners):
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _stacked(rows: list[NDArray[Any]]) -> NDArray[Any]:
+    if len(rows) == 1:
+        return rows[0][None]
+    # np.stack gives up the GIL for each row, and the backend then idles until every woken caller has had it.
+    joined = bytearray().join(np.ascontiguousarray(row).data for row in rows)
+    return np.frombuffer(joined, rows[0].dtype).reshape(len(rows), *rows[0].shape)
+
+
+def _rows_of(whole: Any, span: slice) -> Any:
+    return {name: values[span].copy() for name, values in whole.items()} if isinstance(whole, dict) else whole[span]
+
+
+def _without_traceback(error: BaseException) -> BaseException:
+    """Our errors say all in their text, and their frames would hold images and batches until the next collection."""
+    if isinstance(error, VitDeployError):
+        error.__traceback__ = error.__cause__ = error.__context__ = None
+    return error
