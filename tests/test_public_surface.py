@@ -31,7 +31,7 @@ OPTIONS = {
     "build": f"onnx out target {BUILD}",
     "verify": f"engine images labels per-block {REFERENCE} {RUN}",
     "bench": f"engine batch images baseline compare decode {REFERENCE} {RUN}",
-    "predict": f"engine images top-k out skip-bad ray decode column {RUN}",
+    "predict": f"engine images top-k out skip-bad ray decode column outputs normalize update {RUN}",
     "serve": f"engine host port max-queue decode {RUN}",
     "tune": f"{MODEL} images labels min-cosine batch out target compute-capability",
     "triton": "engine out",

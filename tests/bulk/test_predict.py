@@ -19,7 +19,7 @@ from tests.artefacts import expected_outputs, random_pixels, write_artefact
 from tests.deploy.support import assert_right, read_jsonl, run, run_json, write_images
 from vit_deploy.bulk import tables
 from vit_deploy.bulk.journal import open_journal
-from vit_deploy.bulk.rows import Row
+from vit_deploy.bulk.rows import nine_digits
 from vit_deploy.runtime.backends.ort import CpuBackend
 
 ROOT = Path(__file__).parents[2]
@@ -125,7 +125,7 @@ class TestTables:
     @settings(max_examples=200, derandomize=True, deadline=None)
     @given(arrays(np.float32, 16, elements=st.floats(width=32, allow_nan=False, allow_infinity=False)))
     def test_text_gives_back_the_same_float32(self, values):
-        text = json.dumps(Row("", None, None, values).plain()["embedding"])
+        text = json.dumps(nine_digits(values))
         np.testing.assert_array_equal(np.array(json.loads(text), np.float32), values)
 
     @pytest.mark.parametrize(
@@ -219,13 +219,25 @@ class TestResuming:
         monkeypatch.chdir(photos.parent)
         assert run_json("predict", "--engine", engine, "photos", "--out", "out.jsonl", "--skip-bad")["resumed"] == 7
 
-    @pytest.mark.parametrize("difference", ["another model", "another --top-k", "another --decode", "other files"])
+    @pytest.mark.parametrize(
+        "difference",
+        [
+            "another model",
+            "another --top-k",
+            "another --decode",
+            "another --normalize",
+            "another --outputs",
+            "other files",
+        ],
+    )
     def test_another_jobs_leftovers_are_refused_and_kept(self, difference, stopped, photos, tmp_path):
         write_images(tmp_path / "others", 2)
         arguments = {
             "another model": [*stopped, "--engine", write_artefact(tmp_path, seed=1)],
             "another --top-k": [*stopped, "--top-k", 2],
             "another --decode": [*stopped, "--decode", "fast"],
+            "another --normalize": [*stopped, "--normalize"],
+            "another --outputs": [*stopped, "--outputs", "logits"],
             "other files": [tmp_path / "others" if argument == photos else argument for argument in stopped],
         }[difference]
         result = run(*arguments, "--skip-bad")

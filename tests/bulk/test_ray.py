@@ -25,6 +25,7 @@ from vit_deploy.artefact.manifest import read_manifest
 from vit_deploy.bulk import ray_job
 from vit_deploy.bulk.ray_cluster import LOOPBACK_ONLY
 from vit_deploy.bulk.ray_job import Pool, plan_pool
+from vit_deploy.bulk.rows import Columns
 from vit_deploy.bulk.worker import PredictJob
 from vit_deploy.errors import MachineLacks
 
@@ -185,6 +186,6 @@ def test_actors_that_were_given_no_gpu_are_told_to_use_none(node, backend, tmp_p
     monkeypatch.setattr(ray_job, "connected", lambda where, gpus: nullcontext(cluster))
     monkeypatch.setattr(ray_job, "_quieten", lambda ray: None)
     monkeypatch.setattr(ray_job, "_run_dataset", lambda ray, chunks, job, *_: jobs.append(job) or ())
-    job = PredictJob.of(graph, read_manifest(graph), top_k=1, keep_embedding=False, backend=None, device=0)
+    job = PredictJob(engine=graph, manifest=read_manifest(graph), columns=Columns(1, ()))
     list(ray_job.run_on_ray("local", job, ["a file"], 1))
     assert [job.backend and job.backend.name for job in jobs] == [backend]

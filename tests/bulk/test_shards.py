@@ -284,5 +284,5 @@ def test_a_journal_of_the_first_release_is_resumed(predict, photos):
     with pytest.raises(BadInput):
         predict(photos, skip_bad=False)
     with closing(sqlite3.connect("out.jsonl.progress")) as journal:
-        journal.executescript("ALTER TABLE files DROP COLUMN part; DELETE FROM job WHERE setting = '`decode`'")
+        journal.executescript("ALTER TABLE files DROP COLUMN part; DELETE FROM job WHERE setting LIKE '`%'")
     assert (len(predict(photos)), predict.report.resumed) == (11, 7)

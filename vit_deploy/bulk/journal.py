@@ -18,7 +18,9 @@ _SCHEMA = """
 CREATE TABLE IF NOT EXISTS job (setting TEXT PRIMARY KEY, value TEXT);
 CREATE TABLE IF NOT EXISTS answers (location BLOB PRIMARY KEY, stamp TEXT, failed INTEGER, answer BLOB);
 DROP TABLE IF EXISTS files;
-CREATE TABLE files (position INTEGER PRIMARY KEY, name TEXT, location BLOB, stamp TEXT, part BLOB, error TEXT);
+CREATE TABLE files (
+    position INTEGER PRIMARY KEY, name TEXT, location BLOB, stamp TEXT, place TEXT, part BLOB, error TEXT
+);
 """
 _PAGE = 256
 
@@ -85,6 +87,7 @@ class Journal:
         return self._count("SELECT EXISTS (SELECT 1 FROM answers WHERE NOT failed)") > 0
 
     def claim(self, settings: dict[str, str]) -> None:
+        """Records the job's settings, unless other ones have left answers. A missing setting counts as empty."""
         earlier = dict(self._database.execute("SELECT setting, value FROM job"))
         differing = [setting for setting, value in settings.items() if earlier.get(setting, "") != value]
         if differing and self.has_answers():
@@ -92,20 +95,44 @@ class Journal:
         with self._database:
             self._database.executemany("INSERT OR REPLACE INTO job VALUES (?, ?)", settings.items())
 
-    def set_files(self, entries: Iterable[Entry]) -> tuple[int, int]:
-        """Replace the list of files; returns how many there are, and how many of those are finished."""
+    def set_files(self, entries: Iterable[Entry]) -> None:
+        """Replaces the list of files."""
         with self._database:
             self._database.execute("DELETE FROM files")
-            self._database.executemany("INSERT INTO files VALUES (NULL, ?, ?, ?, ?, ?)", _records(entries))
+            self._database.executemany("INSERT INTO files VALUES (NULL, ?, ?, ?, ?, ?, ?)", _records(entries))
             known = self._count("SELECT EXISTS (SELECT 1 FROM files JOIN answers USING (location) WHERE NOT failed)")
             if not known and self.has_answers():
                 raise self._another_job("on other files")
             self._database.execute("DELETE FROM answers WHERE failed")  # the cause may have been put right
+
+    def reuse(self, rows: Iterable[Row]) -> tuple[int, int]:
+        """Takes the answers for unchanged files from an earlier table.
+
+        Returns how many of its rows are for listed files, changed or not, and how many are for others.
+        """
+        insert = """
+            INSERT OR REPLACE INTO answers
+            SELECT location, stamp, 0, ? FROM files WHERE name = ? AND stamp || place = ?
+        """
+        listed = others = 0
+        with self._database:
+            self._database.execute("CREATE INDEX names ON files (name)")
+            for path, stamp, answer in rows:
+                if not self._database.execute("SELECT 1 FROM files WHERE name = ?", (path,)).fetchone():
+                    others += 1
+                    continue
+                listed += 1
+                if answer.error is None:
+                    self._database.execute(insert, (msgspec.msgpack.encode(answer), path, stamp))
+        return listed, others
+
+    def progress(self) -> tuple[int, int]:
+        """Returns how many files there are, and how many of those are finished."""
         finished = self._count("SELECT count(*) FROM files JOIN answers USING (location, stamp)")
         return self._count("SELECT count(*) FROM files"), finished
 
     def unfinished(self) -> Iterator[File]:
-        """Read a page at a time, as answers are saved in between."""
+        """Yields the files that have no answer. It reads a page at a time, as answers are saved in between."""
         query = """
             SELECT position, name, location, stamp, part, error FROM files LEFT JOIN answers USING (location, stamp)
             WHERE position > ? AND answer IS NULL ORDER BY position LIMIT ?
@@ -124,13 +151,15 @@ class Journal:
             )
 
     def rows(self) -> Iterator[Row]:
-        """One for each file, in the order of the files."""
-        query = "SELECT name, answer FROM files LEFT JOIN answers USING (location, stamp) ORDER BY position"
+        """Yields one row for each file, in the order of the files."""
+        query = """
+            SELECT name, stamp || place, answer FROM files LEFT JOIN answers USING (location, stamp) ORDER BY position
+        """
         decoder = msgspec.msgpack.Decoder(Answer)
-        for name, answer in self._database.execute(query):
+        for name, stamp, answer in self._database.execute(query):
             if answer is None:
                 raise MachineLacks(f"No answer came back for {name}.\nRun the same command again.")
-            yield Row.of(name, decoder.decode(answer))
+            yield Row(name, stamp, decoder.decode(answer))
 
     def _count(self, query: str) -> int:
         return int(self._database.execute(query).fetchone()[0])
@@ -142,14 +171,17 @@ class Journal:
         )
 
 
-def _records(entries: Iterable[Entry]) -> Iterator[tuple[str, bytes, str, bytes | None, str | None]]:
+def _records(entries: Iterable[Entry]) -> Iterator[tuple[str, bytes, str, str, bytes | None, str | None]]:
     folder = os.getcwd()  # noqa: PTH109
     for path, of_one_file in groupby(entries, key=attrgetter("path")):
         location, stamp = os.fsencode(os.path.join(folder, path)), stamp_of(path)  # noqa: PTH118
         for name, _, part, error in of_one_file:
-            place = f"\0{part.start} {part.extent}" + ("" if part.item is None else f" {part.item}") if part else ""
-            stored = part and msgspec.msgpack.encode(part)
-            yield printable(name), location + place.encode(), stamp, stored, error and printable(error)
+            if part is None:  # where a Parquet cell names the file, the cell may come to name another
+                key, place, stored = location, "" if name == path else f" {printable(path)}", None
+            else:
+                numbers = " ".join(str(number) for number in (part.start, part.extent, part.item) if number is not None)
+                key, place, stored = location + f"\0{numbers}".encode(), f" {numbers}", msgspec.msgpack.encode(part)
+            yield printable(name), key, stamp, place, stored, error and printable(error)
 
 
 def stamp_of(path: str) -> str:

@@ -1,5 +1,6 @@
 """Prediction for files and folders: in this process or on Ray, to a table or to the caller."""
 
+import hashlib
 import os
 import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -8,15 +9,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from vit_deploy import progress
-from vit_deploy.artefact.manifest import manifest_path, parse_manifest, read_manifest
+from vit_deploy.artefact.manifest import Manifest, manifest_path, parse_manifest, read_manifest
 from vit_deploy.artefact.spec import Scoring
 from vit_deploy.bulk.journal import Journal, journal_path, open_journal
-from vit_deploy.bulk.rows import Entry, File, Row
+from vit_deploy.bulk.rows import Columns, Entry, File
 from vit_deploy.bulk.shards import entries_of, list_files
-from vit_deploy.bulk.tables import check_destination, write_table
+from vit_deploy.bulk.tables import Origin, check_destination, check_row_size, is_parquet, read_table, write_table
 from vit_deploy.bulk.worker import Finished, PredictJob, Worker
 from vit_deploy.errors import BadInput, MachineLacks
+from vit_deploy.runtime.loading import backend_named
+from vit_deploy.runtime.model import require_count
 from vit_deploy.runtime.preprocessor import require_decoder
 from vit_deploy.system.files import StrPath, protect_inputs, sha256_of
 
@@ -25,7 +30,7 @@ from vit_deploy.system.files import StrPath, protect_inputs, sha256_of
 class PredictReport:
     files: int
     failed: int  # rows that hold an error
-    resumed: int  # files that an earlier run had finished
+    resumed: int  # files that an earlier run had finished, those that `update` reused included
     backends: tuple[str, ...]  # that really ran, each with its device
     seconds: float  # the whole call, loading the model included
     scoring: Scoring
@@ -45,33 +50,49 @@ def predict(
     device: int = 0,
     decode: str = "exact",
     column: str | None = None,
+    outputs: str | Sequence[str] | None = None,
+    normalize: bool = False,
+    update: bool = False,
 ) -> PredictReport:
     """Classify or embed files, folders and shards, into `rows` or into `out`: a .parquet, .jsonl or .csv file.
 
-    `column` names the images' column in Parquet files.
+    `column` names the images' column in Parquet files, and `outputs` the model's outputs to keep.
+    `normalize` gives embeddings unit length. `update` reuses the rows of `out` for files that have not changed.
     Finished work is kept beside `out`, and the same call carries on after any interruption.
     """
     started = time.perf_counter()
     engine, table = Path(engine), None if out is None else Path(out)
+    paths = [images] if isinstance(images, str | os.PathLike) else list(images)
     require_decoder(decode)
     if table:
         check_destination(table)
+        protect_inputs([engine, manifest_path(engine), *paths], [table, journal_path(table)])
+    if update and not is_parquet(table):
+        raise BadInput("`update` needs an `out` that ends in .parquet, as only such a table records what made it.")
     if ray is not None and device:
         raise BadInput("`ray` uses every GPU, so it takes no `device`. Choose GPUs with CUDA_VISIBLE_DEVICES.")
     loading_checks_it = ray is None and engine.is_file() and manifest_path(engine).is_file()  # so hash it only once
     manifest = parse_manifest(manifest_path(engine)) if loading_checks_it else read_manifest(engine)
-    job = PredictJob.of(
-        engine, manifest, top_k=top_k, keep_embedding=bool(table), backend=backend, device=device, decode=decode
+    columns = _columns(manifest, outputs, top_k, wants_embedding=bool(table) or normalize)
+    check_row_size(columns, table)
+    if normalize and "embedding" not in columns.names:
+        raise BadInput("`normalize` applies to the output named embedding, which is not among these `outputs`.")
+    job = PredictJob(
+        engine=engine,
+        manifest=manifest,
+        columns=columns,
+        normalize=normalize,
+        backend=backend_named(backend),
+        device=device,
+        decode=decode,
     )
-    settings = {"model": sha256_of(manifest_path(engine)), "--top-k": str(job.top_k)}
-    settings["`decode`"] = "" if decode == "exact" else decode  # a journal that does not say was decoded exactly
-    settings["`column`"] = column or ""
-    paths = [images] if isinstance(images, str | os.PathLike) else list(images)
-    written = [table, journal_path(table)] if table else []
-    protect_inputs([engine, manifest_path(engine), *paths], written)
-    with open_journal(table, settings) as journal:
+    origin = _origin(job, column)
+    with open_journal(table, _journal_settings(job, origin)) as journal:
         with progress.task("Listing images"):
-            files, resumed = journal.set_files(_entries(paths, column, table))
+            journal.set_files(_entries(paths, column, table))
+        if update and table and table.exists():
+            _reuse(table, journal, columns, origin)
+        files, resumed = journal.progress()
         if resumed:
             progress.inform(f"Resuming: {resumed:,} of {files:,} files are done.")
         batch = manifest.batch
@@ -83,7 +104,7 @@ def predict(
         with closing(_run(job, journal.unfinished(), files - resumed, ray)) as batches:
             failed, backends = _record(batches, journal, files, resumed, skip_bad=skip_bad, resumable=bool(table))
         if table:
-            _write(table, journal, job)
+            _write(table, journal, columns, origin)
         return PredictReport(
             files=files,
             failed=failed,
@@ -91,9 +112,61 @@ def predict(
             backends=backends,
             scoring=manifest.architecture.scoring,
             out=table,
-            rows=None if table else list(map(Row.plain, journal.rows())),
+            rows=None if table else list(map(columns.plain, journal.rows())),
             seconds=time.perf_counter() - started,
         )
+
+
+def _columns(manifest: Manifest, asked: str | Sequence[str] | None, top_k: int, *, wants_embedding: bool) -> Columns:
+    """Chooses the outputs: those asked for, or else the predictions and the embedding, or else all that there are."""
+    require_count("`top_k`", top_k)
+    offered = {output.name: output for output in manifest.output_tensors}
+    classes = offered["logits"].shape[0] if "logits" in offered and len(offered["logits"].shape) == 1 else 0
+    if asked is not None:
+        names = {str(name).strip() for name in (asked.split(",") if isinstance(asked, str) else asked)}
+        if not names or names - offered.keys():
+            raise BadInput(f"`outputs` cannot be {asked!r}. Choose from {', '.join(offered)}.")
+        classes = classes if "logits" in names else 0
+    elif classes or "embedding" in offered:
+        names = {"embedding"} if wants_embedding or not classes else set()
+        if others := [name for name in offered if name != "embedding" and not (classes and name == "logits")]:
+            progress.note(f"The model also gives {', '.join(others)}. `outputs` chooses which to keep.")
+    else:
+        names = set(offered)
+    return Columns(min(top_k, classes), tuple(output for name, output in offered.items() if name in names))
+
+
+def _origin(job: PredictJob, column: str | None) -> Origin:
+    """Returns all that decides a row besides its image. A graph and the plans built from it count as one model."""
+    manifest = job.manifest
+    model = msgspec.json.encode([manifest.graph_hash, manifest.preprocessing, manifest.labels])
+    return {
+        "model": hashlib.sha256(model).hexdigest(),
+        "top_k": str(job.columns.top_k),
+        "outputs": ",".join(job.columns.names),
+        "normalize": str(job.normalize).lower(),
+        "decode": job.decode,
+        "column": column or "",
+    }
+
+
+def _journal_settings(job: PredictJob, origin: Origin) -> dict[str, str]:
+    """Returns the origin as journals have always held it: by the manifest's hash, and with defaults left empty."""
+    usual = {"outputs": ("", "embedding"), "normalize": ("false",), "decode": ("exact",), "column": ()}
+    options = {f"`{name}`": "" if origin[name] in defaults else origin[name] for name, defaults in usual.items()}
+    return {"model": sha256_of(manifest_path(job.engine)), "--top-k": origin["top_k"], **options}
+
+
+def _reuse(table: Path, journal: Journal, columns: Columns, origin: Origin) -> None:
+    with progress.task(f"Reading {table}"):
+        listed, others = journal.reuse(read_table(table, columns, origin))
+    if others and not listed:
+        raise BadInput(
+            f"None of these images is in {table}, so `update` would drop all {others:,} of its rows.\n"
+            "Name all the images, with their paths spelt as in the table, or leave out `update` to replace it."
+        )
+    if others:
+        progress.note(f"Rows dropped from {table} because their images are no longer among those named: {others:,}.")
 
 
 def _entries(paths: Sequence[StrPath], column: str | None, table: Path | None) -> Iterator[Entry]:
@@ -103,10 +176,10 @@ def _entries(paths: Sequence[StrPath], column: str | None, table: Path | None) -
         yield from entries_of(path, column)
 
 
-def _write(table: Path, journal: Journal, job: PredictJob) -> None:
+def _write(table: Path, journal: Journal, columns: Columns, origin: Origin) -> None:
     try:
         with progress.task(f"Writing {table}"):
-            write_table(table, journal.rows(), job.top_k)
+            write_table(table, journal.rows(), columns, origin)
     except MachineLacks as error:
         if not isinstance(error.__cause__, OSError) or not journal.has_answers():
             raise

@@ -1,10 +1,16 @@
 """What bulk prediction takes and gives."""
 
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from vit_deploy.artefact.spec import TensorSpec
+
 Guess = tuple[int, str, float]  # index, label, score
+
+_RESERVED = ("path", "error", "predictions", "stamp")
 
 
 class Part(NamedTuple):
@@ -42,28 +48,50 @@ class Answer(NamedTuple):
 
     error: str | None = None
     predictions: list[Guess] | None = None
-    embedding: bytes | None = None  # little-endian float32
+    values: bytes | None = None  # of the chosen outputs, as one `Columns.record`
 
 
 class Row(NamedTuple):
     path: str
-    error: str | None
-    predictions: list[Guess] | None
-    embedding: np.ndarray | None
+    stamp: str  # changes when the image may have: its file's size and modification time, and its place in a shard
+    answer: Answer
 
-    @classmethod
-    def of(cls, path: str, answer: Answer) -> "Row":
-        embedding = None if answer.embedding is None else np.frombuffer(answer.embedding, "<f4")
-        return cls(path, answer.error, answer.predictions, embedding)
 
-    def plain(self) -> dict[str, Any]:
-        """As JSON's types."""
+@dataclass(frozen=True)
+class Columns:
+    """What a row holds besides its path and its error."""
+
+    top_k: int  # 0 for no predictions
+    outputs: tuple[TensorSpec, ...]
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The column of each output."""
+        return [f"output_{output.name}" if output.name in _RESERVED else output.name for output in self.outputs]
+
+    @cached_property
+    def arrays(self) -> list[str]:
+        """The columns that hold arrays. Every table has the embedding's, if only with nulls."""
+        return list(dict.fromkeys(["embedding", *self.names]))
+
+    @cached_property
+    def record(self) -> np.dtype[Any]:
+        pairs = zip(self.names, self.outputs, strict=True)
+        return np.dtype([(name, np.dtype(output.dtype).newbyteorder("<"), output.shape) for name, output in pairs])
+
+    def plain(self, row: Row) -> dict[str, Any]:
+        """Returns the row in JSON's types."""
+        error, predictions, values = row.answer
         guesses = [
             {"index": index, "label": label, "score": float(f"{score:.9g}")}
-            for index, label, score in self.predictions or ()
+            for index, label, score in predictions or ()
         ]
-        embedding = None if self.embedding is None else nine_digits(self.embedding)
-        return {"path": self.path, "error": self.error, "predictions": guesses or None, "embedding": embedding}
+        cells = {"path": row.path, "error": error, "predictions": guesses or None} | dict.fromkeys(self.arrays)
+        if values is not None:
+            record = np.frombuffer(values, self.record)
+            for name in self.names:
+                (cells[name],) = nine_digits(record[name]) if record[name].dtype.kind == "f" else record[name].tolist()
+        return cells
 
 
 def nine_digits(values: np.ndarray) -> list[Any]:

@@ -10,12 +10,11 @@ import numpy as np
 
 from vit_deploy.artefact.manifest import Manifest
 from vit_deploy.artefact.targets import Target
-from vit_deploy.bulk.rows import Answer, File
+from vit_deploy.bulk.rows import Answer, Columns, File
 from vit_deploy.bulk.shards import Reader
 from vit_deploy.errors import BadInput
 from vit_deploy.images.batches import batched
-from vit_deploy.runtime.loading import backend_named, load
-from vit_deploy.runtime.model import require_count
+from vit_deploy.runtime.loading import load
 from vit_deploy.runtime.predictions import top_predictions
 from vit_deploy.system.files import printable
 
@@ -24,39 +23,11 @@ from vit_deploy.system.files import printable
 class PredictJob:
     engine: Path
     manifest: Manifest
-    top_k: int  # 0 for a model with no head
-    embedding: bool
-    backend: Target | None
-    device: int
-    decode: str
-
-    @classmethod
-    def of(
-        cls,
-        engine: Path,
-        manifest: Manifest,
-        *,
-        top_k: int,
-        keep_embedding: bool,
-        backend: str | None,
-        device: int,
-        decode: str = "exact",
-    ) -> "PredictJob":
-        widths = {output.name: output.shape[-1] for output in manifest.output_tensors}
-        if not widths.keys() & {"logits", "embedding"}:
-            raise BadInput(
-                f"{engine} gives only tokens.\nExport it with `outputs='embedding,tokens'`, or use Model.run."
-            )
-        require_count("`top_k`", top_k)
-        return cls(
-            engine=engine,
-            manifest=manifest,
-            top_k=min(top_k, widths.get("logits", 0)),
-            embedding="embedding" in widths and (keep_embedding or "logits" not in widths),
-            backend=backend_named(backend),
-            device=device,
-            decode=decode,
-        )
+    columns: Columns
+    normalize: bool = False
+    backend: Target | None = None
+    device: int = 0
+    decode: str = "exact"
 
 
 class Finished(NamedTuple):
@@ -98,14 +69,17 @@ class Worker:
             yield Finished(backend, [(positions.popleft(), answer) for answer in self._answers(batch)])
 
     def _answers(self, batch: list[dict[str, Any]]) -> Iterator[Answer]:
-        job = self._job
-        logits = [outputs["logits"] for outputs in batch if job.top_k and "logits" in outputs]
-        ranked = iter(top_predictions(np.stack(logits), job.manifest, job.top_k) if logits else ())
+        job, top_k = self._job, self._job.columns.top_k
+        logits = [outputs["logits"] for outputs in batch if top_k and "logits" in outputs]
+        ranked = iter(top_predictions(np.stack(logits), job.manifest, top_k) if logits else ())
         for outputs in batch:
             if isinstance(error := outputs.get("error"), str):
                 yield Answer(printable(error))
                 continue
+            if job.normalize:
+                outputs["embedding"] /= np.maximum(np.linalg.norm(outputs["embedding"], axis=-1, keepdims=True), 1e-12)
+            record = np.array(tuple(outputs[output.name] for output in job.columns.outputs), job.columns.record)
             yield Answer(
-                predictions=[(guess.index, guess.label, guess.score) for guess in next(ranked)] if logits else None,
-                embedding=outputs["embedding"].astype("<f4", copy=False).tobytes() if job.embedding else None,
+                predictions=[(guess.index, guess.label, guess.score) for guess in next(ranked)] if top_k else None,
+                values=record.tobytes() or None,
             )

@@ -1,4 +1,3 @@
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,9 @@ _VALUES_SHOWN = 4
 @click.argument("images", metavar="IMAGE_OR_DIR...", nargs=-1, required=True, type=click.Path(readable=False))
 @click.option("--top-k", type=click.IntRange(min=1), default=5, show_default=True, help="Classes for each image.")
 @click.option("--out", type=PATH, help="Write a .parquet, .jsonl or .csv file. An interrupted run resumes.")
+@click.option("--outputs", metavar="A,B", help="The model's outputs to keep, each in a column of its name.")
+@click.option("--normalize", is_flag=True, help="Give embeddings unit length.")
+@click.option("--update", is_flag=True, help="Reuse the .parquet table's rows for files that have not changed.")
 @click.option("--skip-bad", is_flag=True, help="Give an unreadable file a row with its error, and go on.")
 @click.option("--column", metavar="NAME", help="The column of Parquet files that holds the images.")
 @click.option("--ray", metavar="local|ADDRESS", help="Run on Ray Data, started here or at a cluster's HOST:PORT.")
@@ -36,22 +38,29 @@ def predict(engine: Path, images: tuple[str, ...], **options: Any) -> Reply:
         summary += f", {report.failed:,} skipped as unreadable" if report.failed else ""
         summary += f" ({', '.join(report.backends)})" if report.backends else ""
         echo(f"Wrote {report.out}: {summary}." if report.out else f"{summary}.", err=not report.out)
-        if any(row["embedding"] for row in report.rows or ()):
-            echo("For whole embeddings, add --json or --out FILE.", err=True)
+        if any(isinstance(values, list) for row in report.rows or () for values in _arrays(row).values()):
+            echo("For all the values, add --json or --out FILE.", err=True)
 
     return Reply(report, show)
 
 
-def _lines(row: dict[str, Any], scoring: str) -> Iterator[tuple[str, str, str]]:
-    if row["error"]:
-        yield row["path"], "", row["error"]
-    elif row["predictions"]:
-        for rank, guess in enumerate(row["predictions"]):
-            yield (
-                "" if rank else row["path"],
-                format(guess["score"], ".6g" if scoring == "raw" else "6.1%"),
-                guess["label"],
-            )
-    else:
-        first = ", ".join(f"{value:.4f}" for value in row["embedding"][:_VALUES_SHOWN])
-        yield row["path"], "", f"[{first}, ...] ({len(row['embedding'])} values)"
+def _lines(row: dict[str, Any], scoring: str) -> list[tuple[str, str, str]]:
+    spec = ".6g" if scoring == "raw" else "6.1%"
+    results = [("", row["error"])] if row["error"] else []
+    results += [(format(guess["score"], spec), guess["label"]) for guess in row["predictions"] or ()]
+    results += [("", f"{name}: {_summary(values)}") for name, values in _arrays(row).items()]
+    return [("" if line else row["path"], *result) for line, result in enumerate(results)]
+
+
+def _arrays(row: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: cell for name, cell in row.items() if name not in ("path", "error", "predictions") and cell is not None
+    }
+
+
+def _summary(values: Any) -> str:
+    import numpy as np
+
+    array = np.array(values)
+    first = ", ".join(f"{value:.4g}" for value in array.ravel()[:_VALUES_SHOWN])
+    return first if array.size <= _VALUES_SHOWN else f"[{first}, ...] ({' x '.join(map(str, array.shape))} values)"
