@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from vit_deploy.artefact.agreement import expected_agreement, images_needed, leads, neighbours_kept
-from vit_deploy.artefact.metrics import Comparison
+from vit_deploy.accuracy.agreement import expected_agreement, images_needed, margins, neighbours_kept
+from vit_deploy.accuracy.comparison import Comparison
 
 
 @pytest.mark.parametrize(("share", "needed"), [(0.9, 10), (0.98, 50), (0.99, 100), (0.997, 334)])
@@ -15,7 +15,7 @@ def test_a_few_images_predict_the_agreement_of_many_better_than_their_own_count(
     expected = random.normal(size=(20_000, 10))
     actual, top = expected + 0.03 * random.normal(size=expected.shape), expected.argmax(1)
     same, parts = actual.argmax(1) == top, np.split(np.arange(len(top)), 400)
-    predicted = np.array([expected_agreement(leads(expected[p], top[p]), leads(actual[p], top[p])) for p in parts])
+    predicted = np.array([expected_agreement(margins(expected[p], top[p]), margins(actual[p], top[p])) for p in parts])
     assert same.mean() - 0.003 < predicted.mean() <= same.mean()  # it errs on the safe side
     assert predicted.std() < 0.8 * np.std([same[part].mean() for part in parts])
 

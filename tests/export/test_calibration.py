@@ -8,7 +8,7 @@ from tests.export.test_graph import PIXELS, network_of
 from vit_deploy.accuracy.check import in_torch
 from vit_deploy.images import read_batch
 from vit_deploy.quantize.balance import balance_gelu_output
-from vit_deploy.quantize.calibration import calibrate, measure_harm, quantized
+from vit_deploy.quantize.calibration import calibrate, layer_sensitivities, quantized
 from vit_deploy.quantize.formats import CPU_INT8, FP8, INT8
 from vit_deploy.quantize.linear import InputGrid, QuantizedLinear, Rounded, repeat_columns
 from vit_deploy.quantize.rounding import round_weights
@@ -86,7 +86,7 @@ def test_the_shift_is_given_up_where_fp16_could_not_take_it_back():
 
 
 @pytest.mark.parametrize("family", ["vit", "dinov2-swiglu", "siglip"])
-def test_smoothing_changes_no_float_answer_and_harm_predicts_the_error(tiny, family, photos):
+def test_smoothing_changes_no_float_answer_and_sensitivity_predicts_the_error(tiny, family, photos):
     network, paths = network_of(tiny(family)), sorted(photos.iterdir())
     before, offset = in_torch(network)(PIXELS)["embedding"], network.blocks[0].norm1.bias.clone()
     calibration = calibrate(network, paths, INT8)
@@ -95,7 +95,7 @@ def test_smoothing_changes_no_float_answer_and_harm_predicts_the_error(tiny, fam
 
     pixels = read_batch(paths, network.preprocessing)
     exact = in_torch(network)(pixels)
-    predicted = sum(measure_harm(calibration, paths).values())
+    predicted = sum(layer_sensitivities(calibration, paths).values())
     rounded = in_torch(quantized(calibration, ()))(pixels)
     assert np.array_equal(in_torch(network)(pixels)["embedding"], exact["embedding"])  # the float network is untouched
     pairs = [

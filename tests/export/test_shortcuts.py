@@ -56,9 +56,9 @@ def test_probes_that_share_their_first_blocks_find_the_same_errors(check):
 @pytest.mark.parametrize("limit", [0.005, 0.08, 2.0])
 def test_the_price_search_ends_just_inside_the_budget(limit, power, explained):
     def trial(price):
-        strain = (price / limit) ** power
+        budget_used = (price / limit) ** power
         tried.append(price)
-        return merge_search.Trial((), 1e9 * price**-0.15, 1, None, strain if explained else 0, strain <= 1)
+        return merge_search.Trial((), 1e9 * price**-0.15, 1, None, budget_used if explained else 0, budget_used <= 1)
 
     tried, search = [], merge_search.ScheduleSearch(None, None, 0.99, exact=True)
     search.trial = trial

@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 
 from vit_deploy import progress
+from vit_deploy.accuracy.comparison import Comparison
 from vit_deploy.accuracy.images import ImageSet, Pixels
-from vit_deploy.artefact.metrics import Comparison
 from vit_deploy.artefact.spec import Outputs, TensorSpec
 from vit_deploy.errors import BadInput
 from vit_deploy.graph.storage import Arrays
@@ -128,19 +128,19 @@ class AccuracyCheck:
                 else comparison.defects()
             )
         ]
-        if self.min_agreement and (answering := self.answering(comparisons)):
-            misses += answering.disagreements(self.min_agreement, confident=confident)
+        if self.min_agreement and (agreement_output := self.agreement_output(comparisons)):
+            misses += agreement_output.disagreements(self.min_agreement, confident=confident)
         return misses
 
-    def strain(self, comparisons: Comparisons, min_cosine: float) -> float:
-        """Over 1 is a miss. Some misses, such as one bad image, do not show in it."""
-        strains = [comparisons[name].strain(min_cosine) for name in self.outputs.judged]
-        if self.min_agreement and (answering := self.answering(comparisons)):
-            strains.append(answering.strain(0, self.min_agreement))
-        return max(strains)
+    def budget_used(self, comparisons: Comparisons, min_cosine: float) -> float:
+        """Returns the share of the budget that is used; over 1 is a miss. One bad image does not show in it."""
+        shares = [comparisons[name].budget_used(min_cosine) for name in self.outputs.judged]
+        if self.min_agreement and (agreement_output := self.agreement_output(comparisons)):
+            shares.append(agreement_output.budget_used(0, self.min_agreement))
+        return max(shares)
 
-    def answering(self, comparisons: Comparisons) -> Comparison | None:
-        """Of the output whose answers agreement counts."""
+    def agreement_output(self, comparisons: Comparisons) -> Comparison | None:
+        """Returns the comparison of the output on which agreement is measured."""
         return comparisons.get("logits" if "logits" in comparisons and len(self.checkpoint.labels) > 1 else "embedding")
 
     def errors(self, comparisons: Comparisons) -> NDArray[np.float64]:
@@ -149,25 +149,27 @@ class AccuracyCheck:
         return 1 - min(judged, key=lambda comparison: comparison.cosines.mean()).cosines
 
 
-class Listening:
+class RecordedRun:
     """A run that keeps its answers for the `wanted` images, so that they need not be run a second time."""
 
     def __init__(self, run: Run, wanted: NDArray[Any]) -> None:
         self._run, self._wanted = run, wanted
-        self._heard: dict[int, Arrays] = {}
+        self._recorded: dict[int, Arrays] = {}
 
     def __call__(self, batch: NDArray[Any]) -> Arrays:
         answers = self._run(batch)
         for row, image in enumerate(batch):
             for index, wanted in enumerate(self._wanted):
-                if index not in self._heard and np.array_equal(image, wanted):
-                    self._heard[index] = {name: values[row].copy() for name, values in answers.items()}
+                if index not in self._recorded and np.array_equal(image, wanted):
+                    self._recorded[index] = {name: values[row].copy() for name, values in answers.items()}
         return answers
 
     def answers(self) -> Arrays:
-        if len(self._heard) < len(self._wanted):
+        if len(self._recorded) < len(self._wanted):
             return self._run(self._wanted)
-        return {name: np.stack([self._heard[i][name] for i in range(len(self._wanted))]) for name in self._heard[0]}
+        return {
+            name: np.stack([self._recorded[i][name] for i in range(len(self._wanted))]) for name in self._recorded[0]
+        }
 
 
 def in_torch(network: Network) -> Run:

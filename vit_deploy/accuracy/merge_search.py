@@ -19,7 +19,7 @@ from vit_deploy.network.work import layer_work
 _PROBED_IMAGES, _PROBED_BLOCKS = 16, 12
 _PRICES = (0.3, 300)  # in units of the allowed error
 _MOST_STEPS = 7
-_AIM, _FULL = 0.97, 0.93  # shares of the budget
+_TARGET_USE, _ENOUGH_USE = 0.97, 0.93  # shares of the budget
 _NEAR_ENOUGH = 1.015  # times the work of a schedule that missed
 
 
@@ -29,7 +29,7 @@ class Trial:
     multiply_adds: int
     mean_cosine: float
     agreement: float | None
-    strain: float
+    budget_used: float
     meets_budget: bool
 
 
@@ -47,7 +47,7 @@ def planner_for(network: Network, check: AccuracyCheck, costs: MergingCosts) -> 
     return Planner(arch, network.outputs, np.exp(np.interp(range(blocks), probed, logs)).tolist(), costs)
 
 
-class _Replayed(nn.Module):
+class _CachedBlock(nn.Module):
     """Stands for a block, which it runs only on an input other than the last one."""
 
     def __init__(self, block: nn.Module) -> None:
@@ -63,7 +63,7 @@ class _Replayed(nn.Module):
 
 def _probe(network: Network, check: AccuracyCheck, blocks: Sequence[int], count: int) -> list[Comparisons]:
     """Merges in each of these blocks alone. The blocks before it are the same for all, and run once."""
-    shared = [(f"blocks.{index}", _Replayed(block)) for index, block in enumerate(network.blocks)]
+    shared = [(f"blocks.{index}", _CachedBlock(block)) for index, block in enumerate(network.blocks)]
     runs = [in_torch(network.merged((*[0] * block, count)).with_layers(dict(shared[:block]))) for block in blocks]
     return check.compare_each(runs, "Finding where merging hurts least", _PROBED_IMAGES)
 
@@ -86,11 +86,11 @@ class ScheduleSearch:
                 high, failed = guess, trial
             if passed and failed and passed.multiply_adds <= _NEAR_ENOUGH * failed.multiply_adds:
                 break
-            if passed and passed.strain >= _FULL:
+            if passed and passed.budget_used >= _ENOUGH_USE:
                 break
-            # The error grows about as the price does. A miss that the strain does not explain is bisected.
-            explained = trial.strain > 0 and (trial.meets_budget or trial.strain > 1)
-            guess = guess + math.log(_AIM / trial.strain) if explained else (low + high) / 2
+            # The error grows about as the price does. A miss that this share does not explain is bisected.
+            explained = trial.budget_used > 0 and (trial.meets_budget or trial.budget_used > 1)
+            guess = guess + math.log(_TARGET_USE / trial.budget_used) if explained else (low + high) / 2
             guess = min(
                 max(guess, low + (margin := (high - low) * (0.3 if passed and failed else 0.03))), high - margin
             )
@@ -102,12 +102,15 @@ class ScheduleSearch:
             run, step = in_torch(self._network.merged(schedule)), f"Trying {work / self._work(()):.0%} of the work"
             comparisons = self._check.compare(run, step, _PROBED_IMAGES if self._exact and not schedule else None)
             meets = not self._check.misses(comparisons, self._min_cosine, confident=True)
-            cosine, answering = 1 - float(self._check.errors(comparisons).mean()), self._check.answering(comparisons)
-            agreement, strain = (
-                answering.agreement if answering else None,
-                self._check.strain(comparisons, self._min_cosine),
+            cosine, agreement_output = (
+                1 - float(self._check.errors(comparisons).mean()),
+                self._check.agreement_output(comparisons),
             )
-            self.trials[schedule] = Trial(schedule, work, cosine, agreement, strain, meets)
+            agreement, budget_used = (
+                agreement_output.agreement if agreement_output else None,
+                self._check.budget_used(comparisons, self._min_cosine),
+            )
+            self.trials[schedule] = Trial(schedule, work, cosine, agreement, budget_used, meets)
         return self.trials[schedule]
 
     def _work(self, schedule: tuple[int, ...]) -> int:

@@ -6,7 +6,8 @@ import numpy as np
 
 from vit_deploy import progress
 from vit_deploy.accuracy.check import BATCH, AccuracyCheck, Comparisons, Run, chunks
-from vit_deploy.artefact.metrics import TAIL_FACTOR, Parity, allowed_relative_error, relative_errors
+from vit_deploy.accuracy.comparison import TAIL_FACTOR
+from vit_deploy.artefact.metrics import Parity, allowed_relative_error, relative_errors
 from vit_deploy.artefact.precisions import FloatType
 from vit_deploy.artefact.targets import CPU, TARGETS
 from vit_deploy.runtime.model import Model

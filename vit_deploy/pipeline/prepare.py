@@ -8,9 +8,9 @@ from time import perf_counter
 from typing import TYPE_CHECKING
 
 from vit_deploy import progress
+from vit_deploy.accuracy.agreement import images_needed
 from vit_deploy.accuracy.images import MIN_IMAGES, ImageSet, Split, check_count, hold_out, unseen_images, usable_images
 from vit_deploy.accuracy.labels import labelled_folder
-from vit_deploy.artefact.agreement import images_needed
 from vit_deploy.artefact.precisions import PRECISIONS
 from vit_deploy.artefact.spec import OUTPUT_NAMES, Outputs, Preprocessing, names_code
 from vit_deploy.engine.builder import batch_profile, check_target

@@ -9,7 +9,7 @@ from time import perf_counter
 import onnx_ir as ir
 
 from vit_deploy import __version__, progress
-from vit_deploy.accuracy.check import Listening, Run, chunks
+from vit_deploy.accuracy.check import RecordedRun, Run, chunks
 from vit_deploy.accuracy.images import ImageSet
 from vit_deploy.accuracy.parity import measure_parity, measure_rounded_parity
 from vit_deploy.accuracy.simulated import simulated_model
@@ -202,11 +202,11 @@ def prove(saved: Saved, backend: Target | None = None) -> Proof:
         if opens
         else simulated_model(saved.path, saved.manifest, job.folder)
     ) as model:
-        run = Listening(model.run, photos.inputs(rows))
+        run = RecordedRun(model.run, photos.inputs(rows))
         parity, answers = [_parity(model, job, run)], [run.answers()]
     if job.float_type.is_narrow and opens and not backend.on_gpu:
         with storage.reopened(saved.path, job.folder) as (graph, scratch):
-            run = Listening(scratch.open(with_rounding(graph, job.float_type)), photos.inputs(rows))
+            run = RecordedRun(scratch.open(with_rounding(graph, job.float_type)), photos.inputs(rows))
             rounded = measure_rounded_parity(run, job.float_type, job.check(job.images), job.min_cosine)
             parity.append(_passing(rounded, job))
             answers.append(run.answers())

@@ -15,7 +15,7 @@ from vit_deploy.network.layers import Scores, attention_weights, onnx_op
 from vit_deploy.network.vit import Network
 from vit_deploy.quantize.balance import FP8_HEADROOM, HEADROOM, input_scale
 from vit_deploy.quantize.formats import Format
-from vit_deploy.quantize.statistics import first_order_harm, observe
+from vit_deploy.quantize.statistics import first_order_error, observe
 
 _IMAGES = 16
 # In INT8 a step of 1/127 rounds most weights to zero, and a finer one clips the few that dominate.
@@ -28,7 +28,7 @@ class AttentionScales:
     k: float
     v: float
     weights: float  # the softmax's output
-    harm: float  # the 1 - cosine that it adds, to first order
+    sensitivity: float  # the 1 - cosine that it adds, to first order
 
 
 class Quantizer(nn.Module):
@@ -67,7 +67,7 @@ def calibrate_attention(
     steps = [input_scale(ceiling / format.weight_limit, format) for ceiling in ceilings]
     headroom = HEADROOM if format.is_integer else FP8_HEADROOM
     reach = {name: torch.zeros(3) for name in layers}
-    harm = {name: torch.zeros(len(steps)) for name in layers}
+    sensitivity = {name: torch.zeros(len(steps)) for name in layers}
 
     def scales(name: str) -> list[float]:
         return [input_scale(headroom * float(most) / format.weight_limit, format) for most in reach[name]]
@@ -81,13 +81,13 @@ def calibrate_attention(
         weights = attention_weights(q, k.transpose(2, 3), None if sizes is None else sizes.log().mT[:, None])
         for index, step in enumerate(steps):
             mixed = (format.round_inputs(weights / step) @ v * step).transpose(1, 2).flatten(2)
-            harm[name][index] += first_order_harm(mixed - y, gradient) / len(paths[:_IMAGES])
+            sensitivity[name][index] += first_order_error(mixed - y, gradient) / len(paths[:_IMAGES])
 
     if layers:
         observers = {network.get_submodule(name): partial(add, name) for name in layers}
         observe(network, observers, paths[:_IMAGES], "Calibrating attention")
     found = {}
     for name in layers:
-        (q, k, v), best = scales(name), int(harm[name].argmin())
-        found[name] = AttentionScales(q, k, v, steps[best], float(harm[name][best]))
+        (q, k, v), best = scales(name), int(sensitivity[name].argmin())
+        found[name] = AttentionScales(q, k, v, steps[best], float(sensitivity[name][best]))
     return found

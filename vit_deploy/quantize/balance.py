@@ -1,4 +1,4 @@
-"""Chooses how each layer's input is centred, smoothed, clipped and widened, by the harm that each choice would do."""
+"""Chooses how each layer's input is centred, smoothed, clipped and widened, by the error that each choice would add."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ _SMOOTHING_LIMIT = 64.0  # keeps the folded weights well inside FP16
 _COPY_COUNTS = (0, 32, 64, 128)  # multiples of 32 keep tensor cores aligned
 _MAX_LAPS = 24  # copies of one neuron
 _COPY_PRICE = 3e-5 / 32  # the least 1 - cosine that one copy has to save
-_COMPENSATED = 0.5  # the share of weight-rounding harm that error compensation leaves
+_COMPENSATED = 0.5  # the share of weight-rounding error that compensation leaves
 # Clipping is far worse than its squared error suggests: it hits many tokens of an image at once, all in one direction,
 # and hits the very features that the image is recognised by. New images also reach further than those seen.
 _CLIP_CAUTION = 100.0
@@ -51,12 +51,12 @@ def balance_linear_input(weight: Tensor, seen: Statistics, format: Format, *, ce
     for strength in _SMOOTHING_STRENGTHS:
         divisor = spread**strength / pull ** (1 - strength) if strength else ones
         divisor = (divisor / divisor.median()).clamp(1 / _SMOOTHING_LIMIT, _SMOOTHING_LIMIT)
-        harm, limit = _best_clip(reach / divisor[:, None], importance * divisor.square(), seen)
+        error, limit = _best_clip(reach / divisor[:, None], importance * divisor.square(), seen)
         weight_steps = (magnitude * divisor[:, None]).amax(0) / format.weight_limit
         weight_noise = (seen.variance / divisor.square()).sum() * (weight_steps.square() @ seen.sensitivity) / 12
-        harm += _COMPENSATED * float(weight_noise)
-        if best is None or harm < best[0]:
-            best = harm, divisor, limit
+        error += _COMPENSATED * float(weight_noise)
+        if best is None or error < best[0]:
+            best = error, divisor, limit
     assert best is not None
     return Balance(centre, best[1], InputGrid(input_scale(best[2] / HIGHEST_CODE, format)))
 
@@ -79,9 +79,9 @@ def balance_gelu_output(weight: Tensor, seen: Statistics, format: Format) -> Bal
             if zero_code >= HIGHEST_CODE or (LOWEST_CODE - zero_code - 0.5) * scale > floor:
                 continue
             worth, neurons, unreached = _copy_candidates(tails, clipping, InputGrid(scale, zero_code))
-            harm = rounding * scale**2 + unreached + (0 if format.for_cpu else cancelling * (zero_code * scale) ** 2)
+            error = rounding * scale**2 + unreached + (0 if format.for_cpu else cancelling * (zero_code * scale) ** 2)
             options += [
-                (harm + float(worth[count:].sum()) + _COPY_PRICE * count, scale, zero_code, neurons[:count].tolist())
+                (error + float(worth[count:].sum()) + _COPY_PRICE * count, scale, zero_code, neurons[:count].tolist())
                 for count in _COPY_COUNTS
                 if count <= len(weight) // 8
             ]
@@ -90,7 +90,7 @@ def balance_gelu_output(weight: Tensor, seen: Statistics, format: Format) -> Bal
 
 
 def _copy_candidates(tails: Tensor, clip_weights: Tensor, grid: InputGrid) -> tuple[Tensor, Tensor, float]:
-    """The clipping harm that each of the best copies would remove, largest first; their neurons; and the harm left."""
+    """Returns the clipping error that each copy would remove, largest first, their neurons, and the error left."""
     ceilings = grid.scale * (HIGHEST_CODE - grid.zero_code + SPAN * torch.arange(_MAX_LAPS + 1, device=tails.device))
     over = tails[:, 0] > ceilings[0]
     clipped = torch.zeros(len(tails), len(ceilings), device=tails.device)
@@ -106,11 +106,11 @@ def _copy_candidates(tails: Tensor, clip_weights: Tensor, grid: InputGrid) -> tu
 
 
 def _best_clip(reach: Tensor, importance: Tensor, seen: Statistics) -> tuple[float, float]:
-    """The least harm of rounding plus clipping, and the limit that gives it."""
+    """Returns the least error from rounding plus clipping, and the limit that gives it."""
     limits = reach.max().clamp(min=1e-6) * 0.95 ** torch.arange(24, device=reach.device)
     clipped = (reach - limits[:, None, None]).clamp(min=0).square().sum(2) @ importance
-    harm = importance.sum() * (limits / HIGHEST_CODE).square() / 12 + _clip_weight(seen) * clipped
-    return float(harm.min()), float(limits[harm.argmin()])
+    error = importance.sum() * (limits / HIGHEST_CODE).square() / 12 + _clip_weight(seen) * clipped
+    return float(error.min()), float(limits[error.argmin()])
 
 
 def _clip_weight(seen: Statistics) -> float:

@@ -19,7 +19,7 @@ from vit_deploy.quantize.balance import Balance, balance_gelu_output, balance_li
 from vit_deploy.quantize.formats import Format
 from vit_deploy.quantize.linear import QuantizedLinear, Rounded, repeat_columns
 from vit_deploy.quantize.rounding import round_weights
-from vit_deploy.quantize.statistics import Statistics, first_order_harm, gather, observe
+from vit_deploy.quantize.statistics import Statistics, first_order_error, gather, observe
 
 
 @dataclass(frozen=True)
@@ -83,20 +83,20 @@ def quantized(calibration: Calibration, kept_float: Collection[str]) -> Network:
     return network.with_layers(layers)
 
 
-def measure_harm(calibration: Calibration, paths: Sequence[Path]) -> dict[str, float]:
-    """The 1 - cosine that quantizing each layer alone would add, to first order. One pass measures them all."""
-    harm = dict.fromkeys(calibration.rounded, 0.0)
+def layer_sensitivities(calibration: Calibration, paths: Sequence[Path]) -> dict[str, float]:
+    """Returns the 1 - cosine that quantizing each layer alone would add, to first order, from one pass."""
+    sensitivity = dict.fromkeys(calibration.rounded, 0.0)
 
     def add(name: str, layer: QuantizedLinear, x: Tensor, y: Tensor, gradient: Tensor) -> None:
         error = layer(repeat_columns(x, calibration.rounded[name].grid.copies)) - y
-        harm[name] += first_order_harm(error, gradient) / len(paths)
+        sensitivity[name] += first_order_error(error, gradient) / len(paths)
 
     observers = {
         calibration.network.get_submodule(name): partial(add, name, QuantizedLinear(rounded))
         for name, rounded in calibration.rounded.items()
     }
     observe(calibration.network, observers, paths, "Ranking the layers")
-    return harm | {name: scales.harm for name, scales in calibration.attention.items()}
+    return sensitivity | {name: scales.sensitivity for name, scales in calibration.attention.items()}
 
 
 def _feeds(network: Network) -> dict[str, Feed]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from vit_deploy.accuracy.check import AccuracyCheck, Comparisons, in_torch
 from vit_deploy.errors import CheckFailed
 from vit_deploy.network.work import layer_work
-from vit_deploy.quantize.calibration import Calibration, measure_harm, projection_after, quantized
+from vit_deploy.quantize.calibration import Calibration, layer_sensitivities, projection_after, quantized
 
 MAX_FLOAT_SHARE = 0.5
 _RANKING_IMAGES = 12
@@ -18,7 +18,7 @@ _SLACK = 0.01  # of the work; no pass is spent on quantizing less
 
 def least_to_keep_float(
     calibration: Calibration,
-    fitting: Sequence[Path],
+    ranking_images: Sequence[Path],
     check: AccuracyCheck,
     min_cosine: float,
     keep_float: Collection[str] = (),
@@ -34,39 +34,42 @@ def least_to_keep_float(
     fixed = {*calibration.attention, *map(projection_after, calibration.attention)} if attention_stays else set()
 
     @cache
-    def judged(kept: frozenset[str]) -> Comparisons:
-        step = f"Judging with {len(kept)} of {len(work)} layers in float"
+    def compared(kept: frozenset[str]) -> Comparisons:
+        step = f"Checking accuracy with {len(work) - len(kept)} of {len(work)} layers in 8 bits"
         return check.compare(in_torch(quantized(calibration, kept)), step)
 
     def misses(kept: frozenset[str]) -> list[str]:
-        return check.misses(judged(kept), min_cosine, confident=True)
+        return check.misses(compared(kept), min_cosine, confident=True)
 
     kept = frozenset(keep_float)
     if not misses(kept):
         return kept
     if not search:
-        raise CheckFailed(f"At 95% confidence on {len(check)} held-out images, {misses(kept)[0]}.")
-    harm = measure_harm(calibration, fitting[:_RANKING_IMAGES])
-    ranked = sorted(work.keys() - kept - fixed, key=lambda name: (-harm[name] / work[name], name))
+        raise CheckFailed(f"At 95% confidence on {len(check)} search images, {misses(kept)[0]}.")
+    sensitivity = layer_sensitivities(calibration, ranking_images[:_RANKING_IMAGES])
+    ranked = sorted(work.keys() - kept - fixed, key=lambda name: (-sensitivity[name] / work[name], name))
     room = MAX_FLOAT_SHARE * sum(linears.values()) - sum(linears.get(name, 0) for name in kept)
     totals = accumulate(linears.get(name, 0) for name in ranked)
     ranked = [name for name, total in zip(ranked, totals, strict=True) if total <= room or name not in linears]
-    cured = list(accumulate((harm[name] for name in ranked), initial=0.0))
-    all_harm = sum(harm[name] for name in work.keys() - kept)
+    removed_error = list(accumulate((sensitivity[name] for name in ranked), initial=0.0))
+    total_error = sum(sensitivity[name] for name in work.keys() - kept)
 
-    # Each try is a pass over the images, so the harms say where to look.
+    # Each try is a pass over the images, so the sensitivities say where to look.
     too_few = enough = 0
     while remaining := misses(tried := kept.union(ranked[:enough])):
         if enough == len(ranked):
             raise CheckFailed(
                 f"No mostly quantized graph meets the budget: with up to half of the work in float, {remaining[0]} "
-                f"(at 95% confidence, on {len(check)} held-out images).\n"
+                f"(at 95% confidence, on {len(check)} search images).\n"
                 "Use a `precision` that is not quantized, a lower `min_cosine`, "
                 + "`attention='auto'`, " * attention_stays
                 + f"{'less `merge_tokens`, ' if network.schedule else ''}or more calibration images."
             )
-        bearable = (all_harm - cured[enough]) / max(check.strain(judged(tried), min_cosine), 1)
-        too_few, enough = enough, min(max(bisect_left(cured, all_harm - bearable), 2 * enough, 1), len(ranked))
+        allowed_error = (total_error - removed_error[enough]) / max(check.budget_used(compared(tried), min_cosine), 1)
+        too_few, enough = (
+            enough,
+            min(max(bisect_left(removed_error, total_error - allowed_error), 2 * enough, 1), len(ranked)),
+        )
     while sum(work[name] for name in ranked[too_few + 1 : enough]) > _SLACK * sum(work.values()):
         middle = (too_few + enough) // 2
         too_few, enough = (middle, enough) if misses(kept.union(ranked[:middle])) else (too_few, middle)

@@ -34,8 +34,8 @@ class Statistics:
         self.images = self.tokens = 0
         # [channel, tail]: each image's own extreme, the most extreme first.
         self.highest = self.lowest = torch.empty(inputs, 0, device=device)
-        self.sensitivity = torch.zeros(outputs, device=device)  # the harm of unit noise in an output of every token
-        self.offset_sensitivity = torch.zeros(outputs, device=device)  # and of the same unit offset in every token
+        self.sensitivity = torch.zeros(outputs, device=device)  # the error from unit noise in an output of every token
+        self.offset_sensitivity = torch.zeros(outputs, device=device)  # and from the same unit offset in every token
         self._weight = 0.0
         self._origin = torch.zeros(inputs, device=device)
         self._sum = torch.zeros(inputs, device=device)
@@ -117,8 +117,8 @@ def observe(network: Network, observers: Mapping[nn.Module, Observer], paths: Se
             del probes  # or their hooks would hold this batch's activations through the next one
 
 
-def first_order_harm(error: Tensor, gradient: Tensor) -> float:
-    """Summed over the images."""
+def first_order_error(error: Tensor, gradient: Tensor) -> float:
+    """Returns the 1 - cosine that this error in a layer's output adds, summed over the images."""
     by_token = (error * gradient).sum(2)
     # Summing an image's tokens first sees errors that push them all one way; the other estimate is steadier.
     return float(by_token.sum(1).square().sum() + by_token.square().sum()) / 2

@@ -16,17 +16,17 @@ def images_needed(min_agreement: float) -> int:
     return math.ceil(round(1 / (1 - min_agreement), 6))
 
 
-def leads(logits: Floats, classes: NDArray[np.intp]) -> Floats:
-    """By how much each row's class beats its best rival."""
+def margins(logits: Floats, classes: NDArray[np.intp]) -> Floats:
+    """Returns by how much each row's class beats its best rival."""
     rivals, rows = logits.copy(), np.arange(len(logits))
     rivals[rows, classes] = -np.inf
     return logits[rows, classes] - rivals.max(1)
 
 
-def expected_agreement(true_leads: Floats, actual_leads: Floats) -> float:
+def expected_agreement(true_margins: Floats, actual_margins: Floats) -> float:
     """If any image might have had any other's error. On few images that is far steadier than a count of changes."""
-    errors = np.sort(actual_leads - true_leads)
-    return 1 - float(np.searchsorted(errors, -true_leads).mean()) / len(errors)
+    errors = np.sort(actual_margins - true_margins)
+    return 1 - float(np.searchsorted(errors, -true_margins).mean()) / len(errors)
 
 
 def neighbours_kept(actual: Floats, expected: Floats) -> float | None:
