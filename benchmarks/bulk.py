@@ -1,115 +1,123 @@
-"""Bulk `predict`: peak memory at 10,000 files against 1,000, and a run that is killed half-way and repeated.
+"""Bulk work: the rate of `predict`, the decoders against Pillow, and memory as the number of files grows.
 
-    python -m benchmarks.bulk --engine vit.onnx
+    python -m benchmarks.bulk --engine vit.onnx --images photos/ --parts rate,decoding,memory
 
-A small model is the harder test of memory: its weights hide nothing. Exits 1 if a target is missed.
+`decoding` needs an engine that squashes its images, as ViT-B/16 does. For `memory` a small model is the harder test,
+since its weights hide nothing. It exits 1 if a target is missed.
 """
 
 import argparse
-import csv
-import json
-import os
-import signal
-import subprocess
-import sys
+import io
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from importlib.resources import files
+from functools import partial
 from pathlib import Path
 
-from PIL import Image
+import numpy as np
+from PIL import Image, ImageOps
 
-from vit_deploy import progress
+import vit_deploy
+from benchmarks.support import jpegs
+from benchmarks.support.report import conclude, measured_run, table, this_cpu
+from vit_deploy.artefact.metrics import cosines
+from vit_deploy.images import find_images, read_pixels
+from vit_deploy.measure.timing import time_in_turns, wall_ms
 
-MOST_GROWTH = 1.2
-
-
-def write_photos(folder: Path, count: int) -> set[str]:
-    folder.mkdir()
-    with Image.open(str(files("vit_deploy.photos") / "coffee.png")) as photo:
-        picture = photo.convert("RGB").resize((320, 240))
-    paths = [folder / f"{index:06}.jpg" for index in range(count)]
-    for index, path in enumerate(paths):
-        picture.crop((index % 100, index // 100 % 100, 320, 240)).save(path)
-    return set(map(str, paths))
+ROUNDS = 6
+NOISY = "The machine was busy, so these times are not to be trusted."
 
 
-def predict_command(engine: Path, folder: Path, out: Path) -> tuple[dict, float]:
-    """The command's report, and its peak resident memory in MB."""
-    command = [sys.executable, "-m", "vit_deploy", "predict", "--engine", engine, folder, "--out", out, "--json"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-        report = json.load(process.stdout)
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(report["error"])
-    return report, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+def rate(options, folder):
+    paths = find_images([options.images])[: options.files]
+    with vit_deploy.load(options.engine) as model:
+        batch = model.preprocess(paths[: model.manifest.batch.opt])
+        contenders = {
+            "engine": wall_ms(partial(model.run, batch)),
+            "predict": wall_ms(lambda: vit_deploy.predict(options.engine, paths, out=folder / "rate.jsonl")),
+        }
+        timings = time_in_turns(contenders, "Timing predict", seconds=0, rounds=3)
+    times = timings.comparable_latencies()
+    engine, predict = 1000 * len(batch) / times["engine"], 1000 * len(paths) / times["predict"]
+    print(f"The engine alone, at batch {len(batch)}: {engine:.2f} images/s.")
+    print(f"predict on {len(paths)} files, with loading: {predict:.2f} images/s. {NOISY * timings.disturbed}\n")
+    return [(f"predict reaches {predict / engine:.1%} of the engine's rate (target 90%)", predict >= 0.9 * engine)]
 
 
-class DieHalfWay(progress.Listener):
-    done = 0
-
-    @contextmanager
-    def task(self, description: str, total: int | None) -> Iterator[progress.Advance]:
-        def advance(units: int) -> None:
-            self.done += units
-            if total and self.done >= total / 2:
-                os.kill(os.getpid(), signal.SIGKILL)
-
-        yield advance
+def by_pillow(content, preprocessing, *, draft=False):
+    """Reads an image as transformers' load_image and processor do, without their copies."""
+    image = Image.open(io.BytesIO(content))
+    if draft:
+        image.draft(None, (2 * preprocessing.size[1], 2 * preprocessing.size[0]))
+    ImageOps.exif_transpose(image, in_place=True)
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    return np.asarray(image.resize(preprocessing.size[::-1], Image.Resampling[preprocessing.interpolation.upper()]))
 
 
-def killed_half_way(engine: Path, folder: Path, out: Path) -> bool:
-    if not (child := os.fork()):
-        try:
-            from vit_deploy.bulk.predict import predict
+def decoding(options, _):
+    paths, model = find_images([options.images])[: options.files], vit_deploy.load(options.engine)
+    preprocessing, output = model.manifest.preprocessing, model.manifest.outputs.judged[0]
+    if preprocessing.keep_aspect or preprocessing.size != preprocessing.resize_to:
+        raise SystemExit("This engine crops its images. Leave `decoding` out of --parts.")
+    readers = {
+        "Pillow": partial(by_pillow, preprocessing=preprocessing),
+        "`exact`": partial(read_pixels, preprocessing=preprocessing),
+        "`fast`": partial(read_pixels, preprocessing=preprocessing, fast=True),
+        "Pillow's `draft`": partial(by_pillow, preprocessing=preprocessing, draft=True),
+    }
 
-            with progress.listening(DieHalfWay()):
-                predict(engine, [folder], out=out)
-        finally:
-            os._exit(1)
-    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+    def read_all(read, files):
+        return np.stack([read(content) for content in files])
+
+    rows, targets = [], []
+    for title, files in jpegs.kinds(paths, options.large).items():
+        contenders = {name: wall_ms(partial(read_all, read, files)) for name, read in readers.items()}
+        timings = time_in_turns(contenders, f"Timing {title}", seconds=0, rounds=ROUNDS)
+        rates = [f"{1000 * len(files) / ms:.1f}" for ms in timings.comparable_latencies().values()]
+        pillow, exact, fast = (read_all(readers[name], files) for name in ("Pillow", "`exact`", "`fast`"))
+        similarity = cosines(*(np.stack([row[output] for row in model.stream(pixels)]) for pixels in (fast, exact)))
+        levels, cosine = (
+            np.abs(fast.astype(np.int16) - exact).max(),
+            f"{similarity.mean():.5f} ({similarity.min():.4f})",
+        )
+        rows.append([f"{len(files)} {title}{' (noisy)' * timings.disturbed}", *rates, levels, cosine])
+        targets.append((f"{title}: exact gives Pillow's pixels", (pillow == exact).all()))
+        targets.append((f"{title}: fast keeps a cosine of 0.9995", similarity.mean() >= 0.9995))
+    model.close()
+    print(f"Images a second on one core, with Pillow {Image.__version__}:\n")
+    print(table(["JPEGs", *readers, "Most levels off", "Mean cosine (worst)"], rows), end="\n\n")
+    return targets
 
 
-def paths_in(table: Path) -> list[str]:
-    if table.suffix == ".parquet":
-        import pyarrow.parquet as pq
+def memory(options, folder):
+    counts, rows = (options.many // 10, options.many), []
+    for count in counts:
+        jpegs.write_small(folder / str(count), count)
+    for format in ("parquet", "jsonl", "csv"):
+        command = ["predict", "--engine", str(options.engine), "--json", "--out"]
+        runs = (measured_run([*command, str(folder / f"{n}.{format}"), str(folder / str(n))]) for n in counts)
+        rows.append((format, *(round(1000 * run["peak_gb"]) for run in runs)))
+    print(table(["Output", *(f"Peak for {count:,} files, MB" for count in counts)], rows), end="\n\n")
+    return [(f"{format}: memory grows {many / few:.2f}x (target 1.2)", many <= 1.2 * few) for format, few, many in rows]
 
-        return pq.read_table(table, columns=["path"])["path"].to_pylist()
-    with table.open(encoding="utf-8", newline="") as file:
-        return [row["path"] for row in (csv.DictReader(file) if table.suffix == ".csv" else map(json.loads, file))]
+
+PARTS = {"memory": memory, "rate": rate, "decoding": decoding}  # memory first: a child's peak starts from its parent's
 
 
-def main() -> int:
+def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--engine", type=Path, required=True)
-    parser.add_argument("--files", type=int, default=10_000, help="the larger job; the smaller is a tenth of it")
-    parser.add_argument("--formats", default="parquet,jsonl,csv")
+    parser.add_argument("--images", type=Path, required=True, help="a folder of ImageNet-sized JPEGs")
+    parser.add_argument("--parts", default="rate,decoding", help=", ".join(PARTS))
+    parser.add_argument("--files", type=int, default=375, help="how many of the images; a GPU needs thousands")
+    parser.add_argument("--large", type=int, default=8, help="12-megapixel files of each kind, for decoding")
+    parser.add_argument("--many", type=int, default=10_000, help="files in the larger job, for memory")
     options = parser.parse_args()
-    formats, met = options.formats.split(","), True
-    with tempfile.TemporaryDirectory() as scratch:
-        root = Path(scratch)
-        write_photos(root / "few", options.files // 10)
-        expected = write_photos(root / "many", options.files)
-        resumed = {}
-        for format in formats:
-            out = root / f"out.{format}"
-            few, many = (predict_command(options.engine, root / name, out)[1] for name in ("few", "many"))
-            print(
-                f"{format}: {few:.0f} MB for {options.files // 10:,} files, {many:.0f} MB for {options.files:,}", end=""
-            )
-            print(f" ({many / few:.2f}x; the target is {MOST_GROWTH}x or less)")
-            out.unlink()
-            met &= many <= MOST_GROWTH * few and killed_half_way(options.engine, root / "many", out)
-            resumed[out] = predict_command(options.engine, root / "many", out)[0]["resumed"]
-        # Read last: a child's peak memory starts from its parent's, and Arrow is large.
-        for out, kept in resumed.items():
-            paths = paths_in(out)
-            once = len(paths) == len(expected) and set(paths) == expected
-            print(f"{out.suffix[1:]}, killed half-way: {kept:,} rows kept; each file exactly once: {once}")
-            met &= once and kept >= options.files / 2
-    return 0 if met else 1
+    if unknown := set(options.parts.split(",")) - PARTS.keys():
+        parser.error(f"there is no part {min(unknown)}")
+    print(f"On {this_cpu()}.\n")
+    with tempfile.TemporaryDirectory() as folder:
+        parts = (part for name, part in PARTS.items() if name in options.parts.split(","))
+        conclude([target for part in parts for target in part(options, Path(folder))])
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -17,10 +17,9 @@ import torch
 from PIL import Image
 
 import vit_deploy
-from benchmarks import gpu_pytorch
+from benchmarks.support import gpu_pytorch
 from vit_deploy import progress
-from vit_deploy.accuracy.check import ImageSet
-from vit_deploy.accuracy.images import hold_out, usable_images
+from vit_deploy.accuracy.images import ImageSet, split_images
 from vit_deploy.artefact.metrics import WORST_COSINE, cosines
 from vit_deploy.artefact.precisions import PRECISIONS
 from vit_deploy.artefact.spec import Architecture, BatchProfile, Preprocessing, Source
@@ -29,7 +28,7 @@ from vit_deploy.engine.builder import check_target
 from vit_deploy.engine.gpus import gpu_for, survey
 from vit_deploy.engine.layers import summarize
 from vit_deploy.errors import VitDeployError
-from vit_deploy.measure.confidence import race
+from vit_deploy.measure.timing import time_in_turns
 from vit_deploy.network.work import layer_work, stock_work
 from vit_deploy.photos import PHOTOS
 from vit_deploy.pipeline.arguments import ExportArguments
@@ -79,7 +78,7 @@ def crops_of_the_built_in_photos(folder, count=48):
 
 
 def job_for(checkpoint, images, folder, batch):
-    arch, split = checkpoint.model.arch, hold_out(usable_images(ImageSet.of(images), checkpoint.preprocessing))
+    arch, split = checkpoint.model.arch, split_images(ImageSet.of(images), None, checkpoint.preprocessing)
     return ExportJob(
         arguments=ExportArguments(None),
         checkpoint=checkpoint,
@@ -89,7 +88,6 @@ def job_for(checkpoint, images, folder, batch):
         precision=PRECISIONS["fp16"],
         min_cosine=WORST_COSINE,  # parity is reported here, not enforced
         batch=BatchProfile(opt=batch, max=batch),
-        images=split.held_out,
         split=split,
         folder=folder,
         destination=folder / "vit.onnx",
@@ -98,13 +96,14 @@ def job_for(checkpoint, images, folder, batch):
 
 
 def timings(contenders, batch, seconds, milliseconds=float):
-    def speedups(found):
-        return [found.speedup(name, STOCK) for name in contenders]
-
-    result = race(contenders, f"Timing batch {batch}", milliseconds, speedups, seconds=seconds)
+    result = time_in_turns(contenders, f"Timing batch {batch}", milliseconds, seconds=seconds)
     rows = {
-        name: {"ms": result.latency(name).value, "speedup": asdict(ratio), "too_noisy": result.is_noisy(ratio)}
-        for name, ratio in zip(contenders, speedups(result), strict=True)
+        name: {
+            "ms": result.latency(name).value,
+            "speedup": asdict(result.speedup(name, STOCK)),
+            "too_noisy": result.is_noisy(name, STOCK),
+        }
+        for name in contenders
     }
     for name, row in rows.items():
         print(f"batch {batch:2} {name:30} {row['ms']:8.3f} ms {row['speedup']['value']:.2f}x")
@@ -166,13 +165,13 @@ def in_tensorrt(job, check, schedules, options, folder, deadline):
     for precision, variant in in_8_bits.items():
         variants[f"{precision}, {fewest}"] = replace(variant, schedule=schedule)
         variants[f"{precision}, attention in float"] = replace(variant, attention="float")
-    makers = {STOCK: partial(stock_engine, job, check, folder)}
+    builders = {STOCK: partial(stock_engine, job, check, folder)}
     for index, (name, variant) in enumerate(variants.items()):
-        makers[name] = partial(our_engine, variant, check, folder / f"{index}.onnx")
+        builders[name] = partial(our_engine, variant, check, folder / f"{index}.onnx")
     report, opened, longest = {}, {}, 0.0
     pixels = check.pixels(range(max(*options.batches, len(check))))
     main_output = job.outputs.names[0]
-    for name, make in makers.items():
+    for name, make in builders.items():
         start = perf_counter()
         if start + 1.5 * longest > deadline:
             report[name] = {"left_out": "The time was up. Raise --minutes."}
@@ -242,7 +241,7 @@ def main(arguments=None):
         folder = Path(temporary)
         images = options.images or crops_of_the_built_in_photos(folder / "crops")
         job = job_for(checkpoint, images, folder, options.batches[-1])
-        check = job.check(job.images)
+        check = job.check(job.split.judge)
         report["images"] = f"{len(check)} of {'the given ones' if options.images else 'the built-in crops'}"
         report["pytorch"] = in_pytorch(job, check, schedules, options)
         save()

@@ -1,6 +1,9 @@
 """Speed and accuracy against PyTorch, ONNX Runtime and OpenVINO, and on a GPU against PyTorch FP16 and a stock plan.
 
-With --update-docs it rewrites the table in docs/benchmarks.md and the README's plot. Exits 1 if a target is missed.
+    python -m benchmarks.speed --calibration A --validation B --labels labels.csv
+
+With --update-docs it rewrites the tables in docs/benchmarks.md and the README, and the README's plot. Each ratio is
+that of two times in the table. It exits 1 if a target is missed, or if the machine was too busy to tell.
 """
 
 import copy
@@ -10,26 +13,27 @@ from functools import partial
 from importlib.metadata import version
 from itertools import cycle, islice
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 import torch
 
 import vit_deploy
-from benchmarks import peers
-from benchmarks.study import Study, conclude, parser, percent, replace_section, table
+from benchmarks.support import peers
+from benchmarks.support.report import conclude, percent, replace_section, table, this_cpu
+from benchmarks.support.study import Study, parser
 from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.engine.gpus import gpu_for
 from vit_deploy.measure.plot import BLUE, GREY, Point, speed_against_accuracy
-from vit_deploy.measure.timing import interleave, wall_ms
+from vit_deploy.measure.timing import time_in_turns, wall_ms
 from vit_deploy.runtime.choice import choose_target
-from vit_deploy.system.cpus import available_cores, cpu_name, matrix_instructions
 from vit_deploy.system.files import sha256_of, write_atomically
 
 DOCS = Path(__file__).parents[1] / "docs"
 STOCK = "ONNX Runtime, stock export"
 STOCK_PLAN = "TensorRT, stock FP16 export"
 OURS = {"float": "vit-deploy {}", "int8": "vit-deploy INT8", "tune": "vit-deploy tune"}
+# The least lead over the fastest peer, and the least accuracy.
+TARGETS_ON_A_CPU = {"int8": (1.2, "mean_cosine", 0.998), "tune": (1.6, "agreement", 0.975)}
 
 
 @dataclass
@@ -74,10 +78,12 @@ def cpu_rows(study, rows):
 
     contenders = {
         "PyTorch FP32": Contender(study.pixel_values, in_pytorch(study.original, "cpu"), lambda: study.expected),
-        "torch.compile": Contender(study.pixel_values, in_pytorch(torch.compile(study.original, dynamic=False), "cpu")),
         STOCK: peer(peers.stock(study), peers.on_onnxruntime),
-        "OpenVINO, stock export": peer(peers.stock(study), peers.on_openvino),
     }
+    if "float" in rows:  # these take minutes, and are no match for 8 bits
+        compiled = torch.compile(study.original, dynamic=False)
+        contenders["torch.compile"] = Contender(study.pixel_values, in_pytorch(compiled, "cpu"))
+        contenders["OpenVINO, stock export"] = peer(peers.stock(study), peers.on_openvino)
     if set(rows) - {"float"}:
         contenders["ONNX Runtime, quantize_dynamic"] = peer(peers.dynamic(study), peers.on_onnxruntime)
         contenders["ONNX Runtime, quantize_static"] = peer(peers.static(study), peers.on_onnxruntime)
@@ -113,97 +119,93 @@ def score_of(study, contender):
     return study.spot_check(lambda files: contender.run(contender.prepare(files)))
 
 
-def race(study, contenders, batch, rounds, seconds):
-    """Each contender's median milliseconds in each round."""
+def time_at(study, contenders, batch, rounds):
+    """Returns each contender's milliseconds, and whether the machine was too busy to trust them."""
     files = list(islice(cycle(study.files), batch))
     runs = {name: wall_ms(partial(c.run, c.prepare(files))) for name, c in contenders.items()}
-    timed = interleave(runs, f"Timing batch {batch}", rounds=rounds, seconds=seconds, least_runs=1)
-    return {name: np.array([median(samples) for samples in found]) for name, found in timed.items()}
+    timings = time_in_turns(runs, f"Timing batch {batch}", seconds=0, rounds=rounds)
+    return {name: float(f"{ms:.4g}") for name, ms in timings.comparable_latencies().items()}, timings.disturbed
 
 
-def ratio(times, name, peer):
-    """The median of the rounds' own ratios: on a shared machine, neighbours in time see the same conditions."""
-    return float(np.median(times[peer] / times[name]))
+def fastest(times, prefix=None):
+    """Returns the fastest row whose name starts with `prefix` or, without one, the fastest peer."""
+    return min((n for n in times if (n.startswith(prefix) if prefix else "vit-deploy" not in n)), key=times.get)
+
+
+def speed_table(names, times, scores, stock):
+    header = ["", *(f"Batch {batch}, {unit}" for batch in times for unit in ("ms", "speed-up"))]
+    rows = [
+        [
+            name,
+            *(cell for ms in times.values() for cell in (f"{ms[name]:.4g}", f"{ms[stock] / ms[name]:.2f}x")),
+            f"{scores[name]['mean_cosine']:.5f}",
+            percent(scores[name].get("top1")),
+            percent(scores[name].get("agreement")),
+        ]
+        for name in names
+    ]
+    return table([*header, "Mean cosine", "Top-1", "Same top-1"], rows)
+
+
+def against_the_fastest_peer(row, times, scores):
+    """Returns a sentence on this row's lead, and its targets."""
+    leads, targets = [], []
+    for batch, ms in times.items():
+        name, peer = fastest(ms, OURS[row]), fastest(ms)
+        lead, (least, figure, floor) = ms[peer] / ms[name], TARGETS_ON_A_CPU[row]
+        leads.append(f"{lead:.2f}x at batch {batch} ({ms[peer]:.4g} ms for {peer}, over {ms[name]:.4g})")
+        targets.append((f"{name}, batch {batch}: {lead:.2f}x {peer} (target {least})", lead >= least))
+        if (found := scores[name].get(figure)) is not None:
+            targets.append((f"{name}: {figure} of {found:.4f} (target {floor})", found >= floor))
+    return f"{OURS[row]} over the fastest peer: {'; '.join(leads)}.", list(dict.fromkeys(targets))
+
+
+def update_docs(section, heading, leads, times, scores, stock, machine):
+    def text(names):
+        return "\n\n".join([heading, speed_table(names, times, scores, stock), *leads])
+
+    shown = {stock, *map(fastest, times.values())}
+    replace_section(DOCS / "benchmarks.md", section, text(scores))
+    if section == "cpu-speed":
+        replace_section(DOCS.parent / "README.md", section, text(n for n in scores if n in shown or "vit-deploy" in n))
+        points = [
+            Point(name, score["mean_cosine"], times[1][stock] / times[1][name], BLUE if "vit-deploy" in name else GREY)
+            for name, score in scores.items()
+        ]
+        plot = speed_against_accuracy(points, f"Speed-up at batch 1 ({machine})")
+        write_atomically(DOCS / "speed.svg", plot.encode())
 
 
 def main():
     options = parser(__doc__)
-    options.add_argument("--rows", default="float,int8,tune", help="which of ours; `float` alone is quick")
+    options.add_argument("--rows", default="int8", help=f"which of ours: {', '.join(OURS)}")
     options.add_argument("--cpu", action="store_true", help="the CPU rows, even if there is a GPU")
-    options.add_argument("--rounds", type=int, default=48, help="at batch 1; a quarter as many at batch 8")
+    options.add_argument("--rounds", type=int, default=16, help="at batch 1; half as many at batch 8")
     options.add_argument("--update-docs", action="store_true")
     options = options.parse_args()
     study, rows = Study(options), options.rows.split(",")
-    gpu = None if options.cpu else gpu_for(TARGETS["tensorrt"])
-    if gpu:
-        contenders, stock, machine = (
-            gpu_rows(study, choose_target("auto", plan_only=True).name, rows),
-            STOCK_PLAN,
-            gpu.name,
-        )
+    if gpu := None if options.cpu else gpu_for(TARGETS["tensorrt"]):
+        contenders = gpu_rows(study, choose_target("auto", plan_only=True).name, rows)
+        stock, machine, packages = STOCK_PLAN, gpu.name, ["torch"]
     else:
-        machine = f"{cpu_name()} ({', '.join(matrix_instructions())}), {available_cores()} cores"
-        contenders, stock = cpu_rows(study, rows), STOCK
+        contenders = cpu_rows(study, rows)
+        stock, machine, packages = STOCK, this_cpu(), ["torch", "onnxruntime", "openvino"]
     scores = {name: score_of(study, contender) for name, contender in contenders.items()}
-    rounds = {1: options.rounds, 8: max(3, options.rounds // 4)}
-    times = {batch: race(study, contenders, batch, count, 0.05 * count) for batch, count in rounds.items()}
-
-    header = ["", "Batch 1, ms", "Speed-up", "Batch 8, ms", "Speed-up", "Mean cosine", "Top-1", "Same top-1"]
-    body = [
-        [
-            name,
-            *(cell for t in times.values() for cell in (f"{np.median(t[name]):.4g}", f"{ratio(t, name, stock):.2f}x")),
-            f"{score['mean_cosine']:.5f}",
-            percent(score.get("top1")),
-            percent(score.get("agreement")),
-        ]
-        for name, score in scores.items()
-    ]
-    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", *([] if gpu else ["onnxruntime", "openvino"])))
-    text = f"`{study.model}` on {machine}; {packages}; {len(study.files)} images.\n\n{table(header, body)}"
-    leads = {} if gpu else {row: lead_over_peers(times, OURS[row]) for row in rows if row != "float"}
-    for row, found in leads.items():
-        over = (f"{gain:.2f}x at batch {batch} ({peer})" for batch, (_, peer, gain) in found.items())
-        text += f"\n\n{OURS[row]} over the fastest peer: {', '.join(over)}."
-    print(text)
+    times, leads, targets = {}, [], []
+    for batch, rounds in ((1, options.rounds), (8, max(1, options.rounds // 2))):
+        times[batch], disturbed = time_at(study, contenders, batch, rounds)
+        targets.append((f"batch {batch}: no other work took the cores", not disturbed))
+        leads += [f"Other work took the cores at batch {batch}, so those times are not to be trusted."] * disturbed
+    for row in [] if gpu else [row for row in rows if row in TARGETS_ON_A_CPU]:
+        lead, found = against_the_fastest_peer(row, times, scores)
+        leads.append(lead)
+        targets += found
+    versions = ", ".join(f"{name} {version(name)}" for name in packages)
+    heading = f"`{study.model}` on {machine}; {versions}; {len(study.files)} images."
+    print(heading, speed_table(scores, times, scores, stock), *leads, sep="\n\n")
     if options.update_docs:
-        replace_section(DOCS / "benchmarks.md", "gpu-speed" if gpu else "cpu-speed", text)
-        points = [
-            Point(name, score["mean_cosine"], ratio(times[1], name, stock), BLUE if "vit-deploy" in name else GREY)
-            for name, score in scores.items()
-        ]
-        write_atomically(
-            DOCS / "speed.svg", speed_against_accuracy(points, f"Speed-up at batch 1 ({machine})").encode()
-        )
-    conclude([] if gpu else cpu_targets(leads, scores))
-
-
-def lead_over_peers(times, row):
-    """By batch: the row's faster backend, the fastest peer, and the ratio."""
-
-    def at(found):
-        in_order = sorted(found, key=lambda name: np.median(found[name]))
-        best = next(name for name in in_order if name.startswith(row))
-        peer = next(name for name in in_order if not name.startswith("vit-deploy"))
-        return best, peer, ratio(found, best, peer)
-
-    return {batch: at(found) for batch, found in times.items()}
-
-
-def cpu_targets(leads, scores):
-    targets = []
-    for row, found in leads.items():
-        least = {"int8": 1.15, "tune": 1.5}[row]
-        for batch, (name, peer, gain) in found.items():
-            targets.append((f"{name}, batch {batch}: {gain:.2f}x {peer} (target {least})", gain >= least))
-        for name in dict.fromkeys(name for name, _, _ in found.values()):
-            if row == "int8":
-                cosine = scores[name]["mean_cosine"]
-                targets.append((f"{name}: mean cosine {cosine:.5f} (target 0.998)", cosine >= 0.998))
-            elif "top1" in scores[name]:
-                lost = 100 * (scores["PyTorch FP32"]["top1"] - scores[name]["top1"])
-                targets.append((f"{name}: {lost:.1f} points of top-1 lost (target 0.8)", round(lost, 6) <= 0.8))
-    return targets
+        update_docs("gpu-speed" if gpu else "cpu-speed", heading, leads, times, scores, stock, machine)
+    conclude(targets)
 
 
 if __name__ == "__main__":

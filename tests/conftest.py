@@ -53,3 +53,13 @@ def notes():
 @pytest.fixture(scope="session")
 def cli():
     return lambda *arguments: CliRunner().invoke(main, [str(argument) for argument in arguments])
+
+
+@pytest.fixture
+def brief_timing(monkeypatch):
+    """Each turn is one run, on a machine that seems to be idle."""
+    from vit_deploy.measure import timing
+
+    for name in ("SECONDS", "_WARM_UP_S", "_SETTLE_S", "_TURN_S", "_TIME_LIMIT_S"):
+        monkeypatch.setattr(timing, name, 0)
+    monkeypatch.setattr(timing, "seconds_kept_waiting", lambda: 0)

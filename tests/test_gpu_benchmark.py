@@ -2,12 +2,9 @@ import json
 
 from benchmarks import gpu
 from tests.runtime.rigs import simulator
-from vit_deploy.measure import confidence, timing
 
 
-def test_it_runs_at_toy_size(tmp_path, monkeypatch):
-    for module, name in ((timing, "SECONDS"), (timing, "_WARM_UP_S"), (timing, "_SETTLE_S"), (confidence, "_TURN_S")):
-        monkeypatch.setattr(module, name, 0)
+def test_it_runs_at_toy_size(tmp_path, brief_timing):
     with simulator().simulated_gpu(gpus=[("Ampere", "8.6")]):
         gpu.main(["--toy", "--precisions", "int8,fp8", "--out", str(tmp_path / "gpu.json")])
     text = (tmp_path / "gpu.json").read_text()

@@ -10,19 +10,12 @@ import pytest
 import vit_deploy
 from tests.runtime.simulator import simulated_gpu
 from vit_deploy.errors import BadInput
-from vit_deploy.measure import confidence, timing
+from vit_deploy.measure import timing
 from vit_deploy.pipeline import bench
 from vit_deploy.runtime.model import Model
 from vit_deploy.runtime.timing import Timing
 
-
-@pytest.fixture(autouse=True)
-def brief(monkeypatch):
-    for name in ("SECONDS", "_WARM_UP_S", "_SETTLE_S"):
-        monkeypatch.setattr(timing, name, 0)
-    for name in ("_TURN_S", "_TIME_LIMIT_S"):
-        monkeypatch.setattr(confidence, name, 0)
-    monkeypatch.setattr(confidence, "seconds_kept_waiting", lambda: 0)
+pytestmark = pytest.mark.usefixtures("brief_timing")
 
 
 def test_percentiles_are_trtexecs():
@@ -33,11 +26,35 @@ def test_percentiles_are_trtexecs():
 
 def test_contenders_take_turns_after_a_discarded_warm_up():
     calls = []
-    results = timing.interleave(
-        {name: lambda name=name: calls.append(name) or len(calls) for name in "ab"}, "", rounds=2
-    )
-    assert "".join(calls) == "aabb" * 3
-    assert results == {"a": [[5, 6], [9, 10]], "b": [[7, 8], [11, 12]]}
+    contenders = {name: lambda name=name: calls.append(name) or len(calls) for name in "ab"}
+    found = timing.time_in_turns(contenders, "", rounds=2)
+    assert "".join(calls) == "aabb" + "ab" * 2
+    assert (found.runs("a"), found.runs("b")) == ([5, 7], [6, 8])
+
+
+def test_a_machine_that_changes_pace_does_not_reorder_the_contenders():
+    rounds = [{"quick": [90 * pace], "slow": [100 * pace]} for pace in (1, 1, 1.5, 1.5, 1.5)]
+    rounds[2]["slow"] = [100]  # its turn came just before the machine slowed, so its plain median is the lower
+    latencies = timing.Timings(rounds, float).comparable_latencies()
+    assert latencies["quick"] / latencies["slow"] == pytest.approx(0.9)
+
+
+@pytest.mark.parametrize("visible", [True, False])
+def test_bursts_that_slow_only_the_longer_runs_give_a_warning(visible, monkeypatch):
+    """The rounds agree closely on 1.85x, where an idle machine gives 1.6x."""
+    clock, waited, calls = [0.0], [0.0], count()
+
+    def theirs():
+        burst = 0 if next(calls) == 5 else 0.025
+        clock[0] += 0.16 + burst
+        waited[0] += 0.5 * burst * visible
+        return 160 + 1000 * burst
+
+    monkeypatch.setattr(timing, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(timing, "seconds_kept_waiting", lambda: waited[0])
+    found = timing.time_in_turns({"ours": lambda: 100, "theirs": theirs}, "")
+    assert found.speedup("ours", "theirs").value == 1.85
+    assert found.is_noisy("ours", "theirs") and found.disturbed == visible
 
 
 def test_the_report_names_what_ran(fp16, photos, cli):
@@ -161,15 +178,15 @@ def test_rounds_on_a_busy_machine_are_left_out_however_well_they_agree(busy_roun
         waited[0] += 1e6 * busy
         return 30 if busy else 11
 
-    monkeypatch.setattr(confidence, "seconds_kept_waiting", lambda: waited[0])
-    found = confidence.race({"ours": lambda: 10, "theirs": theirs}, "", float, lambda so_far: [so_far.latency("ours")])
-    assert (found.disturbed, found.speedup("ours", "theirs")) == (disturbed, confidence.Estimate(*[speedup] * 3))
+    monkeypatch.setattr(timing, "seconds_kept_waiting", lambda: waited[0])
+    found = timing.time_in_turns({"ours": lambda: 10, "theirs": theirs}, "")
+    assert (found.disturbed, found.speedup("ours", "theirs")) == (disturbed, timing.Median(*[speedup] * 3))
 
 
 @pytest.mark.parametrize("rounds", [6, 9, 20, 100])
 def test_the_interval_holds_the_true_median_95_times_in_100(rounds):
     draws = np.random.default_rng(0).lognormal(size=(2000, rounds))
-    held = np.mean([(found := confidence.Estimate.of(draw)).low <= 1 <= found.high for draw in draws])
+    held = np.mean([(found := timing.Median.of(draw)).low <= 1 <= found.high for draw in draws])
     assert 0.94 < held < 0.98
 
 

@@ -59,7 +59,8 @@ def assert_modelopts_pattern(graph, layer):
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    return FAMILIES["vit"](tmp_path_factory.mktemp("deep"), num_hidden_layers=3, hidden_size=64)
+    """The MLP is wider than the residual stream, or fc2's two inputs could not be told apart."""
+    return FAMILIES["vit"](tmp_path_factory.mktemp("deep"), num_hidden_layers=3, hidden_size=64, intermediate_size=128)
 
 
 @pytest.mark.parametrize(
@@ -85,6 +86,8 @@ def test_each_precision_gets_the_kernels_that_it_is_for(source, photos, precisio
         assert list(layers.attention_precisions.values()) == [precision, precision, "fp16"]
         assert_modelopts_pattern(result.onnx, "blocks.0.attn.scores")
         assert any("likely to be no faster than FP16" in note for note in result.notes)
+    work = builder.kernel_work(result.onnx, TARGETS["rtx"], PRECISIONS[precision], "8.9", 4)
+    assert sum(work) == pytest.approx(4 * result.multiply_adds, rel=0.005)
     factors = factors_of_8_bit_products(result.plan)
     assert len(factors) == (12 if calibration else 0) and (factors < 0.01).all()
 
@@ -93,13 +96,12 @@ def test_each_precision_gets_the_kernels_that_it_is_for(source, photos, precisio
     assert re.search(rf"Linears run in {precision} +blocks\.\[0-2\]", cli("inspect", "--engine", result.plan).stdout)
 
 
-def test_a_merging_point_costs_at_most_12_kernels_and_the_estimate_counts_their_work(source, tmp_path):
-    works = []
-    for schedule in (None, "17,16"):
-        result = export(source, tmp_path, precision="fp16", size=64, merge_tokens=schedule, min_cosine=0.9)
-        works.append(builder.kernel_work(result.onnx, TARGETS["rtx"], PRECISIONS["fp16"], "8.9", 32))
-        assert sum(work.multiply_adds for work in works[-1]) == pytest.approx(32 * result.multiply_adds, rel=0.02)
-    assert len(works[0]) < len(works[1]) <= len(works[0]) + 2 * 12
+def test_a_merging_point_costs_at_most_12_kernels(source, tmp_path):
+    plain, merged = (
+        export(source, tmp_path, precision="fp16", size=64, merge_tokens=schedule, min_cosine=0.9).layers.count
+        for schedule in (None, "17,16")
+    )
+    assert plain < merged <= plain + 2 * 12
 
 
 @pytest.mark.parametrize(

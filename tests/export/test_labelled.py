@@ -13,7 +13,6 @@ from tests.reference.test_heads import own
 from tests.reference.tiny import WIDTH
 from vit_deploy.artefact.precisions import PRECISIONS
 from vit_deploy.errors import BadInput
-from vit_deploy.measure import timing
 
 
 @pytest.fixture(scope="module")
@@ -53,11 +52,10 @@ def test_verify_takes_the_images_from_the_folder(fp16, labelled, photos, cli):
         vit_deploy.verify(fp16.onnx, images=photos, labels=labelled)
 
 
-def test_tune_reports_accuracy_on_the_images_that_it_held_out(tiny, labelled, tmp_path, monkeypatch):
+def test_tune_reports_accuracy_on_the_images_that_it_held_out(tiny, labelled, tmp_path, monkeypatch, brief_timing):
     monkeypatch.setattr("vit_deploy.pipeline.tune._precisions", lambda *_: [PRECISIONS["fp32"]])
-    monkeypatch.setattr("vit_deploy.pipeline.tuning.merging_obstacle", lambda arch, target: "It takes long.")
-    monkeypatch.setattr(timing, "SECONDS", 0)
+    monkeypatch.setattr("vit_deploy.pipeline.candidates.merging_obstacle", lambda arch, target: "It takes long.")
     result = vit_deploy.tune(**tiny("vit").load_args, labels=labelled, out=tmp_path / "vit", target="cpu")
     parity = result.exported.parity
-    assert result.choice.top1 == 1 and "Top-1" in result.report.read_text()
+    assert result.choice.top1 == 1 and "Top-1" in result.report.read_text() and f"--labels {labelled}" in result.command
     assert (parity[0].images, parity[0].accuracy) == (16, 1)

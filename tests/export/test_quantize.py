@@ -56,7 +56,7 @@ def test_the_budget_holds_on_new_images_in_true_fp16(tiny, int8, other_photos):
 
 
 def test_it_is_judged_on_images_that_set_no_scales(int8):
-    assert (int8.quantization.calibration_images, int8.quantization.held_out_images) == (32, 16)
+    assert (int8.quantization.calibration_images, int8.quantization.held_out_images) == (16, 16)
     assert int8.parity[0].images == 16 and "held out" in int8.parity[0].image_set
     assert (int8.quantization.quantized_share, int8.quantization.kept_float) == (1, ())
     precisions = read_manifest(int8.onnx).layer_precisions
@@ -69,7 +69,7 @@ def test_the_same_images_under_other_names_give_the_same_graph(tiny, int8, photo
         shutil.copy(path, tmp_path / "renamed" / f"{index}.png")
     again = export(tiny("vit"), tmp_path, precision="int8", calibration=tmp_path / "renamed", images=photos)
     assert again.onnx.read_bytes() == int8.onnx.read_bytes()
-    assert again.parity[0].images == 16 and any("32 of the --images set the scales" in note for note in notes)
+    assert again.parity[0].images == 16 and any("32 of the --images calibrate or search" in note for note in notes)
 
 
 @needs_rtx
@@ -218,7 +218,8 @@ def test_unusable_calibration_images(tiny, make, message, tmp_path):
     ("options", "message"),
     [
         ({"precision": "int8", "calibration": None}, "Add `calibration`"),
-        ({"precision": "fp16"}, "use `images`"),
+        ({"precision": None}, "use `images`"),
+        ({"precision": "fp32"}, "use `images`"),
         ({"calibration": None, "keep_float": "blocks.0"}, "use `keep_fp32`"),
         ({"precision": "int8", "keep_float": "blocks.7"}, "no layer matches"),
         ({"precision": "int8", "keep_float": "blocks"}, "nothing to quantize"),

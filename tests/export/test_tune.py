@@ -15,19 +15,20 @@ from tests.export.helpers import needs_rtx, write_photos
 from tests.runtime.simulator import simulated_gpu
 from vit_deploy.accuracy.check import AccuracyCheck
 from vit_deploy.accuracy.merge_search import planner_for
+from vit_deploy.artefact.precisions import PRECISIONS
 from vit_deploy.artefact.targets import TARGETS, MergingCosts
 from vit_deploy.engine.gpus import gpu_for
 from vit_deploy.errors import BadInput, CheckFailed
-from vit_deploy.measure import timing
 from vit_deploy.measure.candidates import Candidate, best_of
-from vit_deploy.pipeline import steps, tuning, variants
+from vit_deploy.pipeline import candidates as listing
+from vit_deploy.pipeline import steps, tuning
 from vit_deploy.runtime.timing import Timing
 
 HOSTILE = "<img src=x> & 'my model'"
 
 
 @pytest.fixture
-def clock(monkeypatch):
+def clock(monkeypatch, brief_timing):
     def set_costs(**per_precision):
         def timed(model, batch):
             model.run(batch)
@@ -37,8 +38,6 @@ def clock(monkeypatch):
 
         monkeypatch.setattr(tuning, "timed_run", timed)
 
-    for name in ("SECONDS", "_WARM_UP_S", "_SETTLE_S"):
-        monkeypatch.setattr(timing, name, 0)
     set_costs.timed = set()
     return set_costs
 
@@ -93,14 +92,14 @@ def test_the_fastest_wins_and_its_command_writes_the_same_graph(tiny, photos, cl
     assert result.exported.onnx.read_bytes() == written
 
 
-def test_a_winner_with_trial_scales_is_calibrated_in_full_and_timed_again(tiny, photos, clock, tmp_path, monkeypatch):
+def test_an_unmerged_winner_is_the_plain_export(tiny, photos, clock, tmp_path, monkeypatch):
     clock(fp32=1, int8=0.3)
-    monkeypatch.setattr(tuning, "merging_obstacle", lambda arch, target: "It takes long.")
+    monkeypatch.setattr(listing, "merging_obstacle", lambda arch, target: "It takes long.")
     options = {**tiny("vit-headless").load_args, "target": "cpu", "min_cosine": 0.99}
     written = vit_deploy.tune(**options, images=photos, out=tmp_path / "tuned").exported.onnx.read_bytes()
     plain = vit_deploy.export(**options, precision="int8", calibration=photos, opt_batch=1, out=tmp_path / "plain")
     assert written == plain.onnx.read_bytes()
-    assert hashlib.sha256(written).hexdigest() in clock.timed and len(clock.timed) == 3
+    assert hashlib.sha256(written).hexdigest() in clock.timed and len(clock.timed) == 2
 
 
 def test_it_says_when_plain_fp16_wins_on_a_gpu(tiny, photos, clock, tmp_path):
@@ -127,7 +126,7 @@ def test_with_no_gpu_it_ranks_by_estimates_and_falls_back_when_not_confirmed(tin
 
     monkeypatch.setattr(steps, "prove", first_fails)
     free = MergingCosts(point=0)  # or so small a model could not pay for merging
-    monkeypatch.setattr(variants, "planner_for", lambda network, check, _: planner_for(network, check, free))
+    monkeypatch.setattr(listing, "planner_for", lambda network, check, _: planner_for(network, check, free))
     options = "--images", photos, "--min-cosine", "0.98", "--target", "rtx", "--out", tmp_path / "vit", "--json"
     model = "--model", tiny("vit-headless").load_args["model"], "--batch", 32
     report = json.loads(cli("tune", *model, *options).stdout)
@@ -137,6 +136,7 @@ def test_with_no_gpu_it_ranks_by_estimates_and_falls_back_when_not_confirmed(tin
     assert all(c["latency_ms"] is None and c["estimated_ms"] > 0 for c in candidates.values())
     assert tried[1] == (report["choice"]["precision"], report["choice"]["merge_schedule"]) != tried[0]
     (missed,) = (c for c in candidates.values() if c["outcome"] == "missed on the held-out images")
+    assert "It is a fallback" in report["verdict"] and "It is a fallback" in Page(tmp_path / "vit.html").text
     assert missed["estimated_ms"] <= 1.03 * candidates["fp16", 0]["estimated_ms"]
     assert any("Name newer GPUs with --compute-capability" in note for note in report["exported"]["notes"])
     assert re.search("not timed; estimated", Page(tmp_path / "vit.html").text) and (tmp_path / "vit.plan").exists()
@@ -168,12 +168,24 @@ def test_an_estimated_gain_from_8_bits_must_exceed_the_estimates_error():
     assert (winner(0.85), winner(0.7)) == ("fp16", "int8")
 
 
-def test_a_machine_that_changes_pace_does_not_reorder_the_candidates():
-    paces = [1, 1, 1.5, 1.5, 1.5]
-    quick, slow = [[90 * pace] for pace in paces], [[100 * pace] for pace in paces]
-    slow[2] = [100]  # its turn came just before the machine slowed, so its plain median is the lower
-    latencies = timing.steady_medians({"quick": quick, "slow": slow})
-    assert latencies["quick"] / latencies["slow"] == pytest.approx(0.9)
+def test_a_winner_that_fails_its_check_gives_way_to_a_gentler_schedule(tiny, photos, clock, tmp_path, monkeypatch):
+    clock(fp32=1)
+    tried, prove = [], steps.prove
+
+    def first_fails(saved, *backend):
+        tried.append(saved.job.schedule)
+        if len(tried) == 1:
+            raise CheckFailed("It missed.")
+        return prove(saved, *backend)
+
+    monkeypatch.setattr(steps, "prove", first_fails)
+    monkeypatch.setattr("vit_deploy.pipeline.tune._precisions", lambda *_: [PRECISIONS["fp32"]])
+    free = MergingCosts(point=0)  # so that merging a few tokens pays too
+    monkeypatch.setattr(listing, "planner_for", lambda network, check, _: planner_for(network, check, free))
+    options = {**tiny("vit-headless").load_args, "min_cosine": 0.98}
+    result = vit_deploy.tune(**options, images=photos, out=tmp_path / "vit", target="cpu")
+    assert 0 < sum(result.choice.merge_schedule) < sum(tried[0]) and "It is a fallback" in result.verdict
+    assert [c.outcome for c in result.candidates] == ["slower", "missed on the held-out images", "chosen"]
 
 
 def test_too_few_images(tiny, tmp_path):
@@ -191,7 +203,7 @@ def test_a_candidate_that_cannot_be_built_is_left_out(tiny, photos, clock, tmp_p
         return trace(network, job)
 
     monkeypatch.setattr(steps, "trace", no_int8)
-    monkeypatch.setattr(tuning, "merging_obstacle", lambda arch, target: "It takes long.")
+    monkeypatch.setattr(listing, "merging_obstacle", lambda arch, target: "It takes long.")
     result = vit_deploy.tune(**tiny("vit-headless").load_args, images=photos, out=tmp_path / "vit", target="cpu")
     assert result.choice.precision == "fp32" and "Leaving INT8 out. No kernel." in result.exported.notes
     assert "could not be built" in Page(result.report).text

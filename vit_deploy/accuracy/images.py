@@ -1,4 +1,4 @@
-"""Sets of images: vetting them, and parting those that set the scales from those that judge the result."""
+"""Vets sets of images, and splits them into those that calibrate, those that search and those that judge."""
 
 import hashlib
 from collections import defaultdict
@@ -20,7 +20,7 @@ Pixels = NDArray[np.uint8]
 
 MIN_IMAGES = 16
 _ENOUGH_IMAGES = 64
-_MAX_HELD_OUT = 128
+_MOST_IN_A_PART = 128  # to search or to judge; any more calibrate
 _BLANK_DEVIATION = 1.0  # in grey levels
 _NOISE_CORRELATION = 0.1  # of pixels two apart, which resizing does not blend; photographs are near 0.9
 
@@ -39,8 +39,16 @@ class ImageSet:
 
 @dataclass(frozen=True)
 class Split:
-    fitting: ImageSet
-    held_out: ImageSet
+    """The three uses of images. Every choice is made on the first two, and the third only passes or fails it."""
+
+    calibration: ImageSet  # set the 8-bit scales
+    search: ImageSet  # choose the layers that stay in float or FP32, and the merge schedule
+    judge: ImageSet
+
+    @classmethod
+    def whole(cls, images: ImageSet) -> "Split":
+        """Returns the split of a float export, which fits nothing and only looks for values that would overflow."""
+        return cls(images, images, images)
 
 
 def check_count(images: ImageSet, minimum: int = MIN_IMAGES) -> ImageSet:
@@ -51,11 +59,43 @@ def check_count(images: ImageSet, minimum: int = MIN_IMAGES) -> ImageSet:
     return images
 
 
-def usable_images(images: ImageSet, preprocessing: Preprocessing, minimum: int = MIN_IMAGES) -> ImageSet:
-    """The distinct photographs, in an order that is shuffled but depends on their pixels alone."""
+def split_images(
+    given: ImageSet, judge: ImageSet | None, preprocessing: Preprocessing, minimum: int = MIN_IMAGES, to_judge: int = 0
+) -> Split:
+    """Splits the `given` images in thirds, by their pixels alone, so that names and order do not matter.
+
+    If there are other images to `judge`, the last third calibrates too. Copies of those that calibrate or search never
+    judge. `to_judge` is the number that a budget on agreement needs.
+    """
+    usable, flawed = _vetted(given, preprocessing, minimum)
+    others = [(path, digest) for path, _, digest in _read(judge, preprocessing)] if judge else []
+    third, most = len(usable) // 3, max(_MOST_IN_A_PART, to_judge)
+    may_judge = sorted(usable.keys() & {digest for _, digest in others} if judge else usable)
+    held_out = may_judge[: max(min(third, most), to_judge)]
+    rest = sorted(usable.keys() - set(held_out))
+    count = min(third, len(rest) // 2, most)
+    # Changed answers are rare, so a search for agreement needs all the images that it may see.
+    search, calibration = rest[: most if to_judge else count], rest[count:]
+
+    def image_set(digests: list[bytes], name: str = given.name) -> ImageSet:
+        return ImageSet(name, tuple(usable[digest] for digest in digests))
+
+    if judge is None:
+        return Split(image_set(calibration), image_set(search), image_set(held_out, f"{given.name} (held out)"))
+    used = {*rest, *flawed}
+    unseen = tuple(path for path, digest in others if digest not in used)
+    if left_out := len(others) - len(unseen):
+        progress.inform(f"{left_out} of the `images` calibrate or search, so the other {len(unseen)} judge the result.")
+    return Split(image_set(calibration), image_set(search), ImageSet(judge.name, unseen))
+
+
+def _vetted(images: ImageSet, preprocessing: Preprocessing, minimum: int) -> tuple[dict[bytes, Path], set[bytes]]:
+    """Returns the distinct photographs by the digest of their pixels, and the digests of blanks and noise."""
+    digests = set()
     usable: dict[bytes, Path] = {}
     left_out = defaultdict(list)
     for path, pixels, digest in _read(images, preprocessing):
+        digests.add(digest)
         if flaw := _flaw(pixels) or ("duplicate" if digest in usable else None):
             left_out[flaw].append(path)
         else:
@@ -70,23 +110,7 @@ def usable_images(images: ImageSet, preprocessing: Preprocessing, minimum: int =
         progress.note(f"Left out of {images.name}: {reasons}.")
     if len(usable) < _ENOUGH_IMAGES:
         progress.note(f"Only {len(usable)} images: 100 or more give better scales and a tighter verdict.")
-    return ImageSet(images.name, tuple(usable[digest] for digest in sorted(usable)))
-
-
-def hold_out(images: ImageSet) -> Split:
-    count = min(len(images.paths) // 3, _MAX_HELD_OUT)
-    return Split(
-        ImageSet(images.name, images.paths[count:]), ImageSet(f"{images.name} (held out)", images.paths[:count])
-    )
-
-
-def unseen_images(images: ImageSet, fitting: ImageSet, preprocessing: Preprocessing) -> ImageSet:
-    """Those that did not set the scales, under any name."""
-    seen = {digest for _, _, digest in _read(fitting, preprocessing)}
-    unseen = tuple(path for path, _, digest in _read(images, preprocessing) if digest not in seen)
-    if count := len(images.paths) - len(unseen):
-        progress.note(f"{count} of the `images` set the scales, so they do not judge the result.")
-    return ImageSet(images.name, unseen)
+    return usable, digests - usable.keys()
 
 
 def _read(images: ImageSet, preprocessing: Preprocessing) -> Iterator[tuple[Path, Pixels, bytes]]:

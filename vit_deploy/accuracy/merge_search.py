@@ -20,6 +20,7 @@ _PROBED_IMAGES, _PROBED_BLOCKS = 16, 12
 _PRICES = (0.3, 300)  # in units of the allowed error
 _MOST_STEPS = 7
 _TARGET_USE, _ENOUGH_USE = 0.97, 0.93  # shares of the budget
+_GENTLER_USE, _GENTLER_PRICE = 0.85, 0.5  # of the error and of the price of the schedule that merges most
 _NEAR_ENOUGH = 1.015  # times the work of a schedule that missed
 
 
@@ -71,11 +72,31 @@ def _probe(network: Network, check: AccuracyCheck, blocks: Sequence[int], count:
 class ScheduleSearch:
     def __init__(self, network: Network, check: AccuracyCheck, min_cosine: float, *, exact: bool) -> None:
         """An `exact` network differs from the reference only where it merges."""
-        self._network, self._check, self._min_cosine, self._exact = network, check, min_cosine, exact
+        self.network, self._check, self._min_cosine, self._exact = network, check, min_cosine, exact
         self.trials: dict[tuple[int, ...], Trial] = {}
 
+    def schedules(self, planner: Planner) -> list[tuple[int, ...]]:
+        """Returns the schedule that merges most within the budget, and a gentler one in case that fails later."""
+        price = self.highest_price(planner)
+        if not price or not (furthest := planner.schedule(price)):
+            return []
+
+        def gentler() -> list[Trial]:
+            most = _GENTLER_USE * self.trial(furthest).budget_used
+            return [t for t in self.trials.values() if t.schedule and t.meets_budget and t.budget_used < most]
+
+        if not gentler():  # the search did not come across one
+            while (schedule := planner.schedule(price)) == furthest:
+                price *= _GENTLER_PRICE
+            self.trial(schedule)
+        found = sorted(gentler(), key=lambda trial: trial.multiply_adds)
+        return [furthest, *(trial.schedule for trial in found[:1])]
+
     def highest_price(self, planner: Planner) -> float:
-        """The highest at which the planner's schedule was seen to meet the budget; 0 if none did."""
+        """Returns the highest price at which the planner's schedule met the budget, or 0 if none did.
+
+        The price is the error that saving all of the network's time would be worth: a higher one merges more.
+        """
         low, high = (math.log(bound * (1 - self._min_cosine)) for bound in _PRICES)
         guess, passed, failed = (low + high) / 2, None, None
         for _ in range(_MOST_STEPS):
@@ -97,21 +118,25 @@ class ScheduleSearch:
         return math.exp(low) if passed else 0
 
     def trial(self, schedule: tuple[int, ...]) -> Trial:
+        """Returns the accuracy with this schedule, which takes one pass over the images the first time."""
         if schedule not in self.trials:
-            work = self._work(schedule)
-            run, step = in_torch(self._network.merged(schedule)), f"Trying {work / self._work(()):.0%} of the work"
-            comparisons = self._check.compare(run, step, _PROBED_IMAGES if self._exact and not schedule else None)
-            meets = not self._check.misses(comparisons, self._min_cosine, confident=True)
-            cosine, agreement_output = (
-                1 - float(self._check.errors(comparisons).mean()),
-                self._check.agreement_output(comparisons),
+            check, work = self._check, self._work(schedule)
+            step = f"Checking accuracy with tokens merged to {work / self._work(()):.0%} of the work"
+            comparisons = check.compare(
+                in_torch(self.network.merged(schedule)),
+                step if schedule else "Checking accuracy with no tokens merged",
+                _PROBED_IMAGES if self._exact and not schedule else None,
             )
-            agreement, budget_used = (
-                agreement_output.agreement if agreement_output else None,
-                self._check.budget_used(comparisons, self._min_cosine),
+            output = check.agreement_output(comparisons)
+            self.trials[schedule] = Trial(
+                schedule=schedule,
+                multiply_adds=work,
+                mean_cosine=1 - float(check.errors(comparisons).mean()),
+                agreement=output.agreement if output else None,
+                budget_used=check.budget_used(comparisons, self._min_cosine),
+                meets_budget=not check.misses(comparisons, self._min_cosine, confident=True),
             )
-            self.trials[schedule] = Trial(schedule, work, cosine, agreement, budget_used, meets)
         return self.trials[schedule]
 
     def _work(self, schedule: tuple[int, ...]) -> int:
-        return sum(layer_work(self._network.arch, self._network.outputs, schedule).values())
+        return sum(layer_work(self.network.arch, self.network.outputs, schedule).values())

@@ -117,10 +117,8 @@ def build_plan(
     )
 
 
-def kernel_work(
-    onnx_path: Path, target: Target, precision: Precision, capability: str, batch: int
-) -> tuple[kernels.Work, ...]:
-    """Compiles one of our graphs for exactly this batch, only to read the kernels. It needs no GPU."""
+def kernel_work(onnx_path: Path, target: Target, precision: Precision, capability: str, batch: int) -> tuple[int, ...]:
+    """Returns the multiply-adds of each kernel that a graph compiles to at exactly this batch. It needs no GPU."""
     library = load_library(target)
     with progress.task("Reading the kernels"):
         builder = library.trt.Builder(library.logger)
@@ -129,7 +127,7 @@ def kernel_work(
         pixels.shape = (batch, *tuple(pixels.shape)[1:])
         config = _configure(library, builder, precision, [capability])
         library.checked(builder.build_serialized_network(network, config), f"build {onnx_path}", BadInput)
-    return kernels.work_from_log(library.take_kernel_listing())
+    return kernels.multiply_adds_from_log(library.take_kernel_listing())
 
 
 def _kernels_of(library: Library, plan: Any) -> tuple[Kernel, ...]:

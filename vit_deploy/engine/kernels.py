@@ -23,7 +23,6 @@ _LOGGED_KERNEL = re.compile(
     r"Name: (.*?), LayerType: (\w+), Inputs: (.*?), Constants: (.*?), Outputs: (.*?), "
     r"TacticName: (.*?), .*?Metadata:(.*)"
 )
-_BYTES = {"Int64": 8, "Float": 4, "Int32": 4, "Half": 2, "BFloat16": 2}  # all others take one
 _BOOKKEEPING = ("reshape", "cast")  # of a dynamic batch's sizes; real ones are "kgen"
 _LOGGED_TENSOR = re.compile(r"Dimensions: \[(.*?)\].*?Datatype: (\w+)")
 
@@ -33,43 +32,32 @@ class _Tensor(NamedTuple):
     precision: str | None
 
 
-class Work(NamedTuple):
-    """Of one kernel, at one batch size."""
+def multiply_adds_from_log(listing: str) -> tuple[int, ...]:
+    """Returns each kernel's multiply-adds. The batch must have been fixed, so that every dimension is a number."""
 
-    multiply_adds: float
-    precision: str | None
-    weight_bytes: int
-    tensor_bytes: int  # read and written
-    is_attention: bool = False
+    def shapes(text: str) -> list[list[int]]:
+        return [[int(size) for size in re.findall(r"\d+", dims)] for dims, _ in _LOGGED_TENSOR.findall(text)]
 
-
-def work_from_log(listing: str) -> tuple[Work, ...]:
-    """The batch must have been fixed, so that every dimension is a number."""
-
-    def shapes(text: str) -> list[tuple[list[int], int]]:
-        found = _LOGGED_TENSOR.findall(text)
-        return [([int(size) for size in re.findall(r"\d+", dims)], _BYTES.get(dtype, 1)) for dims, dtype in found]
-
-    def size(tensors: list[tuple[list[int], int]]) -> int:
-        return sum(math.prod(dims) * width for dims, width in tensors)
-
-    works = []
+    counts = []
     for kernel, row in zip(from_log(listing), _logged_rows(listing), strict=True):
         inputs, constants, outputs = map(shapes, row[2:5])
-        operands = [dims for dims, _ in inputs], [dims for dims, _ in constants if sum(n > 1 for n in dims) > 1]
-        count = _multiply_adds(kernel.kind, *operands, outputs[0][0])
-        works.append(Work(count, kernel.precision, size(constants), size(inputs + outputs), kernel.kind == "attention"))
-    return tuple(works)
+        weights = [dims for dims in constants if sum(size > 1 for size in dims) > 1]
+        counts.append(_multiply_adds(kernel.kind, inputs, weights, outputs[0]))
+    return tuple(counts)
 
 
-def _multiply_adds(kind: str, inputs: list[list[int]], weights: list[list[int]], output: list[int]) -> float:
-    if kind == "attention":  # two products, each as deep as there are keys
-        return 2 * math.prod(output) * math.prod(max(inputs, key=math.prod)[-2:]) / output[-1]
+def _multiply_adds(kind: str, inputs: list[list[int]], weights: list[list[int]], output: list[int]) -> int:
     if kind == "other":
         return 0
+    sizes, written = [math.prod(dims) for dims in inputs if dims[-1:] != [1]], math.prod(output)
+    if kind == "attention":  # each query meets every key and value, and the queries are as large as the output
+        return output[-2] * (sum(sizes) - written)
     # The sizes of a product's three matrices multiply to its work squared, however they are transposed.
-    sizes = math.prod(inputs[0]) * math.prod(weights[0] if weights else inputs[1]) * math.prod(output)
-    return math.sqrt(sizes / (1 if weights else math.prod(output[:-2])))
+    if not weights:
+        return math.isqrt(sizes[0] * sizes[1] * written // math.prod(output[:-2]))
+    # A fused residual is an input too, and may be listed first. It has the output's size.
+    operand = next((size for size in sizes if size != written), written)
+    return math.isqrt(operand * math.prod(weights[0]) * written)
 
 
 def _logged_rows(listing: str) -> list[tuple[str, ...]]:

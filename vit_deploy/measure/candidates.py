@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from vit_deploy.artefact.precisions import PRECISIONS, PrecisionName
+from vit_deploy.measure.estimate import WORST_ERROR
 
 Outcome = Literal["chosen", "slower", "missed the budget", "missed on the held-out images", "could not be built"]
 
 _WORTHWHILE_GAIN = 1.03  # a lossier candidate has to be this much faster to be preferred
-_DOUBT = 1.3  # an estimated gain from 8 bits has been wrong by this much; see benchmarks/estimates.py
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,8 +22,8 @@ class Candidate:
     top1: float | None = None  # on the labelled images that judge; it plays no part in the choice
     backend: str | None = None  # the fastest of those that it was timed on
     latency_ms: float | None = None  # the median; None if it was not timed
-    estimated_ms: float | None = None  # from its kernels, where it could not be timed
-    outcome: Outcome = "slower"
+    estimated_ms: float | None = None  # where it could not be timed
+    outcome: Outcome | None = None  # None only while `tune` has not decided
 
     @property
     def name(self) -> str:
@@ -40,11 +40,12 @@ class Candidate:
 
     @property
     def cautious_cost(self) -> float:
-        return self.cost * (_DOUBT if self.estimated_ms and PRECISIONS[self.precision].quantized_type else 1)
+        """The cost, raised so that 8 bits win on an estimate only by more than its error."""
+        return self.cost * (WORST_ERROR if self.estimated_ms and PRECISIONS[self.precision].quantized_type else 1)
 
 
 def best_of(candidates: list[Candidate]) -> Candidate:
-    """The most accurate of those that are as fast as the fastest, to within noise."""
+    """Returns the most accurate of those that are as fast as the fastest, to within noise."""
     least = min(candidate.cautious_cost for candidate in candidates)
     near = (candidate for candidate in candidates if candidate.cautious_cost <= least * _WORTHWHILE_GAIN)
     return max(near, key=lambda candidate: candidate.mean_cosine)

@@ -1,81 +1,88 @@
-"""Estimates a plan's time from its kernels and a card's published rates. No figure from here is a measurement.
+"""Estimates a plan's time on a GPU that is not here, only to rank candidates. No figure from here is a measurement.
 
-A kernel takes a fixed time, plus the longer of its arithmetic and its memory traffic. The three constants are fitted to
-published times by `benchmarks/estimates.py`, which also prints the error.
+Each kernel takes a fixed time, and the multiply-adds run at a share of the card's published rate. The three constants
+are fitted to published times by `benchmarks/cost_model.py`, which prints the error on cards left out of the fit.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from vit_deploy.artefact.spec import Architecture
-from vit_deploy.engine.kernels import Work
+from vit_deploy.artefact.layer_names import ATTENTION, LINEARS, block_and_part
+from vit_deploy.artefact.manifest import Manifest
 from vit_deploy.engine.library import version_numbers
+from vit_deploy.network.work import layer_work
+
+WORST_ERROR = 1.31  # the factor by which an estimated gain from 8 bits has been off, on a card left out of the fit
+# As TensorRT-RTX compiles a block: an FP16 product absorbs its bias, GELU and residual, and an 8-bit one does not.
+_KERNELS_IN_A_BLOCK, _MORE_IN_8_BITS, _KERNELS_TO_MERGE = 7, 2, 11
 
 
 @dataclass(frozen=True)
 class Constants:
     kernel_us: float = 7.0
-    arithmetic: float = 0.3  # the share of the published rate that kernels reach
-    memory: float = 1.0
+    efficiency: float = 0.32  # the share of the published FP16 rate that a whole network reaches
+    gain_in_8_bits: float = 1.8  # of a product's rate
 
 
 FITTED = Constants()
-_CACHE_SPEED = 3  # times that of memory
-_RELATIVE_RATES = {"int8": 2, "fp8": 2, "fp32": 1 / 4}  # to FP16's
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a network asks of a GPU for one image."""
+
+    kernels: int
+    float_multiply_adds: int
+    quantized_multiply_adds: int
+
+    @classmethod
+    def of(cls, layers: dict[str, int], quantized: set[str]) -> "Work":
+        """Counts it from each layer's multiply-adds, and the names of those that are in 8 bits."""
+        kernels = _KERNELS_IN_A_BLOCK * sum(name.endswith(ATTENTION) for name in layers)
+        kernels += _MORE_IN_8_BITS * sum(name.endswith(LINEARS) for name in quantized) // len(LINEARS)
+        kernels += _KERNELS_TO_MERGE * sum(block_and_part(name)[1] == "merge" for name in layers)
+        in_8_bits = sum(layers[name] for name in quantized)
+        return cls(kernels, sum(layers.values()) - in_8_bits, in_8_bits)
+
+
+def work_of(manifest: Manifest, *, in_float: bool = False) -> Work:
+    """Returns an artefact's work or, with `in_float`, that of the same network with nothing quantized."""
+    layers = layer_work(manifest.architecture, manifest.outputs, manifest.merge_schedule)
+    if in_float or not manifest.quantization:
+        return Work.of(layers, set())
+    return Work.of(layers, {name for name in layers if manifest.layer_precisions.get(name) == manifest.precision})
 
 
 @dataclass(frozen=True)
 class Card:
     name: str
     compute_capability: str
-    teraflops: float  # dense FP16
-    gigabytes_a_second: float
-    cache_megabytes: float
+    teraflops: float  # dense FP16, as its maker publishes it
 
-    def milliseconds(self, kernels: Iterable[Work], constants: Constants = FITTED) -> float:
-        total = 0.0
-        for work in kernels:
-            rate = self.teraflops * 1e12 / 2 * _RELATIVE_RATES.get(str(work.precision), 1) * constants.arithmetic
-            cached = work.tensor_bytes <= self.cache_megabytes * 1e6  # weights are read once, so they never are
-            traffic = work.weight_bytes + work.tensor_bytes / (_CACHE_SPEED if cached else 1)
-            seconds = max(work.multiply_adds / rate, traffic / (self.gigabytes_a_second * 1e9 * constants.memory))
-            total += constants.kernel_us / 1e3 + seconds * 1e3
-        return total
+    def milliseconds(self, work: Work, batch: int, constants: Constants = FITTED) -> float:
+        multiply_adds = batch * (work.float_multiply_adds + work.quantized_multiply_adds / constants.gain_in_8_bits)
+        seconds = 2 * multiply_adds / (self.teraflops * 1e12 * constants.efficiency)
+        return work.kernels * constants.kernel_us / 1e3 + seconds * 1e3
 
 
 CARDS = (  # the first of a compute capability stands for it
-    Card("T4", "7.5", 65, 320, 4),
-    Card("A100", "8.0", 312, 1555, 40),
-    Card("A10", "8.6", 125, 600, 6),
-    Card("L40S", "8.9", 362, 864, 96),
-    Card("L4", "8.9", 121, 300, 48),
-    Card("RTX 6000 Ada", "8.9", 364, 960, 96),
-    Card("H100", "9.0", 989, 3350, 50),
-    Card("RTX 5090", "12.0", 209, 1792, 96),
+    Card("T4", "7.5", 65),
+    Card("A100", "8.0", 312),
+    Card("A10", "8.6", 125),
+    Card("L40S", "8.9", 362),
+    Card("L4", "8.9", 121),
+    Card("RTX 6000 Ada", "8.9", 364),
+    Card("H100", "9.0", 989),
+    Card("RTX 5090", "12.0", 209),
 )
 _USUAL = "8.9"
 
 
 def card_for(capabilities: Sequence[str], gpu_name: str | None = None) -> Card:
-    """That very card if it is listed, or else one as near as possible to the oldest that the plan is for."""
+    """Returns that very card if it is listed, or else one as near as possible to the oldest that the plan is for."""
     words = f" {(gpu_name or '').replace('-', ' ')} "
     if named := next((card for card in CARDS if f" {card.name} " in words), None):
         return named
     oldest = min(map(version_numbers, capabilities or [_USUAL]))
     older = [card for card in CARDS if version_numbers(card.compute_capability) <= oldest] or [CARDS[0]]
     return max(older, key=lambda card: version_numbers(card.compute_capability))
-
-
-def gain_from_8_bits(arch: Architecture, precision: str, batch: int, card: Card) -> float:
-    """How many times faster a block is than in FP16, for when only one of the two has been compiled."""
-    return card.milliseconds(_block(arch, "fp16", batch)) / card.milliseconds(_block(arch, precision, batch))
-
-
-def _block(arch: Architecture, precision: str, batch: int) -> Iterator[Work]:
-    """As TensorRT-RTX compiles it: an FP16 product absorbs its bias, GELU and residual, and an 8-bit one does not."""
-    rows, width, size = batch * arch.tokens, arch.width, 2 if precision == "fp16" else 1
-    for inputs, outputs in ((width, 3 * width), (width, width), (width, arch.mlp_width), (arch.mlp_width, width)):
-        yield Work(rows * inputs * outputs, precision, inputs * outputs * size, rows * (inputs * size + outputs * 2))
-        if size == 1 or outputs == width:  # after proj and fc2 there is a norm to run anyway
-            yield Work(0, None, 0, rows * outputs * (4 if size == 2 else 7 if outputs == width else 3))
-    yield Work(2 * rows * arch.tokens * width, precision, 0, 4 * rows * width * size)

@@ -26,8 +26,8 @@ def from_files(model: Model, files: Sequence[Path]) -> FromFiles:
         "decoding": timing.wall_ms(lambda: model.preprocess(list(islice(queue, count)))),
         "engine": timing.wall_ms(lambda: model.run(batch)),
     }
-    rounds = timing.interleave(contenders, "Timing from file to answer", rounds=_ROUNDS, least_runs=1)
-    seconds = {name: fmean(run for runs in each for run in runs) / 1000 for name, each in rounds.items()}
+    timings = timing.time_in_turns(contenders, "Timing from file to answer", seconds=0, rounds=_ROUNDS)
+    seconds = {name: fmean(timings.runs(name)) / 1000 for name in contenders}
     decoding, engine = count / seconds["decoding"], size / seconds["engine"]
     return FromFiles(
         decode=model.calls.preprocessor.decode,

@@ -40,7 +40,7 @@ def _row(candidate: Candidate) -> dict[str, str]:
         "Backend": candidate.backend or "",
         "Outcome": "not clearly faster"
         if candidate.outcome == "slower" and not candidate.latency_ms
-        else candidate.outcome,
+        else str(candidate.outcome),
         "Merge schedule": ", ".join(map(str, candidate.merge_schedule)),
     }
 
@@ -73,7 +73,8 @@ def tune_page(
 <body>
 <h1>{escape(model)} for {manifest.target}, at a cosine of at least {manifest.min_cosine}{agreement}</h1>
 <p class="verdict">{escape(verdict)}</p>
-<p>Confirmed on {confirmation.images} images that the search did not use, on {escape(confirmation.backend)}
+<p>Confirmed on {confirmation.images} held-out images, which neither calibrated nor searched,
+on {escape(confirmation.backend)}
 ({escape(confirmation.device)}): {escape(results)}.</p>
 <div class="scroll">{_plot(candidates, manifest)}</div>
 <h2>Candidates</h2>

@@ -8,8 +8,7 @@ from typing import Literal
 import msgspec
 
 from vit_deploy.errors import BadInput
-from vit_deploy.measure.confidence import TOO_WIDE
-from vit_deploy.measure.timing import Latency
+from vit_deploy.measure.timing import TOO_WIDE, Latency
 from vit_deploy.system.files import read_text
 
 _LEAST_SLOWDOWN = 0.05  # machines drift by this much between runs, unseen within either

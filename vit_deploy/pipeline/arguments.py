@@ -49,7 +49,9 @@ class ExportArguments:
         str | None, Flag("The number format to compute in.", choices=tuple(PRECISIONS), default="fp16; fp32 for cpu")
     ] = None
     target: Annotated[str, Flag("What will run the model.", choices=("auto", *TARGETS))] = "auto"
-    calibration: Annotated[StrPath | None, Flag("Folder of images that set the scales of int8 and fp8.", Path)] = None
+    calibration: Annotated[StrPath | None, Flag("Folder of images that set 8-bit scales, or fp16's ranges.", Path)] = (
+        None
+    )
     images: Annotated[StrPath | None, Flag("Folder of images to check accuracy on.", Path)] = None
     labels: Annotated[
         StrPath | None,

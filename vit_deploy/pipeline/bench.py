@@ -14,7 +14,6 @@ from vit_deploy.artefact.manifest import find_manifest, read_manifest
 from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.errors import BadInput, MachineLacks, naming_lack_of_memory
 from vit_deploy.images import find_images, read_batch, to_model_input
-from vit_deploy.measure.confidence import Estimate, Race, race
 from vit_deploy.measure.from_files import from_files
 from vit_deploy.measure.results import (
     ERRORS_IN_AN_INTERVAL,
@@ -25,7 +24,7 @@ from vit_deploy.measure.results import (
     check_comparable,
     read_baseline,
 )
-from vit_deploy.measure.timing import Latency, wall_ms
+from vit_deploy.measure.timing import Latency, time_in_turns, wall_ms
 from vit_deploy.photos import PHOTOS
 from vit_deploy.pipeline.options import Listed, Weights, load_reference, whole_numbers
 from vit_deploy.runtime.loading import open_model
@@ -127,10 +126,7 @@ def _time(model: Model, size: int, files: Sequence[Path] | None, original: "Orig
         queue = cycle(files)
         contenders["files"] = _timed(lambda: model.run(model.preprocess(list(islice(queue, size)))))
 
-    def estimates(found: Race[Timing]) -> list[Estimate]:
-        return [found.latency("ours"), *([found.speedup("ours", "pytorch")] if original else [])]
-
-    result = race(contenders, f"Timing batch {size}", lambda run: run.total_ms, estimates)
+    result = time_in_turns({"ours": contenders["ours"]} | contenders, f"Timing batch {size}", lambda run: run.total_ms)
     runs, speedup = result.runs("ours"), result.speedup("ours", "pytorch") if original else None
     others = {name: Latency.of([run.total_ms for run in result.runs(name)]) for name in contenders.keys() - {"ours"}}
     latency = Latency.of([run.total_ms for run in runs])
@@ -154,7 +150,7 @@ def _time(model: Model, size: int, files: Sequence[Path] | None, original: "Orig
         pytorch_ms=others.get("pytorch"),
         speedup=speedup.value if speedup else None,
         speedup_interval=(speedup.low, speedup.high) if speedup else None,
-        too_noisy=result.is_noisy(speedup or result.latency("ours")),
+        too_noisy=result.is_noisy("ours", "pytorch" if original else None),
     )
 
 

@@ -1,13 +1,11 @@
 """One export, with every option checked and resolved."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from vit_deploy.accuracy.check import AccuracyCheck
 from vit_deploy.accuracy.images import ImageSet, Split
-from vit_deploy.accuracy.labels import read_labels
 from vit_deploy.artefact.precisions import FloatType, Precision
 from vit_deploy.artefact.spec import BatchProfile, Outputs, TensorSpec
 from vit_deploy.artefact.targets import Target
@@ -29,13 +27,11 @@ class ExportJob:
     batch: BatchProfile
     schedule: tuple[int, ...] = ()
     keep_float: tuple[str, ...] = ()
-    may_keep_more_float: bool = True
     attention: str = "auto"
     keep_fp32: tuple[str, ...] = ()
     capabilities: tuple[str, ...] = ()
-    images: ImageSet  # that judge the result
-    split: Split | None = None  # of the calibration images
-    classes: Mapping[Path, int] = field(default_factory=dict)  # of the labelled images
+    split: Split
+    classes: tuple[int, ...] = ()  # of the images that judge, if they are labelled
     folder: Path  # where everything is made, until it is proved
     destination: Path
     started: float
@@ -72,7 +68,3 @@ class ExportJob:
     def check(self, images: ImageSet) -> AccuracyCheck:
         check = AccuracyCheck(self.checkpoint, self.input, self.outputs, images, self.min_agreement)
         return self._checks.setdefault(images, check)
-
-    def with_labels(self, labels: Path, images: ImageSet) -> "ExportJob":
-        classes = read_labels(labels, images.paths, self.labels)
-        return replace(self, classes=dict(zip(images.paths, classes, strict=True)))

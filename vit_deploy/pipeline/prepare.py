@@ -3,16 +3,17 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING
 
 from vit_deploy import progress
 from vit_deploy.accuracy.agreement import images_needed
-from vit_deploy.accuracy.images import MIN_IMAGES, ImageSet, Split, check_count, hold_out, unseen_images, usable_images
-from vit_deploy.accuracy.labels import labelled_folder
+from vit_deploy.accuracy.images import MIN_IMAGES, ImageSet, Split, check_count, split_images
+from vit_deploy.accuracy.labels import labelled_folder, read_labels
 from vit_deploy.artefact.precisions import PRECISIONS
-from vit_deploy.artefact.spec import OUTPUT_NAMES, Outputs, Preprocessing, names_code
+from vit_deploy.artefact.spec import OUTPUT_NAMES, Outputs, names_code
 from vit_deploy.engine.builder import batch_profile, check_target
 from vit_deploy.engine.capabilities import normalised
 from vit_deploy.errors import BadInput
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     from vit_deploy.pipeline.job import ExportJob
     from vit_deploy.reference.checkpoint import Checkpoint
 
-_ENOUGH_TO_SEARCH = 96
 _WRITTEN = (".onnx", ".onnx.json", ".onnx.data", ".plan", ".plan.json", ".html")
 
 
@@ -59,8 +59,8 @@ def prepare(options: ExportArguments, *, search_images: int | None = None) -> It
     images = ImageSet.of(folder) if folder else None
     calibration = None if options.calibration is None else check_count(ImageSet.of(Path(options.calibration)), least)
     to_judge = max(images_needed(min_agreement), MIN_IMAGES) if min_agreement else 0
-    to_search = least if calibration and not images else 0
-    _require_enough(images or calibration, to_judge, to_search, min_agreement)
+    given_images, to_search = images or calibration, least if calibration and not images else 0
+    _require_enough(len(given_images.paths) if given_images else 0, to_judge, to_search, min_agreement)
     destination = parse.graph_path(options.out)
     given = options.model, options.weights, options.class_names, options.labels, options.zero_shot
     protect_inputs(given, map(destination.with_suffix, _WRITTEN))
@@ -94,10 +94,11 @@ def prepare(options: ExportArguments, *, search_images: int | None = None) -> It
             and not ("logits" in outputs.names and checkpoint.labels[1:])
         ):
             raise BadInput("`min_agreement` compares top classes or embeddings. Add logits or embedding to `outputs`.")
-        usable = usable_images(calibration, checkpoint.preprocessing, least) if calibration else None
-        _require_enough(images or usable, to_judge, to_search, min_agreement)
-        judging, split = _share_out(images, usable, checkpoint.preprocessing, to_judge)
-        _require_enough(judging, to_judge, 0, min_agreement)
+        if calibration:
+            split = split_images(calibration, images, checkpoint.preprocessing, least, to_judge)
+            _check_split(split, to_judge, least, min_agreement)
+        else:
+            split = Split.whole(images or ImageSet.of(None))
         job = ExportJob(
             arguments=options,
             checkpoint=checkpoint,
@@ -113,13 +114,15 @@ def prepare(options: ExportArguments, *, search_images: int | None = None) -> It
             attention=options.attention,
             keep_fp32=tuple(parse.listed(options.keep_fp32)),
             capabilities=normalised(capabilities),
-            images=judging,
             split=split,
             folder=staged,
             destination=destination,
             started=started,
         )
-        yield job.with_labels(labels, images) if labels and images else job
+        if labels and images:  # all are read, so that a bad table fails whichever images judge
+            classes = dict(zip(images.paths, read_labels(labels, images.paths, job.labels), strict=True))
+            job = replace(job, classes=tuple(classes[path] for path in split.judge.paths))
+        yield job
 
 
 def _check_choices(options: ExportArguments) -> None:
@@ -154,7 +157,9 @@ def _check_calibration(options: ExportArguments) -> None:
                 f"{options.precision} needs real images to set its scales. Add `calibration`: a folder of about 100 "
                 "images like those that the model will see. They need no labels."
             )
-    elif options.calibration is not None:
+    elif options.calibration is not None and not (
+        options.precision and PRECISIONS[options.precision].float_type.limits
+    ):
         raise BadInput(f"`calibration` is for {' or '.join(quantized)}. To check parity on your images, use `images`.")
     elif parse.listed(options.keep_float):
         raise BadInput(f"`keep_float` is for {' or '.join(quantized)}. To keep layers out of FP16, use `keep_fp32`.")
@@ -165,27 +170,19 @@ def _require_fusion(obstacles: Iterable[str | None]) -> None:
         raise BadInput(f"`attention='quantized'` cannot be had: {obstacle}.\nUse `attention='auto'` or 'float'.")
 
 
-def _require_enough(images: ImageSet | None, to_judge: int, to_search: int, min_agreement: float | None) -> None:
-    if min_agreement and (count := len(images.paths) if images else 0) < to_judge + to_search:
-        also = f", and {to_search} more to set scales and search on" * bool(to_search)
+def _require_enough(count: int, to_judge: int, to_search: int, min_agreement: float | None) -> None:
+    if min_agreement and count < to_judge + to_search:
+        also = f", and {to_search} more to calibrate and search on" * bool(to_search)
         raise BadInput(
             f"`min_agreement` of {min_agreement} needs {to_judge + to_search:,} images: {to_judge:,} that only "
             f"judge{also}. There are {count:,}.\nGive more `images`, or lower it."
         )
 
 
-def _share_out(
-    images: ImageSet | None, calibration: ImageSet | None, preprocessing: Preprocessing, to_judge: int
-) -> tuple[ImageSet, Split | None]:
-    """The images that judge the result, and the calibration images. `to_judge` of the first must serve no search."""
-    if calibration is None:
-        return images or ImageSet.of(None), None
-    split = hold_out(calibration)
-    if images is not None:
-        unseen = unseen_images(images, calibration if to_judge else split.fitting, preprocessing)
-        return unseen if unseen.paths or to_judge else split.held_out, split
-    if not to_judge:
-        return split.held_out, split
-    count = max(to_judge, min(len(split.held_out.paths), len(calibration.paths) - _ENOUGH_TO_SEARCH))
-    rest = ImageSet(calibration.name, calibration.paths[count:])
-    return ImageSet(split.held_out.name, calibration.paths[:count]), hold_out(rest)
+def _check_split(split: Split, to_judge: int, to_search: int, min_agreement: float | None) -> None:
+    """Counts again, now that duplicates and blanks are left out."""
+    judging, others = len(split.judge.paths), len({*split.calibration.paths, *split.search.paths})
+    _require_enough(judging, to_judge, 0, min_agreement)
+    _require_enough(to_judge + others, to_judge, to_search, min_agreement)
+    if not judging:
+        raise BadInput(f"Every image in {split.judge.name} is blank or noise. Give real photographs as `images`.")

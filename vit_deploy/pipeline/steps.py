@@ -26,7 +26,7 @@ from vit_deploy.graph import simplify as simplifying
 from vit_deploy.graph import storage
 from vit_deploy.graph import trace as tracing
 from vit_deploy.graph.narrow import with_rounding
-from vit_deploy.measure.estimate import card_for, gain_from_8_bits
+from vit_deploy.measure.estimate import card_for, work_of
 from vit_deploy.network.cpu import fuse_for_cpu
 from vit_deploy.network.tensorrt import arrange_for_tensorrt
 from vit_deploy.network.vit import Network
@@ -82,33 +82,33 @@ def rewrite(job: ExportJob) -> Network:
 def quantize(network: Network, job: ExportJob) -> tuple[Network, Quantization | None]:
     if not job.precision.quantized_type:
         return network, None
-    assert job.split is not None
-    work, fitting = linear_work(network.arch, job.outputs, job.schedule), job.split.fitting.paths
-    asked = select_layers("keep_float", job.keep_float, _quantizable(job))
-    if asked >= work.keys():
-        raise BadInput("`keep_float` leaves nothing to quantize. Use a `precision` that is not quantized.")
-    format, held_out = format_for(job.precision, job.target), job.split.held_out
-    # Changed answers are too rare to count on a third of the images, and others judge the result.
-    searched = replace(held_out, paths=fitting + held_out.paths) if job.min_agreement else held_out
-    calibration = calibrate(network.to(torch_device()), fitting, format, job.attention_blocks)
-    kept = least_to_keep_float(
-        calibration,
-        fitting,
-        job.check(searched),
-        job.min_cosine,
-        asked & {*work, *calibration.attention},
-        search=job.may_keep_more_float,
-        attention_stays=job.attention == "quantized",
-    )
+    _asked_to_keep_float(job)  # a misspelt name fails now
+    calibration = calibrate_for(network, job)
+    kept = layers_to_keep_float(calibration, job)
     return quantized(calibration, kept), describe_quantization(calibration, kept, job)
 
 
+def calibrate_for(network: Network, job: ExportJob) -> Calibration:
+    format = format_for(job.precision, job.target)
+    return calibrate(network.to(torch_device()), job.split.calibration.paths, format, job.attention_blocks)
+
+
+def layers_to_keep_float(calibration: Calibration, job: ExportJob) -> frozenset[str]:
+    return least_to_keep_float(
+        calibration,
+        job.split.calibration.paths,
+        job.check(job.split.search),
+        job.min_cosine,
+        _asked_to_keep_float(job) & {*calibration.rounded, *calibration.attention},
+        attention_stays=job.attention == "quantized",
+    )
+
+
 def describe_quantization(calibration: Calibration, kept: Collection[str], job: ExportJob) -> Quantization:
-    assert job.split is not None
     work = linear_work(job.checkpoint.model.arch, job.outputs, job.schedule)
     return Quantization(
-        calibration_images=len(job.split.fitting.paths),
-        held_out_images=len(job.split.held_out.paths),
+        calibration_images=len(job.split.calibration.paths),
+        held_out_images=len(job.split.judge.paths),
         quantized_share=sum(count for name, count in work.items() if name not in kept) / sum(work.values()),
         kept_float=tuple(name for name in _quantizable(job) if name in kept),
         neuron_copies={name: len(copies) for name, copies in calibration.neuron_copies(kept).items()},
@@ -131,7 +131,7 @@ def trace(network: Network, job: ExportJob) -> Graph:
 
 def simplify(graph: Graph, job: ExportJob) -> Graph:
     release_memory()
-    check = job.check(job.images)
+    check = job.check(job.split.search)
     with progress.task("Simplifying"):
         model, done = simplifying.simplify(graph.model, check.inputs(range(2)), storage.Scratch(job.folder))
     return Graph(model, graph.in_fp32, done)
@@ -140,7 +140,7 @@ def simplify(graph: Graph, job: ExportJob) -> Graph:
 def lower(graph: Graph, job: ExportJob) -> Graph:
     if not job.float_type.is_narrow:
         return graph
-    checks = [job.check(images) for images in dict.fromkeys((job.images, ImageSet.of(None)))]
+    checks = [job.check(images) for images in dict.fromkeys((job.split.search, ImageSet.of(None)))]
     parts = [(check, rows) for check in checks for rows in chunks(range(len(check)), 2)]
     model, in_fp32 = lowering.lower(
         graph.model,
@@ -207,7 +207,7 @@ def prove(saved: Saved, backend: Target | None = None) -> Proof:
     if job.float_type.is_narrow and opens and not backend.on_gpu:
         with storage.reopened(saved.path, job.folder) as (graph, scratch):
             run = RecordedRun(scratch.open(with_rounding(graph, job.float_type)), photos.inputs(rows))
-            rounded = measure_rounded_parity(run, job.float_type, job.check(job.images), job.min_cosine)
+            rounded = measure_rounded_parity(run, job.float_type, job.check(job.split.judge), job.min_cosine)
             parity.append(_passing(rounded, job))
             answers.append(run.answers())
     tolerance = _tolerance(answers, photos.expected(rows, photos.pixels(rows)), job)
@@ -239,7 +239,7 @@ def publish(saved: Saved, proof: Proof, plan: Plan | None) -> Exported:
     if caution := job.target.cautions.get(job.precision.name):
         progress.note(caution)
     if plan and job.precision.quantized_type:
-        _caution_against_8_bits(plan, job)
+        _caution_against_8_bits(plan, manifest)
     in_fp32 = [layer for layer, precision in manifest.layer_precisions.items() if precision == FLOAT32.precision]
     return Exported(
         onnx=job.destination,
@@ -261,13 +261,13 @@ def publish(saved: Saved, proof: Proof, plan: Plan | None) -> Exported:
     )
 
 
-def _caution_against_8_bits(plan: Plan, job: ExportJob) -> None:
-    card = card_for(plan.info.compute_capabilities, plan.info.gpu)
-    gain = gain_from_8_bits(job.checkpoint.model.arch, job.precision.name, job.batch.opt, card)
-    if gain < _WORTHWHILE_GAIN:
+def _caution_against_8_bits(plan: Plan, manifest: Manifest) -> None:
+    card, batch = card_for(plan.info.compute_capabilities, plan.info.gpu), manifest.batch.opt
+    in_float, in_8_bits = (card.milliseconds(work_of(manifest, in_float=flag), batch) for flag in (True, False))
+    if in_float < _WORTHWHILE_GAIN * in_8_bits:
         progress.note(
-            f"At batch {job.batch.opt}, {job.precision} is likely to be no faster than FP16: an estimated {gain:.2f}x "
-            f"on the {card.name}. It gains at a larger `opt_batch`. On your GPU, tune times both."
+            f"At batch {batch}, {manifest.precision.upper()} is likely to be no faster than FP16 on a card like the "
+            f"{card.name}. It gains at a larger `opt_batch`. On your GPU, tune times both."
         )
 
 
@@ -275,6 +275,13 @@ def _quantizable(job: ExportJob) -> list[str]:
     arch = job.checkpoint.model.arch
     linears = linear_work(arch, job.outputs)
     return [name for name in layer_work(arch, job.outputs) if name in linears or name.endswith(ATTENTION)]
+
+
+def _asked_to_keep_float(job: ExportJob) -> frozenset[str]:
+    asked = select_layers("keep_float", job.keep_float, _quantizable(job))
+    if asked >= linear_work(job.checkpoint.model.arch, job.outputs).keys():
+        raise BadInput("`keep_float` leaves nothing to quantize. Use a `precision` that is not quantized.")
+    return asked
 
 
 def _kept_in_fp32(network: Network, job: ExportJob) -> frozenset[str]:
@@ -293,11 +300,7 @@ def _layer_precisions(graph: Graph, quantization: Quantization | None, job: Expo
 
 
 def _parity(model: Model, job: ExportJob, run: Run | None = None) -> Parity:
-    paths = job.images.paths
-    classes = [job.classes[path] for path in paths] if job.classes.keys() >= set(paths) else None
-    if job.classes and not classes:
-        progress.note("Top-1 accuracy was not measured: every labelled image set the scales.")
-    return _passing(measure_parity(model, job.check(job.images), job.min_cosine, classes, run), job)
+    return _passing(measure_parity(model, job.check(job.split.judge), job.min_cosine, job.classes, run), job)
 
 
 def _tolerance(answers: list[storage.Arrays], expected: storage.Arrays, job: ExportJob) -> float:

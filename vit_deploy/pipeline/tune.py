@@ -1,13 +1,15 @@
-"""`tune`: the fastest precision and merge schedule that meets the budget on the user's images."""
+"""`tune`: the fastest precision and merge schedule that meets the budget on the user's images.
+
+This module takes the arguments and writes the report. The search itself is in `tuning.py`.
+"""
 
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from vit_deploy import progress
-from vit_deploy.accuracy.images import ImageSet
 from vit_deploy.accuracy.labels import labelled_folder
 from vit_deploy.artefact.manifest import manifest_path, parse_manifest
 from vit_deploy.artefact.precisions import MERGED_MIN_COSINE, PRECISIONS, Precision
@@ -21,10 +23,12 @@ from vit_deploy.measure.report import tune_page
 from vit_deploy.pipeline.arguments import ExportArguments, TuneArguments, called_with, export_command
 from vit_deploy.pipeline.exported import Exported
 from vit_deploy.pipeline.memory import collecting_rarely
-from vit_deploy.pipeline.options import compute_capabilities
 from vit_deploy.pipeline.prepare import prepare
 from vit_deploy.system.files import write_atomically
 from vit_deploy.system.packages import require
+
+if TYPE_CHECKING:
+    from vit_deploy.pipeline.job import ExportJob
 
 MIN_IMAGES = 32
 
@@ -47,37 +51,20 @@ class Tuned:
 @progress.collecting()
 @collecting_rarely()
 def tune(arguments: TuneArguments) -> Tuned:
-    """Write the winner as `export` would, and a report at `out`.html. If nothing meets the budget, raise."""
-    model, images, labels, batch = arguments.model, arguments.images, arguments.labels, arguments.batch
-    table = None if labels is None else Path(labels)
-    searched = labelled_folder(table, None if images is None else Path(images))
-    if searched is None:
-        raise BadInput("tune needs images like those that the model will see. Add `images`, a folder of them.")
-    apart = table if table and table.is_dir() and searched.exists() and not table.samefile(searched) else None
-    options = replace(
-        arguments.for_export(),
-        calibration=searched,
-        images=apart,
-        labels=None,
-        min_cosine=MERGED_MIN_COSINE if arguments.min_cosine is None else arguments.min_cosine,
-        opt_batch=batch,
-    )
-    with prepare(options, search_images=MIN_IMAGES) as prepared:
+    """Write the fastest variant within the budget as `export` would, and a report at `out`.html; or raise."""
+    with prepare(_as_export(arguments), search_images=MIN_IMAGES) as job:
         require("matplotlib", "export")
-        from vit_deploy.pipeline import tuning, variants
+        from vit_deploy.pipeline.tuning import publish_fastest  # only now, as it needs PyTorch
 
-        job = prepared.with_labels(table, ImageSet.of(apart or searched)) if table else prepared
         timed = _can_time(job.target, job.capabilities)
         card = None if timed else card_for(job.capabilities)
-        measure = partial(tuning.estimated, card) if card else partial(tuning.timed, job, tuning.backends_to_time(job))
-        finalists = tuning.search(job, _precisions(job.target, job.capabilities, timed), measure)
-        candidates, exported = tuning.publish_best(finalists, job, measure)
+        candidates, exported = publish_fastest(job, _precisions(job.target, job.capabilities, timed), card)
 
     choice = next(candidate for candidate in candidates if candidate.outcome == "chosen")
-    name = os.fspath(model) if isinstance(model, str | os.PathLike) else "MODEL"
-    command, verdict = _command(options, job.target, choice), _verdict(choice, candidates[0], batch, card)
+    name = os.fspath(arguments.model) if isinstance(arguments.model, str | os.PathLike) else "MODEL"
+    command, verdict = _command(job, choice), _verdict(choice, candidates, arguments.batch, card)
     manifest, report = parse_manifest(manifest_path(exported.plan or exported.onnx)), exported.onnx.with_suffix(".html")
-    page = tune_page(name, verdict, candidates, command, manifest, len(variants.search_split(job).held_out.paths))
+    page = tune_page(name, verdict, candidates, command, manifest, len(job.split.search.paths))
     write_atomically(report, page.encode(errors="replace"))
     return Tuned(
         verdict=verdict,
@@ -85,10 +72,25 @@ def tune(arguments: TuneArguments) -> Tuned:
         candidates=tuple(candidates),
         timed=timed,
         estimated_for=card.name if card else None,
-        batch=batch,
+        batch=arguments.batch,
         command=command,
         report=report,
         exported=exported,
+    )
+
+
+def _as_export(arguments: TuneArguments) -> ExportArguments:
+    """Returns the export that every candidate starts from. A separate folder of labelled images judges it."""
+    labels = None if arguments.labels is None else Path(arguments.labels)
+    images = labelled_folder(labels, None if arguments.images is None else Path(arguments.images))
+    if images is None:
+        raise BadInput("tune needs images like those that the model will see. Add `images`, a folder of them.")
+    return replace(
+        arguments.for_export(),
+        calibration=images,
+        images=images if labels and not labels.is_dir() else None,
+        min_cosine=MERGED_MIN_COSINE if arguments.min_cosine is None else arguments.min_cosine,
+        opt_batch=arguments.batch,
     )
 
 
@@ -98,7 +100,7 @@ def _can_time(target: Target, capabilities: Sequence[str]) -> bool:
 
 
 def _precisions(target: Target, capabilities: Sequence[str], timed: bool) -> list[Precision]:
-    """The plain one first."""
+    """Returns the target's default precision, and then each 8-bit one that its GPUs have."""
     precisions = [PRECISIONS[target.default]]
     for precision in (PRECISIONS[name] for name in target.precisions if PRECISIONS[name].quantized_type):
         try:
@@ -110,34 +112,36 @@ def _precisions(target: Target, capabilities: Sequence[str], timed: bool) -> lis
     return precisions
 
 
-def _command(options: ExportArguments, target: Target, choice: Candidate) -> str:
-    quantized = PRECISIONS[choice.precision].quantized_type
-    chosen = replace(
-        options,
-        target=target.name,
+def _command(job: "ExportJob", choice: Candidate) -> str:
+    """Returns the export that writes the chosen graph again."""
+    precision, schedule = PRECISIONS[choice.precision], choice.merge_schedule
+    arguments = replace(
+        job.arguments,
+        target=job.target.name,
         precision=choice.precision,
-        calibration=options.calibration if quantized else None,
-        images=options.images if quantized else options.calibration,
         keep_float=choice.keep_float or None,
-        merge_tokens=_unambiguous(choice.merge_schedule) or None,
-        compute_capability=compute_capabilities(options.compute_capability) or None,
+        merge_tokens=(*schedule, 0) if len(schedule) == 1 else schedule or None,  # one number would mean every block
+        compute_capability=job.capabilities or None,
     )
-    return export_command(chosen)
+    if not precision.float_type.limits:  # FP32 has nothing to calibrate
+        images = arguments.images if arguments.labels else arguments.calibration
+        arguments = replace(arguments, calibration=None, images=images)
+    return export_command(arguments)
 
 
-def _unambiguous(schedule: tuple[int, ...]) -> tuple[int, ...]:
-    return (*schedule, 0) if len(schedule) == 1 else schedule  # one number would mean every block
-
-
-def _verdict(choice: Candidate, plain: Candidate, batch: int, card: Card | None) -> str:
-    remark = (
-        f" Nothing was timed, as there is no such GPU here: these are estimates for the {card.name}." if card else ""
-    )
-    if choice.backend and not TARGETS[choice.backend].on_gpu:
-        remark = f" It is fastest with `backend='{choice.backend}'`."
+def _verdict(choice: Candidate, candidates: Sequence[Candidate], batch: int, card: Card | None) -> str:
+    plain, failed = candidates[0], [c.name for c in candidates if c.outcome == "missed on the held-out images"]
     if choice.is_plain:
-        return f"Plain {choice.name} wins: nothing else within the budget is clearly faster.{remark}"
-    took = f"{'an estimated ' if card else ''}{choice.cost:.3g} ms at batch {batch}"
-    if plain.latency_ms or plain.estimated_ms:
-        took += f", {plain.cost / choice.cost:.2f}x the speed of plain {plain.name}"
-    return f"{choice.name} wins: {took}.{remark}"
+        sentences = [f"Plain {choice.name} wins: nothing else within the budget is clearly faster."]
+    elif card:
+        sentences = [f"{choice.name} is likely to be the fastest at batch {batch}."]
+    else:
+        gain = f"{plain.cost / choice.cost:.2f}x the speed of plain {plain.name}"
+        sentences = [f"{choice.name} wins: {choice.cost:.3g} ms at batch {batch}, {gain}."]
+    if failed:
+        sentences.append(f"It is a fallback: what was faster ({'; '.join(failed)}) failed on the held-out images.")
+    if card:
+        sentences.append(f"Nothing was timed, as there is no such GPU here: these are estimates for the {card.name}.")
+    elif choice.backend and not TARGETS[choice.backend].on_gpu:
+        sentences.append(f"It is fastest with `backend='{choice.backend}'`.")
+    return " ".join(sentences)

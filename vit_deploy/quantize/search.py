@@ -13,6 +13,7 @@ from vit_deploy.quantize.calibration import Calibration, layer_sensitivities, pr
 
 MAX_FLOAT_SHARE = 0.5
 _RANKING_IMAGES = 12
+_MARGIN = 0.9  # of the allowed error: a result at the very limit would often miss on the images that judge it
 _SLACK = 0.01  # of the work; no pass is spent on quantizing less
 
 
@@ -23,10 +24,9 @@ def least_to_keep_float(
     min_cosine: float,
     keep_float: Collection[str] = (),
     *,
-    search: bool = True,
     attention_stays: bool = False,
 ) -> frozenset[str]:
-    """`keep_float`, and with `search` about as few more layers as hold the budget on the check's images."""
+    """Returns `keep_float`, and about as few more layers as hold the budget on the check's images."""
     network = calibration.network
     every = layer_work(network.arch, network.outputs, network.schedule)
     work = {name: every[name] for name in (*calibration.rounded, *calibration.attention)}
@@ -38,14 +38,12 @@ def least_to_keep_float(
         step = f"Checking accuracy with {len(work) - len(kept)} of {len(work)} layers in 8 bits"
         return check.compare(in_torch(quantized(calibration, kept)), step)
 
-    def misses(kept: frozenset[str]) -> list[str]:
-        return check.misses(compared(kept), min_cosine, confident=True)
+    def misses(kept: frozenset[str], budget: float) -> list[str]:
+        return check.misses(compared(kept), budget, confident=True)
 
-    kept = frozenset(keep_float)
-    if not misses(kept):
+    kept, aim = frozenset(keep_float), 1 - _MARGIN * (1 - min_cosine)
+    if not misses(kept, min_cosine):
         return kept
-    if not search:
-        raise CheckFailed(f"At 95% confidence on {len(check)} search images, {misses(kept)[0]}.")
     sensitivity = layer_sensitivities(calibration, ranking_images[:_RANKING_IMAGES])
     ranked = sorted(work.keys() - kept - fixed, key=lambda name: (-sensitivity[name] / work[name], name))
     room = MAX_FLOAT_SHARE * sum(linears.values()) - sum(linears.get(name, 0) for name in kept)
@@ -56,8 +54,10 @@ def least_to_keep_float(
 
     # Each try is a pass over the images, so the sensitivities say where to look.
     too_few = enough = 0
-    while remaining := misses(tried := kept.union(ranked[:enough])):
+    while misses(tried := kept.union(ranked[:enough]), aim):
         if enough == len(ranked):
+            if not (remaining := misses(tried, min_cosine)):
+                return tried
             raise CheckFailed(
                 f"No mostly quantized graph meets the budget: with up to half of the work in float, {remaining[0]} "
                 f"(at 95% confidence, on {len(check)} search images).\n"
@@ -65,12 +65,12 @@ def least_to_keep_float(
                 + "`attention='auto'`, " * attention_stays
                 + f"{'less `merge_tokens`, ' if network.schedule else ''}or more calibration images."
             )
-        allowed_error = (total_error - removed_error[enough]) / max(check.budget_used(compared(tried), min_cosine), 1)
+        allowed_error = (total_error - removed_error[enough]) / max(check.budget_used(compared(tried), aim), 1)
         too_few, enough = (
             enough,
             min(max(bisect_left(removed_error, total_error - allowed_error), 2 * enough, 1), len(ranked)),
         )
     while sum(work[name] for name in ranked[too_few + 1 : enough]) > _SLACK * sum(work.values()):
         middle = (too_few + enough) // 2
-        too_few, enough = (middle, enough) if misses(kept.union(ranked[:middle])) else (too_few, middle)
+        too_few, enough = (middle, enough) if misses(kept.union(ranked[:middle]), aim) else (too_few, middle)
     return kept.union(ranked[:enough])

@@ -4,6 +4,7 @@ import copy
 import os
 import subprocess
 import sys
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -140,9 +141,17 @@ def on_onnxruntime(path: Path, *, as_written=False):
 
 
 def on_openvino(path: Path):
-    settings = {"PERFORMANCE_HINT": "LATENCY"}  # its own choice of precision, which with AMX is BF16
-    request = require_openvino().Core().compile_model(path, "CPU", settings).create_infer_request()
-    return lambda values: request.infer([values])[0]
+    """Compiles for each batch size as it comes, since static shapes are OpenVINO's fastest setting."""
+    core = require_openvino().Core()
+
+    @lru_cache(maxsize=1)
+    def request(shape):
+        model = core.read_model(path)
+        model.reshape(list(shape))
+        settings = {"PERFORMANCE_HINT": "LATENCY"}  # its own choice of precision, which with AMX is BF16
+        return core.compile_model(model, "CPU", settings).create_infer_request()
+
+    return lambda values: request(values.shape).infer([values])[0]
 
 
 def answers(study, path, runner, **options):
@@ -163,13 +172,13 @@ def _linears(path):
     """Each matrix product with a weight, the weight's size, and whether both sides are quantized."""
     graph = onnx.load(path).graph
     sizes = {tensor.name: int(np.prod(tensor.dims)) for tensor in graph.initializer}
-    makers = {output: node for node in graph.node for output in node.output}
+    producers = {output: node for node in graph.node for output in node.output}
 
     def behind_casts(name):
         passed = []
-        while name in makers and makers[name].op_type in ("Cast", "QuantizeLinear", "DequantizeLinear"):
-            passed.append(makers[name].op_type)
-            name = makers[name].input[0]
+        while name in producers and producers[name].op_type in ("Cast", "QuantizeLinear", "DequantizeLinear"):
+            passed.append(producers[name].op_type)
+            name = producers[name].input[0]
         return name, "DequantizeLinear" in passed
 
     for node in graph.node:

@@ -3,10 +3,6 @@
 import argparse
 import hashlib
 import json
-import os
-import subprocess
-import sys
-import time
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 import vit_deploy
+from benchmarks.support.report import measured_run
 from vit_deploy.accuracy.labels import read_labels
 from vit_deploy.artefact.manifest import read_manifest
 from vit_deploy.artefact.metrics import cosines
@@ -144,41 +141,3 @@ class Study:
             write_atomically(record, json.dumps(measured_run(line)).encode())
         result = json.loads(record.read_text())
         return result.get("exported", {}) | result
-
-
-def measured_run(arguments, checkout=None):
-    """A command's JSON, with its seconds and peak memory. It runs the code in `checkout`, if given."""
-    start = time.perf_counter()
-    with subprocess.Popen(
-        [sys.executable, "-m", "vit_deploy", *arguments], stdout=subprocess.PIPE, cwd=checkout
-    ) as process:
-        printed = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"vit-deploy {' '.join(arguments)} failed.")
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return json.loads(printed) | {"arguments": arguments, "seconds": time.perf_counter() - start, "peak_gb": peak / 1e9}
-
-
-def table(header, rows):
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
-
-
-def percent(share):
-    return "-" if share is None else f"{share:.1%}"
-
-
-def replace_section(page, name, text):
-    """Rewrite what stands between <!-- name --> and <!-- /name --> in a page of the docs."""
-    before, opening, rest = page.read_text().partition(f"<!-- {name} -->\n")
-    _, closing, after = rest.partition(f"<!-- /{name} -->")
-    if not closing:
-        sys.exit(f"{page} has no section {name}.")
-    write_atomically(page, f"{before}{opening}{text}\n{closing}{after}".encode())
-
-
-def conclude(targets):
-    """Print each target with its verdict, and exit 1 if one was missed."""
-    for description, met in targets:
-        print(f"{'met   ' if met else 'MISSED'} {description}")
-    sys.exit(not all(met for _, met in targets))

@@ -1,0 +1,108 @@
+"""`tune`'s first step: list the candidates, and measure each one's accuracy in PyTorch on the search images."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from vit_deploy import progress
+from vit_deploy.accuracy.check import in_torch
+from vit_deploy.accuracy.merge_search import ScheduleSearch, planner_for
+from vit_deploy.artefact.layer_names import ATTENTION
+from vit_deploy.artefact.manifest import Quantization
+from vit_deploy.artefact.precisions import Precision
+from vit_deploy.errors import CheckFailed
+from vit_deploy.measure.candidates import Candidate
+from vit_deploy.network.schedule import merging_obstacle
+from vit_deploy.network.vit import Network
+from vit_deploy.pipeline import steps
+from vit_deploy.pipeline.job import ExportJob
+from vit_deploy.pipeline.plans import Plan
+from vit_deploy.quantize.calibration import quantized
+from vit_deploy.reference.checkpoint import torch_device
+
+_MERGING_MARGIN = 0.95  # of the allowed error, so that the winner is likely to hold on the images that judge it
+
+
+@dataclass
+class Entry:
+    """A candidate, with the export that makes it and as much as has been made so far."""
+
+    candidate: Candidate
+    job: ExportJob
+    calibrated: tuple[Network, Quantization] | None = None  # spares its export a second calibration
+    saved: steps.Saved | None = None
+    plan: Plan | None = None
+
+    def record(self, **findings: Any) -> None:
+        self.candidate = replace(self.candidate, **findings)
+
+
+def list_candidates(job: ExportJob, precisions: Sequence[Precision]) -> list[Entry]:
+    """Returns each precision unmerged, and then merged: as far as the budget allows, and more gently."""
+    unmerged = [_unmerged(replace(job, precision=precision)) for precision in precisions]
+    entries = [entry for entry, _, _ in unmerged]
+    if obstacle := merging_obstacle(job.checkpoint.model.arch, job.target):
+        progress.note(f"Leaving token merging out. {obstacle}")
+        return entries
+    mergeable = [(base, search) for _, base, search in unmerged if search.trial(()).meets_budget]
+    if job.target.integer_operators:  # 8 bits gain more on a CPU than merging does, so FP32 could not catch up
+        mergeable = mergeable[-1:]
+    if mergeable:  # where merging hurts least depends on the model, so one planner serves every precision
+        planner = planner_for(mergeable[0][1].network, job.check(job.split.search), job.target.merging)
+        for base, search in mergeable:
+            entries += [_entry(replace(base, schedule=schedule), search) for schedule in search.schedules(planner)]
+    return entries
+
+
+def _unmerged(job: ExportJob) -> tuple[Entry, ExportJob, ScheduleSearch]:
+    """Returns the job's candidate with no merging, and the job and the search from which its merged ones start."""
+    network = steps.rewrite(job).to(torch_device())
+    if not job.precision.quantized_type:
+        search = _search(network, job)
+        return _entry(job, search), job, search
+    calibration, kept = steps.calibrate_for(network, job), frozenset[str]()
+    search = _search(quantized(calibration, kept), job)
+    if not search.trial(()).meets_budget:
+        try:
+            kept = steps.layers_to_keep_float(calibration, job)
+        except CheckFailed:
+            entry = _entry(job, search)
+            entry.record(outcome="missed the budget")
+            return entry, job, search
+        search = _search(quantized(calibration, kept), job)
+    quantization = steps.describe_quantization(calibration, kept, job)
+    job = replace(job, keep_float=quantization.kept_float)
+    entry = replace(_entry(job, search), calibrated=(search.network, quantization))
+    if calibration.attention and calibration.format.is_integer:  # that error buys more time when spent on merging
+        job = replace(job, keep_float=(*job.keep_float, f"blocks.*.{ATTENTION}"))
+        search = _search(quantized(calibration, {*kept, *calibration.attention}), job)
+    return entry, job, search
+
+
+def _search(network: Network, job: ExportJob) -> ScheduleSearch:
+    budget = 1 - _MERGING_MARGIN * (1 - job.min_cosine)
+    return ScheduleSearch(network, job.check(job.split.search), budget, exact=not job.precision.quantized_type)
+
+
+def _entry(job: ExportJob, search: ScheduleSearch) -> Entry:
+    trial = search.trial(job.schedule)
+    candidate = Candidate(
+        precision=job.precision.name,
+        merge_schedule=job.schedule,
+        keep_float=job.keep_float,
+        multiply_adds=trial.multiply_adds,
+        mean_cosine=trial.mean_cosine,
+        agreement=trial.agreement,
+        top1=_top1(search.network, job),
+    )
+    return Entry(candidate, job)
+
+
+def _top1(network: Network, job: ExportJob) -> float | None:
+    """Returns the accuracy on the labelled images. It is only reported, since they are among those that judge."""
+    if not job.classes:
+        return None
+    logits = job.check(job.split.judge).compare(in_torch(network.merged(job.schedule)), "Measuring top-1")["logits"]
+    return float(np.equal(logits.top1, job.classes).mean())
