@@ -71,7 +71,8 @@ def decoding(options, _):
     for title, files in jpegs.kinds(paths, options.large).items():
         contenders = {name: wall_ms(partial(read_all, read, files)) for name, read in readers.items()}
         timings = time_in_turns(contenders, f"Timing {title}", seconds=0, rounds=ROUNDS)
-        rates = [f"{1000 * len(files) / ms:.1f}" for ms in timings.comparable_latencies().values()]
+        pillow_ms, *others = timings.comparable_latencies().values()
+        rates = [f"{1000 * len(files) / pillow_ms:.1f}", *(f"{pillow_ms / ms:.2f}x" for ms in others)]
         pillow, exact, fast = (read_all(readers[name], files) for name in ("Pillow", "`exact`", "`fast`"))
         similarity = cosines(*(np.stack([row[output] for row in model.stream(pixels)]) for pixels in (fast, exact)))
         levels, cosine = (
@@ -82,7 +83,7 @@ def decoding(options, _):
         targets.append((f"{title}: exact gives Pillow's pixels", (pillow == exact).all()))
         targets.append((f"{title}: fast keeps a cosine of 0.9995", similarity.mean() >= 0.9995))
     model.close()
-    print(f"Images a second on one core, with Pillow {Image.__version__}:\n")
+    print(f"On one core: images a second for Pillow {Image.__version__}, and the speed of the others over it.\n")
     print(table(["JPEGs", *readers, "Most levels off", "Mean cosine (worst)"], rows), end="\n\n")
     return targets
 

@@ -49,7 +49,7 @@ TOY = Architecture(image_size=(32, 32), patch_size=8, width=64, depth=3, heads=2
 SCHEDULES = {
     "merged in nine blocks": (0, 0, 20, 22, 23, 22, 20, 19, 16, 13, 11),
     "merged in three blocks": (0, 0, 0, 61, 0, 0, 64, 0, 32),
-    "merged in two blocks": (0, 0, 0, 61, 0, 0, 64),
+    "merged in two blocks": (0, 0, 0, 72, 0, 0, 62),
 }
 TOY_SCHEDULES = {"merged in two blocks": (4, 4)}
 COMPARED = ("fp16", "fp8", "int8", "bf16")
