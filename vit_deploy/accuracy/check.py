@@ -105,14 +105,16 @@ class AccuracyCheck:
         return self.compare_each([run], description, limit)[0]
 
     def compare_each(self, runs: Sequence[Run], description: str, limit: int | None = None) -> list[Comparisons]:
-        found = [self.new_comparisons() for _ in runs]
-        for rows in progress.track(chunks(self.spread(limit), BATCH), description):
-            pixels = self.pixels(rows)
-            expected = self.expected(rows, pixels)
-            for run, comparisons in zip(runs, found, strict=True):
-                actual = run(self.model_input(pixels))
-                for name, comparison in comparisons.items():
-                    comparison.add(actual[name], expected[name])
+        found, chosen = [self.new_comparisons() for _ in runs], self.spread(limit)
+        with progress.task(description, len(chosen)) as advance:
+            for rows in chunks(chosen, BATCH):
+                pixels = self.pixels(rows)
+                expected = self.expected(rows, pixels)
+                for run, comparisons in zip(runs, found, strict=True):
+                    actual = run(self.model_input(pixels))
+                    for name, comparison in comparisons.items():
+                        comparison.add(actual[name], expected[name])
+                advance(len(rows))
         return found
 
     def new_comparisons(self) -> Comparisons:

@@ -66,7 +66,7 @@ def _probe(network: Network, check: AccuracyCheck, blocks: Sequence[int], count:
     """Merges in each of these blocks alone. The blocks before it are the same for all, and run once."""
     shared = [(f"blocks.{index}", _CachedBlock(block)) for index, block in enumerate(network.blocks)]
     runs = [in_torch(network.merged((*[0] * block, count)).with_layers(dict(shared[:block]))) for block in blocks]
-    return check.compare_each(runs, "Finding where merging hurts least", _PROBED_IMAGES)
+    return check.compare_each(runs, "Finding the blocks where merging adds least error", _PROBED_IMAGES)
 
 
 class ScheduleSearch:
@@ -124,7 +124,7 @@ class ScheduleSearch:
             step = f"Checking accuracy with tokens merged to {work / self._work(()):.0%} of the work"
             comparisons = check.compare(
                 in_torch(self.network.merged(schedule)),
-                step if schedule else "Checking accuracy with no tokens merged",
+                step if schedule else "Checking accuracy without merging",
                 _PROBED_IMAGES if self._exact and not schedule else None,
             )
             output = check.agreement_output(comparisons)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from vit_deploy.cli.common import Reply, command, engine_option, print_table
 from vit_deploy.cli.flags import with_flags
-from vit_deploy.cli.views import by_precision, kernel_rows
+from vit_deploy.cli.views import by_precision, kernel_rows, work_rows
 
 if TYPE_CHECKING:
     from vit_deploy.artefact.manifest import Manifest, PlanInfo
@@ -78,17 +78,11 @@ def _model_rows(manifest: Manifest) -> Rows:
     resize = f"{images.interpolation} resize to {'cover ' * images.keep_aspect}{_size(images.resize_to)}"
     crop = f", centre crop to {_size(images.size)}" if images.keep_aspect or images.size != images.resize_to else ""
     yield "Images", f"{resize}{crop}, mean {list(images.mean)}, deviation {list(images.std)}"
-    share = manifest.multiply_adds / manifest.stock_multiply_adds
-    yield "Work", f"{manifest.multiply_adds / 1e9:.3g} G multiply-adds an image, {share:.0%} of the original's"
-    if manifest.merge_schedule:
-        yield "Merged tokens", ",".join(map(str, manifest.merge_schedule))
 
 
 def _precision_rows(manifest: Manifest) -> Rows:
     yield "Precision", f"{manifest.precision}, for the {manifest.target} target"
-    if quantization := manifest.quantization:
-        calibrated = f"calibrated on {quantization.calibration_images} images"
-        yield "Quantized", f"{quantization.quantized_share:.1%} of the linear layers' multiply-adds, {calibrated}"
+    yield from work_rows(manifest)
     for precision, layers in by_precision(manifest.layer_precisions).items():
         yield f"Layers in {precision}", layers
     for parity in manifest.parity:

@@ -41,7 +41,8 @@ class _Terminal(logging.Handler, progress.Listener):
 @contextmanager
 def showing_progress() -> Iterator[None]:
     console = Console(stderr=True)
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+    count = TaskProgressColumn("{task.completed}/{task.total}")  # empty for a step with no total
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), count, TimeElapsedColumn()
     bars = Progress(*columns, console=console, transient=True, disable=not console.is_terminal, refresh_per_second=2)
     terminal, logger = _Terminal(bars), progress.logger
     logger.setLevel(logging.INFO)

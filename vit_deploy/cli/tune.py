@@ -25,5 +25,5 @@ def _show(result: "Tuned") -> None:
 
     print_table(*candidate_table(result.candidates))
     echo()
+    echo(f"{with_flags(result.verdict)}\nReport: {result.report}\nTo write the same graph again: {result.command}\n")
     show_export(result.exported)
-    echo(f"\n{with_flags(result.verdict)}\nReport: {result.report}\nTo write the same graph again: {result.command}")

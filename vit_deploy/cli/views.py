@@ -1,5 +1,6 @@
 """How the results that several commands share are printed."""
 
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -8,6 +9,7 @@ from vit_deploy.cli.common import print_table
 from vit_deploy.cli.output import echo
 
 if TYPE_CHECKING:
+    from vit_deploy.artefact.manifest import Manifest
     from vit_deploy.artefact.metrics import OutputParity, Parity
     from vit_deploy.engine.layers import EngineLayers
     from vit_deploy.pipeline.exported import Exported
@@ -18,19 +20,28 @@ def show_export(result: "Exported") -> None:
     rows = [("Source", str(result.source_check)), ("Precision", f"{result.precision}, for {result.target}")]
     if result.fp32_layers:
         rows.append(("In FP32", _by_block(result.fp32_layers)))
-    if quantization := result.quantization:
-        rows.append(("Quantized", f"{quantization.quantized_share:.1%} of the linear layers' multiply-adds"))
-        rows.append(("Kept in float", ",".join(quantization.kept_float) or "none"))
-    if result.merge_schedule:
-        rows.append(("Merged tokens", ",".join(map(str, result.merge_schedule))))
-    share = result.multiply_adds / result.stock_multiply_adds
-    rows.append(("Multiply-adds", f"{result.multiply_adds / 1e9:.3g} G per image, {share:.0%} of the original's"))
+    rows += work_rows(result)
     rows += kernel_rows(result.layers)
     rows.append(("Wrote", f"{result.onnx}{'' if result.simplified else ' (not simplified)'}"))
     if info := result.plan_info:
-        unrun = f"not yet run; on the GPU that will serve it, run: vit-deploy verify --engine {result.plan}"
-        rows.append(("", f"{result.plan} ({f'verified on {info.ran_on}' if info.ran_on else unrun})"))
+        rows.append(("", f"{result.plan} ({f'verified on {info.ran_on}' if info.ran_on else 'not yet run on a GPU'})"))
     print_table(("", ""), rows)
+    engine = shlex.quote(str(result.plan or result.onnx))
+    if info and not info.ran_on:
+        echo(f"\nNext, on the GPU that will serve it: vit-deploy verify --engine {engine}")
+    else:
+        echo(f"\nNext, time it: vit-deploy bench --engine {engine}")
+
+
+def work_rows(made: "Exported | Manifest") -> Iterator[tuple[str, str]]:
+    if quantization := made.quantization:
+        share, images = quantization.quantized_share, quantization.calibration_images
+        yield "Quantized", f"{share:.1%} of the linear layers' work runs in 8 bits, calibrated on {images} images"
+        yield "Kept in float", ",".join(quantization.kept_float) or "none"
+    if made.merge_schedule:
+        yield "Merged tokens", f"{sum(made.merge_schedule)}, by block: {','.join(map(str, made.merge_schedule))}"
+    ours, original = made.multiply_adds / 1e9, made.stock_multiply_adds / 1e9
+    yield "Work", f"{ours:.3g} G multiply-adds for each image; the original takes {original:.3g} G"
 
 
 def show_parity(reports: Sequence["Parity"]) -> None:
@@ -66,8 +77,10 @@ def _same_answers(output: "OutputParity") -> str:
 def kernel_rows(layers: "EngineLayers | None") -> Iterator[tuple[str, str]]:
     if layers is None:
         return
-    counts = ", ".join(f"{count} {precision}" for precision, count in layers.precisions.items())
-    yield "Kernels", f"{layers.count}: {counts or 'the plan was built without the detail that names precisions'}"
+    counts = [f"{count} in {precision.upper()}" for precision, count in layers.precisions.items()]
+    if counts and (others := layers.count - sum(layers.precisions.values())):
+        counts.append(f"{others} on other types, such as pixels")
+    yield "GPU kernels", f"{layers.count} in all: {', '.join(counts) or 'the plan does not name their precisions'}"
     for precision, names in by_precision(layers.linear_precisions).items():
         yield f"Linears run in {precision}", names
     for precision, names in by_precision(layers.attention_precisions).items():
