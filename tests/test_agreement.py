@@ -36,3 +36,23 @@ def test_a_high_cosine_can_still_change_the_answers():
     comparison.add(actual, expected)
     assert comparison.cosines.min() > 0.99999 and comparison.disagreements(0.96) == []
     assert comparison.disagreements(0.98) == ["logits keeps 96.0% of its top classes, under 98.0%"]
+
+
+def test_a_search_goes_by_errors_and_margins_and_the_verdict_by_the_count():
+    """Two near ties of 75 change under an error that no other image comes close to feeling."""
+    expected = np.tile(np.arange(20.0), (75, 1))
+    expected[:2, 18] = 18.999
+    errors = 0.01 * (-1.0) ** (np.arange(75) // 2)
+    comparison = Comparison("logits")
+    comparison.add(expected + errors[:, None] * (np.arange(20) == 18), expected)
+    assert comparison.disagreements(0.98, confident=True) == []
+    assert comparison.disagreements(0.98) == ["logits keeps 97.3% of its top classes, under 98.0%"]
+
+
+def test_a_search_is_not_fooled_by_a_lucky_count():
+    """Only the confident images happened to get large errors, so none changed."""
+    expected = np.tile(np.arange(20.0), (75, 1))
+    expected[:15, 18] = 18.9
+    comparison = Comparison("logits")
+    comparison.add(expected + 0.5 * (np.arange(75) >= 40)[:, None] * (np.arange(20) == 18), expected)
+    assert comparison.agreement == 1 and comparison.disagreements(0.98, confident=True)

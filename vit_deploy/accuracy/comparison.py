@@ -76,8 +76,8 @@ class Comparison:
         return agreement.neighbours_kept(*np.stack(self._vectors, axis=1)) if self._vectors else None
 
     def disagreements(self, min_agreement: float, *, confident: bool = False) -> list[str]:
-        """With `confident`, what the errors predict for other images has to meet it too."""
-        least = self._least_agreement(min_agreement, confident=confident)
+        """Returns how the output misses this agreement: as counted or, with `confident`, as predicted for others."""
+        least = self._agreement_to_hold(min_agreement, confident=confident)
         kept = "top classes" if self.top1 else "nearest neighbours"
         return [f"{self.name} keeps {least:.1%} of its {kept}, under {min_agreement:.1%}"] * (
             least < min_agreement - 1e-9
@@ -88,15 +88,19 @@ class Comparison:
         shares = [0.0]
         if not self.few_classes:
             shares.append((1 - max(lower_bound(self.cosines), 0)) / max(1 - min_cosine, 1e-12))
-        if min_agreement and (share := self._least_agreement(min_agreement, confident=True)) < 1:
+        if min_agreement and (share := self._agreement_to_hold(min_agreement, confident=True)) < 1:
             shares.append(((1 - share) / (1 - min_agreement)) ** 2)
         return max(shares)
 
-    def _least_agreement(self, min_agreement: float, *, confident: bool) -> float:
-        found = [self.agreement] if len(self.cosines) >= agreement.images_needed(min_agreement) or not self.top1 else []
+    def _agreement_to_hold(self, min_agreement: float, *, confident: bool) -> float:
+        """Returns the count of unchanged answers or, for a search, what the errors and margins predict.
+
+        A count on a search's few images is mostly luck: two near ties would forbid any approximation at all.
+        """
         if confident and self._margins:
-            found.append(agreement.expected_agreement(*np.stack(self._margins, axis=1)))
-        return min((share for share in found if share is not None), default=1)
+            return agreement.expected_agreement(*np.stack(self._margins, axis=1))
+        too_few_to_count = self.top1 and len(self.cosines) < agreement.images_needed(min_agreement)
+        return 1 if too_few_to_count or self.agreement is None else self.agreement
 
     @property
     def relative_error(self) -> float:
