@@ -25,7 +25,7 @@ from vit_deploy.artefact.precisions import PRECISIONS
 from vit_deploy.artefact.spec import Architecture, BatchProfile, Preprocessing, Source
 from vit_deploy.artefact.targets import TENSORRT
 from vit_deploy.engine.builder import check_target
-from vit_deploy.engine.gpus import gpu_for, survey
+from vit_deploy.engine.gpus import gpu_for, gpu_status
 from vit_deploy.engine.layers import summarize
 from vit_deploy.errors import VitDeployError
 from vit_deploy.measure.timing import time_in_turns
@@ -226,7 +226,7 @@ def main(arguments=None):
     schedules = TOY_SCHEDULES if options.toy else SCHEDULES
     report = {
         "vit_deploy": vit_deploy.__version__,
-        "gpu": ", ".join(map(str, survey().gpus)) or None,
+        "gpu": ", ".join(map(str, gpu_status().gpus)) or None,
         "cpu": cpu_name(),
         "torch": str(torch.__version__),
         "model": f"{'toy' if options.toy else 'b16'}{', random weights' * random}",

@@ -16,7 +16,8 @@ from PIL import Image, ImageOps, ImageSequence
 
 from vit_deploy.artefact.spec import Preprocessing
 from vit_deploy.errors import BadInput
-from vit_deploy.images import as_image_list, find_images, read_batch, read_pixels, stream_batches
+from vit_deploy.images import find_images, read_batch, read_pixels, stream_batches
+from vit_deploy.images.batches import each_image
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -209,9 +210,9 @@ class TestBatches:
         assert batches == [list(range(count))[start : start + batch_size] for start in range(0, count, batch_size)]
 
     def test_one_image_or_many(self):
-        assert [len(as_image_list(one)) for one in ("a.jpg", b"ab", PHOTO, flat(0), flat(0)[..., 0])] == [1] * 5
+        assert [len(list(each_image(one))) for one in ("a.jpg", b"ab", PHOTO, flat(0), flat(0)[..., 0])] == [1] * 5
         for two in (np.stack([flat(0)] * 2), np.array(["a", "b"]), {"a", "b"}):
-            assert len(as_image_list(two)) == 2
+            assert len(list(each_image(two))) == 2
 
     def test_an_endless_stream_is_read_only_a_little_ahead(self):
         taken = itertools.count()

@@ -17,7 +17,7 @@ from vit_deploy.artefact.precisions import PRECISIONS
 from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.engine import builder
 from vit_deploy.engine.library import load_library
-from vit_deploy.engine.scales import common_scale, mend_scales
+from vit_deploy.engine.scales import common_scale, split_channel_scales
 
 pytestmark = needs_rtx
 
@@ -132,7 +132,7 @@ def test_a_released_graph_is_mended_when_it_is_built(precision, tmp_path, monkey
     factors = factors_of_8_bit_products(mended.plan)
     assert len(factors) == 8 and (factors < 0.01).all() and not notes
 
-    monkeypatch.setattr(builder, "mend_scales", lambda library, network: [])
+    monkeypatch.setattr(builder, "split_channel_scales", lambda library, network: [])
     as_written = vit_deploy.build(graph, target="rtx")
     assert (factors_of_8_bit_products(as_written.plan) == 1).sum() == 7
     assert as_written.layers.linear_precisions["blocks.0.attn.qkv"] == "fp16"
@@ -144,7 +144,7 @@ def test_mending_keeps_every_scale_exactly():
     trt = library.trt
     maker = trt.Builder(library.logger)
     network, _parser = builder._parse(library, maker, graph)
-    _held = mend_scales(library, network)
+    _held = split_channel_scales(library, network)
     layers = [network.get_layer(index) for index in range(network.num_layers)]
     writers = {layer.get_output(0).name: layer for layer in layers}
 

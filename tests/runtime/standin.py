@@ -18,20 +18,20 @@ from tests.runtime.simulator import as_module, engine
 from tests.runtime.simulator.device import Device
 from tests.runtime.simulator.tensorrt import library_names
 from tests.torch_graph import TorchGraph
-from vit_deploy.engine.gpus import survey
+from vit_deploy.engine.gpus import gpu_status
 
 VERSION = "11.4.0.106"
 
 
 def require_gpu():
-    if not (survey().gpus and torch.cuda.is_available()):
+    if not (gpu_status().gpus and torch.cuda.is_available()):
         pytest.skip("needs an NVIDIA GPU that PyTorch can use")
 
 
 @contextmanager
 def standin_tensorrt():
     require_gpu()
-    device = RealDevice([(gpu.name, gpu.compute_capability) for gpu in survey().gpus])
+    device = RealDevice([(gpu.name, gpu.compute_capability) for gpu in gpu_status().gpus])
     library = SimpleNamespace(device=device, version=VERSION, rtx=False)
     names = library_names(device, VERSION, rtx=False) | {"Runtime": lambda logger: Runtime(library, logger)}
     with pytest.MonkeyPatch.context() as patch, device.pytorch:

@@ -8,7 +8,7 @@ import vit_deploy
 from tests.artefacts import make_graph, write_artefact
 from vit_deploy.engine import library
 from vit_deploy.engine.kernels import from_inspector
-from vit_deploy.engine.layers import summarize, surprises
+from vit_deploy.engine.layers import slowdowns, summarize
 from vit_deploy.pipeline import doctor
 from vit_deploy.runtime.backends import ort
 from vit_deploy.system import driver
@@ -41,7 +41,7 @@ def test_the_inspectors_layers_are_summarized():
     linears = {"blocks.0.attn.qkv": "int8", "blocks.0.mlp.fc1": "fp16", "blocks.0.mlp.fc2": "fp8"}
     assert (found.linear_precisions, found.unfused_blocks) == (linears, (1,))
     asked = linears | {"blocks.0.mlp.fc1": "int8", "blocks.1.attn.scores": "fp16"}
-    unfused, wider = surprises(found, asked)
+    unfused, wider = slowdowns(found, asked)
     assert "did not fuse in block 1" in unfused and wider.endswith(": blocks.0.mlp.fc1 in fp16.")
     bare = summarize_layers(json.dumps({"Layers": ["_gemm_mha_v2_myl0_3", "fc1"]}))
     assert (bare.count, bare.fused_attention, bare.precisions) == (2, 1, {})

@@ -18,7 +18,7 @@ from vit_deploy.bulk.journal import Journal, journal_path, open_journal
 from vit_deploy.bulk.rows import Columns, Entry, File
 from vit_deploy.bulk.shards import entries_of, list_files
 from vit_deploy.bulk.tables import Origin, check_destination, check_row_size, is_parquet, read_table, write_table
-from vit_deploy.bulk.worker import Finished, PredictJob, Worker
+from vit_deploy.bulk.worker import AnsweredBatch, PredictJob, Worker
 from vit_deploy.errors import BadInput, MachineLacks
 from vit_deploy.runtime.loading import backend_named
 from vit_deploy.runtime.model import require_count
@@ -190,7 +190,7 @@ def _write(table: Path, journal: Journal, columns: Columns, origin: Origin) -> N
         ) from error
 
 
-def _run(job: PredictJob, files: Iterable[File], count: int, ray: str | None) -> Generator[Finished, None, None]:
+def _run(job: PredictJob, files: Iterable[File], count: int, ray: str | None) -> Generator[AnsweredBatch, None, None]:
     if not count:
         return
     if ray is None:
@@ -203,7 +203,7 @@ def _run(job: PredictJob, files: Iterable[File], count: int, ray: str | None) ->
 
 
 def _record(
-    batches: Iterable[Finished], journal: Journal, files: int, resumed: int, *, skip_bad: bool, resumable: bool
+    batches: Iterable[AnsweredBatch], journal: Journal, files: int, resumed: int, *, skip_bad: bool, resumable: bool
 ) -> tuple[int, tuple[str, ...]]:
     failed, backends = 0, set()
     with progress.task("Predicting", files) as advance:

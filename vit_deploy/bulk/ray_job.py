@@ -23,7 +23,7 @@ from vit_deploy.bulk.journal import stamp_of
 from vit_deploy.bulk.ray_cluster import connected
 from vit_deploy.bulk.rows import File
 from vit_deploy.bulk.shards import Reader
-from vit_deploy.bulk.worker import Finished, PredictJob, Worker
+from vit_deploy.bulk.worker import AnsweredBatch, PredictJob, Worker
 from vit_deploy.errors import MachineLacks, VitDeployError, writing
 from vit_deploy.images.batches import batched
 from vit_deploy.system.files import printable
@@ -49,7 +49,7 @@ class Pool(NamedTuple):
     gpus: int
 
 
-def run_on_ray(where: str, job: PredictJob, files: Iterable[File], count: int) -> Iterator[Finished]:
+def run_on_ray(where: str, job: PredictJob, files: Iterable[File], count: int) -> Iterator[AnsweredBatch]:
     """Answers come in any order. Workers read the files that they can reach, and are sent the rest, and the model."""
     needs_gpu = job.manifest.plan is not None or job.decode == "gpu" or bool(job.backend and job.backend.on_gpu)
     likes_gpu = needs_gpu or (job.backend is None and TARGETS[job.manifest.target].on_gpu)
@@ -128,7 +128,7 @@ def _start_sender(ray: ModuleType) -> Any:
 
 def _run_dataset(
     ray: ModuleType, chunks: list[list[File]], job: PredictJob, pool: Pool, remote: Remote | None
-) -> Iterator[tuple[list[Finished], str | None]]:
+) -> Iterator[tuple[list[AnsweredBatch], str | None]]:
     """Each chunk's answers, and a file of it that had to be sent."""
     dataset = ray.data.from_items([{"chunk": pickle.dumps(chunk)} for chunk in chunks], override_num_blocks=len(chunks))
     dataset = dataset.map_batches(

@@ -8,7 +8,7 @@ import numpy as np
 
 from vit_deploy.artefact.spec import TensorSpec
 
-Guess = tuple[int, str, float]  # index, label, score
+Prediction = tuple[int, str, float]  # index, label, score
 
 _RESERVED = ("path", "error", "predictions", "stamp")
 
@@ -47,7 +47,7 @@ class Answer(NamedTuple):
     """One file's result, as it is sent between processes and stored."""
 
     error: str | None = None
-    predictions: list[Guess] | None = None
+    predictions: list[Prediction] | None = None
     values: bytes | None = None  # of the chosen outputs, as one `Columns.record`
 
 
@@ -82,11 +82,11 @@ class Columns:
     def plain(self, row: Row) -> dict[str, Any]:
         """Returns the row in JSON's types."""
         error, predictions, values = row.answer
-        guesses = [
+        ranked = [
             {"index": index, "label": label, "score": float(f"{score:.9g}")}
             for index, label, score in predictions or ()
         ]
-        cells = {"path": row.path, "error": error, "predictions": guesses or None} | dict.fromkeys(self.arrays)
+        cells = {"path": row.path, "error": error, "predictions": ranked or None} | dict.fromkeys(self.arrays)
         if values is not None:
             record = np.frombuffer(values, self.record)
             for name in self.names:

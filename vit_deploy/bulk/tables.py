@@ -91,8 +91,8 @@ def _write_csv(path: Path, rows: Iterable[Row], columns: Columns, origin: Origin
         for row in map(columns.plain, rows):
             cells = [
                 cell
-                for guess in row["predictions"] or ()
-                for cell in (guess["index"], _not_a_formula(guess["label"], "'"), guess["score"])
+                for each in row["predictions"] or ()
+                for cell in (each["index"], _not_a_formula(each["label"], "'"), each["score"])
             ]
             arrays = ["" if row[name] is None else msgspec.json.encode(row[name]).decode() for name in columns.arrays]
             writer.writerow([_not_a_formula(row["path"], "./"), row["error"], *(cells or [""] * len(ranked)), *arrays])
@@ -125,8 +125,8 @@ def _write_parquet(path: Path, rows: Iterable[Row], columns: Columns, origin: Or
 def _schema(columns: Columns) -> Any:
     import pyarrow as pa
 
-    guess = pa.struct([("index", pa.int32()), ("label", pa.string()), ("score", pa.float32())])
-    types = {"path": pa.string(), "error": pa.string(), "predictions": pa.list_(guess)}
+    prediction = pa.struct([("index", pa.int32()), ("label", pa.string()), ("score", pa.float32())])
+    types = {"path": pa.string(), "error": pa.string(), "predictions": pa.list_(prediction)}
     types["embedding"] = pa.list_(pa.float32())
     types |= {name: empty.type for name, empty in _nested_lists([], columns).items()}
     return pa.schema(types | {"stamp": pa.string()})
@@ -158,8 +158,8 @@ def _rows_of(group: Any, columns: Columns) -> Iterator[Row]:
         records[name] = array.to_numpy(zero_copy_only=False).reshape(records[name].shape)
     values = (record.tobytes() or None for record in records)
     others = (group[name].to_pylist() for name in ("path", "stamp", "predictions"))
-    for error, path, stamp, guesses in zip(errors, *others, strict=True):
-        predictions = guesses and [(guess["index"], guess["label"], guess["score"]) for guess in guesses]
+    for error, path, stamp, ranked in zip(errors, *others, strict=True):
+        predictions = ranked and [(each["index"], each["label"], each["score"]) for each in ranked]
         yield Row(path, stamp, Answer(None, predictions, next(values)) if error is None else Answer(error))
 
 

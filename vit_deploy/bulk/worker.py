@@ -30,7 +30,7 @@ class PredictJob:
     decode: str = "exact"
 
 
-class Finished(NamedTuple):
+class AnsweredBatch(NamedTuple):
     backend: str
     answers: list[tuple[int, Answer]]  # by the file's position
 
@@ -54,7 +54,7 @@ class Worker:
         self._reader.close()
         self._model.close()
 
-    def run(self, files: Iterable[File]) -> Iterator[Finished]:
+    def run(self, files: Iterable[File]) -> Iterator[AnsweredBatch]:
         """A batch at a time, in order, decoding the next meanwhile. A bad file's answer is its error."""
         backend = f"{self._model.backend} on {self._model.device_name}"
         positions: deque[int] = deque()
@@ -66,7 +66,7 @@ class Worker:
 
         results = self._model.stream(images(), skip_bad=True)
         for batch in batched(results, self._job.manifest.bulk_batch(self._model.backend)):
-            yield Finished(backend, [(positions.popleft(), answer) for answer in self._answers(batch)])
+            yield AnsweredBatch(backend, [(positions.popleft(), answer) for answer in self._answers(batch)])
 
     def _answers(self, batch: list[dict[str, Any]]) -> Iterator[Answer]:
         job, top_k = self._job, self._job.columns.top_k
@@ -80,6 +80,6 @@ class Worker:
                 outputs["embedding"] /= np.maximum(np.linalg.norm(outputs["embedding"], axis=-1, keepdims=True), 1e-12)
             record = np.array(tuple(outputs[output.name] for output in job.columns.outputs), job.columns.record)
             yield Answer(
-                predictions=[(guess.index, guess.label, guess.score) for guess in next(ranked)] if top_k else None,
+                predictions=[(each.index, each.label, each.score) for each in next(ranked)] if top_k else None,
                 values=record.tobytes() or None,
             )

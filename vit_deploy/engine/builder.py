@@ -19,7 +19,7 @@ from vit_deploy.engine.capabilities import check_precision, plan_capabilities, r
 from vit_deploy.engine.cuda import Cuda
 from vit_deploy.engine.gpus import Gpu, gpu_for, require_gpu
 from vit_deploy.engine.library import Library, load_library
-from vit_deploy.engine.scales import mend_scales
+from vit_deploy.engine.scales import split_channel_scales
 from vit_deploy.engine.shapes import image_shape, require_one_input
 from vit_deploy.errors import BadInput, MachineLacks, writing
 
@@ -79,7 +79,7 @@ def build_plan(
             library.take_errors()
             builder = library.trt.Builder(library.logger)
             network, _parser = _parse(library, builder, onnx_path)  # the parser owns the weights
-            _scales = mend_scales(library, network) if precision and precision.quantized_type else None
+            _scales = split_channel_scales(library, network) if precision and precision.quantized_type else None
             config = _configure(library, builder, precision, capabilities)
             _add_profile(library, builder, config, network, onnx_path, profile)
             # Named, because the configuration does not own it.

@@ -26,13 +26,13 @@ class Gpu:
 
 
 @dataclass(frozen=True)
-class Survey:
+class GpuStatus:
     gpus: tuple[Gpu, ...] = ()
     unusable: tuple[str, ...] = ()  # names of GPUs that the driver lists but CUDA cannot use from here
     problem: str | None = None  # why `gpus` is empty, with the cure
 
 
-def survey() -> Survey:
+def gpu_status() -> GpuStatus:
     try:
         cuda = Cuda()
     except MachineLacks:
@@ -46,11 +46,11 @@ def survey() -> Survey:
         return _explain(cuda, error)
     except RuntimeError as error:  # older bindings raise when there is no driver to load
         return _without_cuda(f"CUDA does not load ({error}).")
-    return Survey(gpus) if gpus else _without_cuda("CUDA sees no device. Check CUDA_VISIBLE_DEVICES.")
+    return GpuStatus(gpus) if gpus else _without_cuda("CUDA sees no device. Check CUDA_VISIBLE_DEVICES.")
 
 
 def require_gpu(index: int) -> Gpu:
-    found = survey()
+    found = gpu_status()
     if not found.gpus:
         raise MachineLacks(found.problem)
     if index >= len(found.gpus):
@@ -64,10 +64,10 @@ def gpu_for(target: Target, info: PlanInfo | None = None) -> Gpu | None:
     if not target.on_gpu:
         return None
     capabilities = (info.compute_capabilities or RTX_PORTABLE) if info else target.gpus
-    return next((gpu for gpu in survey().gpus if not capabilities or gpu.compute_capability in capabilities), None)
+    return next((gpu for gpu in gpu_status().gpus if not capabilities or gpu.compute_capability in capabilities), None)
 
 
-def unfit_library(library: Library, gpu: Gpu) -> str | None:
+def library_mismatch(library: Library, gpu: Gpu) -> str | None:
     """Why an installed TensorRT cannot work on this GPU, with the cure. It would say so only when a build starts."""
     supported = Cuda().call("cudaDriverGetVersion") // 1000
     if (needed := max(cuda_builds(library.target).values(), default=0)) > supported:
@@ -88,16 +88,16 @@ def _describe(cuda: Cuda, index: int) -> Gpu:
     return Gpu(index, properties.name.split(b"\0")[0].decode(), f"{properties.major}.{properties.minor}")
 
 
-def _explain(cuda: Cuda, error: CudaError) -> Survey:
+def _explain(cuda: Cuda, error: CudaError) -> GpuStatus:
     if error.status == "cudaErrorNoDevice":
         return _without_cuda("CUDA sees no device. Check CUDA_VISIBLE_DEVICES.")
     if error.status != "cudaErrorInsufficientDriver":
-        return Survey(unusable=_listed_by_driver(), problem=f"CUDA does not start: {error}")
+        return GpuStatus(unusable=_listed_by_driver(), problem=f"CUDA does not start: {error}")
     supported = cuda.api.cudaDriverGetVersion()[1]
     if not supported:
         return _without_cuda("CUDA's driver library does not load. In a container, pass --gpus all.")
     needed = (cuda.api.cudaRuntimeGetVersion()[1] or 13000) // 1000
-    return Survey(
+    return GpuStatus(
         unusable=_listed_by_driver() or ("an NVIDIA GPU",),
         problem=f"The NVIDIA driver is too old: it supports CUDA {cuda_version(supported)}, and the installed packages "
         f"need CUDA {needed}. {_cure_for_old_driver(needed, supported // 1000)}",
@@ -110,10 +110,10 @@ def _cure_for_old_driver(needed: int, supported: int) -> str:
     return f"Update the driver{release}{builds if supported >= driver.OLDEST_CUDA else '.'}"
 
 
-def _without_cuda(reason: str) -> Survey:
+def _without_cuda(reason: str) -> GpuStatus:
     if names := _listed_by_driver():
-        return Survey(unusable=names, problem=f"Cannot use {', '.join(names)}: {reason}")
-    return Survey(problem="No NVIDIA GPU was found.")
+        return GpuStatus(unusable=names, problem=f"Cannot use {', '.join(names)}: {reason}")
+    return GpuStatus(problem="No NVIDIA GPU was found.")
 
 
 def _listed_by_driver() -> tuple[str, ...]:

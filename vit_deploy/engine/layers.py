@@ -49,7 +49,7 @@ def summarize(kernels: Sequence[Kernel]) -> EngineLayers | None:
     )
 
 
-def surprises(layers: EngineLayers, asked: Mapping[str, str]) -> Iterator[str]:
+def slowdowns(layers: EngineLayers, asked: Mapping[str, str]) -> Iterator[str]:
     """Where the plan is slower than its graph, whose precisions are `asked`, was made to be."""
     narrow = {layer for layer, precision in asked.items() if precision != FLOAT32.precision}
     if unfused := [str(block) for block in layers.unfused_blocks if in_block(block, ATTENTION) in narrow]:

@@ -23,7 +23,7 @@ def common_scale(scales: NDArray[Any]) -> float:
     return 2.0 ** math.floor(math.log2(max(np.median(wide), wide.max() / _LARGEST_RATIO, _SMALLEST_NORMAL_FP16)))
 
 
-def mend_scales(library: Library, network: Any) -> list[NDArray[Any]]:
+def split_channel_scales(library: Library, network: Any) -> list[NDArray[Any]]:
     """Bring a parsed graph with a scale for each channel into that form. The build needs the returned arrays alive."""
     trt = library.trt
     layers = [network.get_layer(index) for index in range(network.num_layers)]
@@ -41,7 +41,7 @@ def mend_scales(library: Library, network: Any) -> list[NDArray[Any]]:
 
     def replace(old: Any, new: Any) -> None:
         for reader, index in readers[old.get_output(0).name]:
-            reader.set_input(index, library.checked(new, f"mend {old.name}").get_output(0))
+            reader.set_input(index, library.checked(new, f"rescale {old.name}").get_output(0))
 
     for layer in layers:
         if layer.type != trt.LayerType.DEQUANTIZE or not len(layer.get_input(1).shape):

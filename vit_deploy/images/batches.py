@@ -14,7 +14,7 @@ from PIL import Image
 from vit_deploy.artefact.spec import Preprocessing, TensorSpec
 from vit_deploy.errors import BadInput, BadInputImage, VitDeployError
 from vit_deploy.images import fast as simd
-from vit_deploy.images.decode import ImageLike, decoded, naming_failures, out_of_row
+from vit_deploy.images.decode import ImageLike, decoded, image_in_row, naming_failures
 from vit_deploy.images.resize import fit
 from vit_deploy.system.cpus import available_cpus
 from vit_deploy.system.threads import ThreadPool
@@ -33,11 +33,11 @@ def read_pixels(
     fast: bool = False,
     bgr: bool = False,
 ) -> np.ndarray:
-    """uint8 [height, width, 3], which the caller owns. `called` is the image's index or name, for errors."""
+    """Returns uint8 [height, width, 3], which the caller owns. `called` is the image's index or name, for errors."""
     if isinstance(image, BadInputImage):  # found while it was copied
         raise image
     try:
-        return _pixels(out_of_row(image), preprocessing, called, fast=fast, bgr=bgr)
+        return _pixels(image_in_row(image), preprocessing, called, fast=fast, bgr=bgr)
     except VitDeployError as error:  # it may be kept for long, and its frames hold what was decoded so far
         for failure in filter(None, (error, error.__cause__)):
             traceback.clear_frames(failure.__traceback__)
@@ -65,8 +65,8 @@ def _swapped(pixels: np.ndarray) -> np.ndarray:
 def read_batch(
     images: ImageLike | Iterable[ImageLike], preprocessing: Preprocessing, threads: int | None = None
 ) -> np.ndarray:
-    """uint8 [n, height, width, 3] for one image, many or none."""
-    listed = as_image_list(images)
+    """Returns uint8 [n, height, width, 3] for one image, many or none."""
+    listed = list(each_image(images))
     batch = np.empty((len(listed), *preprocessing.size, 3), np.uint8)
 
     def fill(position: int) -> None:
@@ -79,7 +79,7 @@ def read_batch(
 def stream_batches(
     images: ImageLike | Iterable[ImageLike], preprocessing: Preprocessing, batch_size: int, threads: int | None = None
 ) -> Iterator[np.ndarray]:
-    """Batches in order, the last one perhaps short. The next is decoded while the caller works on this one."""
+    """Yields batches in order, the last one perhaps short. The next is decoded while the caller works on this one."""
     if batch_size < 1:
         raise BadInput(f"The batch size must be at least 1, not {batch_size}.")
     threads = threads or available_cpus()
@@ -92,12 +92,8 @@ def stream_batches(
             yield np.stack(batch)
 
 
-def as_image_list(images: ImageLike | Iterable[ImageLike]) -> list[ImageLike]:
-    return list(each_image(images))
-
-
 def to_model_input(pixels: np.ndarray, preprocessing: Preprocessing, input: TensorSpec) -> np.ndarray:
-    """The pixels themselves, or normalised float32 [n, 3, height, width] for a graph that takes floats."""
+    """Returns the pixels themselves, or normalised float32 [n, 3, height, width] for a graph that takes floats."""
     if input.dtype == "uint8":
         return pixels
     values = pixels.transpose(0, 3, 1, 2).astype(np.float32, order="C")
@@ -113,12 +109,12 @@ def map_all(function: Callable[[T], R], items: Sequence[T], threads: int) -> lis
 
 
 def map_ahead(function: Callable[[T], R], items: Iterable[T], threads: int, ahead: int) -> Generator[R, None, None]:
-    """`map` on threads, in order, never more than `ahead` items ahead of the caller."""
+    """Maps on threads, in order, never more than `ahead` items ahead of the caller."""
     pool = ThreadPool(threads, thread_name_prefix="vit-deploy-decode")  # one per call, so a fork finds none
     pending: deque[Future[R]] = deque()
     try:
-        for future in _submitted(pool, function, items):
-            pending.append(future)
+        for item in items:
+            pending.append(pool.submit(function, item))
             if len(pending) > ahead:
                 yield pending.popleft().result()
         while pending:
@@ -127,18 +123,8 @@ def map_ahead(function: Callable[[T], R], items: Iterable[T], threads: int, ahea
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _submitted(pool: ThreadPool, function: Callable[[T], R], items: Iterable[T]) -> Iterator[Future[R]]:
-    try:
-        for item in items:
-            yield pool.submit(function, item)
-    except Exception as error:  # it takes its turn, after what the source gave before
-        failure: Future[R] = Future()
-        failure.set_exception(error)
-        yield failure
-
-
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    """If the source fails, what it gave before that comes first."""
+    """Yields lists of `size` items. If the source fails, what it gave before that comes first."""
     batch: list[T] = []
     try:
         for item in items:
@@ -174,7 +160,7 @@ def is_listed(images: object) -> bool:
 
 
 def is_one(images: object) -> bool:
-    """Whatever is neither an image nor a collection counts as one, so that reading it says what is wrong."""
+    """Tells one image from many. What is neither counts as one, so that reading it says what is wrong."""
     if isinstance(images, np.ndarray):
         return images.ndim != 4 and not (images.ndim == 1 and images.dtype.kind in "OU")
     if isinstance(images, str | bytes | bytearray | memoryview | Mapping):
@@ -183,7 +169,7 @@ def is_one(images: object) -> bool:
 
 
 def _snapshot(image: ImageLike, position: int) -> ImageLike:
-    """A generator may refill or close what it yielded (a video frame, a GIF's frames) before that is decoded."""
+    """Copies what a generator has yielded, which it may refill or close before that is decoded."""
     if isinstance(image, Image.Image):
         with decoded(image, position) as (picture, turn, *_):
             copy = picture.transpose(turn) if turn is not None else picture.copy() if picture is image else picture

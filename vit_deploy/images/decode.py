@@ -32,14 +32,14 @@ class Named:
 ImageLike: TypeAlias = (
     str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | np.ndarray | Mapping[str, Any] | Named
 )
-Turn: TypeAlias = Image.Transpose | None
+Transposition: TypeAlias = Image.Transpose | None
 
 
-class Stored(NamedTuple):
-    """An image that has yet to be turned upright."""
+class Decoded(NamedTuple):
+    """An image as its file holds it, with the transposition that makes it upright."""
 
     picture: Image.Image
-    turn: Turn
+    turn: Transposition
     size: tuple[int, int]  # width and height at full scale
     reduction: float = 1  # of the picture against that
 
@@ -101,13 +101,14 @@ def refusing_huge_images() -> Iterator[None]:
 
 @contextmanager
 def decoded(
-    image: ImageLike, called: int | str | None = None, least: Callable[[Stored], tuple[int, int]] | None = None
-) -> Iterator[Stored]:
-    """The caller's own object is never changed. `called` is its index or name, if it has no path.
+    image: ImageLike, called: int | str | None = None, least: Callable[[Decoded], tuple[int, int]] | None = None
+) -> Iterator[Decoded]:
+    """Yields the image decoded, and never changes the caller's own object.
 
+    `called` is its index or name, for errors, if it has no path.
     With `least`, a JPEG file may be decoded at a reduced scale, down to the size that it returns for the header.
     """
-    image = out_of_row(image)
+    image = image_in_row(image)
     with naming_failures(image, called), ExitStack() as stack:
         if isinstance(image, Image.Image):
             picture = image
@@ -123,7 +124,7 @@ def decoded(
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
         if picture is not image and isinstance(picture, JpegImageFile):
-            stored = Stored(picture, turn_to_upright(picture), picture.size)
+            stored = Decoded(picture, exif_transposition(picture), picture.size)
             if least and (drafted := picture.draft(None, least(stored))):
                 stored = stored._replace(reduction=stored.size[0] / drafted[1][2])
             picture.decodermaxblock = _READ_AT_ONCE
@@ -131,12 +132,12 @@ def decoded(
         else:
             with _locks.loading(picture) if picture is image else ExitStack():
                 picture.load()  # first, as some readers turn the image themselves
-                stored = Stored(picture, turn_to_upright(picture), picture.size)
+                stored = Decoded(picture, exif_transposition(picture), picture.size)
         yield stored._replace(picture=_opaque_8_bit(picture))
 
 
-def out_of_row(image: Any) -> Any:
-    """A Hugging Face dataset keeps an image as its bytes and path, in a column that is usually called image."""
+def image_in_row(image: Any) -> Any:
+    """Returns the image in a dataset's row. Hugging Face keeps its bytes and path in a column called image."""
     while isinstance(image, Mapping) and (keys := [key for key in _ROW_KEYS if image.get(key) is not None]):
         image = image[keys[0]]
     return image
@@ -204,7 +205,7 @@ def _from_array(array: np.ndarray) -> Image.Image:
     return Image.fromarray(np.ascontiguousarray(array[..., 0] if array.shape[2:] == (1,) else array))
 
 
-def turn_to_upright(picture: Image.Image) -> Turn:
+def exif_transposition(picture: Image.Image) -> Transposition:
     try:
         return _TO_UPRIGHT.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # damaged EXIF beside whole pixels: viewers show the image as stored
@@ -233,7 +234,7 @@ def _opaque_8_bit(picture: Image.Image) -> Image.Image:
 
 
 def _from_16_bit_grey(picture: Image.Image) -> Image.Image:
-    """Keep the high byte, as Pillow does for 16-bit colour. Its own conversion of grey clips to white."""
+    """Keeps the high byte, as Pillow does for 16-bit colour. Its own conversion of grey clips to white."""
     samples = np.asarray(picture)
     tags = getattr(picture, "tag_v2", {})
     grey = (samples >> (tags.get(ExifTags.Base.BitsPerSample, (16,))[0] - 8)).astype(np.uint8)  # TIFF also has 12

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from vit_deploy.artefact.spec import Preprocessing
-from vit_deploy.images.decode import Named, Stored, Turn, naming_failures, open_file
+from vit_deploy.images.decode import Decoded, Named, Transposition, naming_failures, open_file
 from vit_deploy.images.formats import JPEG_START
 from vit_deploy.images.resize import Axis, cropped, stored_axes
 from vit_deploy.system.packages import require
@@ -33,12 +33,12 @@ def require_libraries() -> tuple[ModuleType, ModuleType]:
     return require("cykooz_resizer", "fast"), require("simplejpeg", "fast")
 
 
-def least_size(preprocessing: Preprocessing, header: Stored) -> tuple[int, int]:
+def least_size(preprocessing: Preprocessing, header: Decoded) -> tuple[int, int]:
     plan = _plan(header.size, header.turn, 1, preprocessing)
     return _LEAST_SCALE * plan.columns.resized, _LEAST_SCALE * plan.rows.resized
 
 
-def fit(image: Stored, preprocessing: Preprocessing) -> Image.Image:
+def fit(image: Decoded, preprocessing: Preprocessing) -> Image.Image:
     """Only what the crop keeps is computed, and it is turned upright when it is small."""
     plan = _plan(image.size, image.turn, image.reduction, preprocessing)
     small = Image.new(image.picture.mode, plan.visible, None)
@@ -89,7 +89,7 @@ def _tools() -> threading.local:
 
 
 @lru_cache(maxsize=1024)
-def _plan(size: tuple[int, int], turn: Turn, reduction: float, preprocessing: Preprocessing) -> _Plan:
+def _plan(size: tuple[int, int], turn: Transposition, reduction: float, preprocessing: Preprocessing) -> _Plan:
     library = _tools().library
     rows, columns = stored_axes(size, turn, preprocessing)
     (left, width), (top, height) = _source(columns, reduction), _source(rows, reduction)

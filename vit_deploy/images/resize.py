@@ -7,7 +7,7 @@ import PIL
 from PIL import Image
 
 from vit_deploy.artefact.spec import Preprocessing
-from vit_deploy.images.decode import Stored, Turn
+from vit_deploy.images.decode import Decoded, Transposition
 
 _MOST_WASTE = 32  # an image is resized whole, as the sources do, while that gives at most so many crops' area
 _WIDEST_FILTER = 3  # Lanczos reads this many pixels either side
@@ -16,7 +16,7 @@ _WORTH_TURNING_LATE = 1_000_000  # pixels
 _PILLOW = int(PIL.__version__.partition(".")[0])
 
 # Each turn as: reverse the rows, reverse the columns, and then swap the two.
-STEPS: dict[Turn, tuple[bool, bool, bool]] = {
+STEPS: dict[Transposition, tuple[bool, bool, bool]] = {
     None: (False, False, False),
     Image.Transpose.FLIP_LEFT_RIGHT: (False, True, False),
     Image.Transpose.FLIP_TOP_BOTTOM: (True, False, False),
@@ -58,7 +58,7 @@ def axes(height: int, width: int, preprocessing: Preprocessing) -> tuple[Axis, A
     return rows, columns
 
 
-def stored_axes(size: tuple[int, int], turn: Turn, preprocessing: Preprocessing) -> tuple[Axis, Axis]:
+def stored_axes(size: tuple[int, int], turn: Transposition, preprocessing: Preprocessing) -> tuple[Axis, Axis]:
     """The rows and the columns, for resizing first and turning afterwards."""
     width, height = size
     reverse_rows, reverse_columns, swap = STEPS[turn]
@@ -74,7 +74,7 @@ def rows_go_first(rows: Axis, columns: Axis) -> bool:
     return shrinking > max(0, 2 * (columns.length - columns.resized))
 
 
-def fit(image: Stored, preprocessing: Preprocessing) -> Image.Image:
+def fit(image: Decoded, preprocessing: Preprocessing) -> Image.Image:
     picture, swap = image.picture, STEPS[image.turn][2]
     rows, columns = axes(*(picture.size if swap else picture.size[::-1]), preprocessing)
     resample = Image.Resampling[preprocessing.interpolation.upper()]
@@ -92,7 +92,7 @@ def fit(image: Stored, preprocessing: Preprocessing) -> Image.Image:
 
 
 def cropped(
-    picture: Image.Image, rows: Axis, columns: Axis, turn: Turn = None, *, only_visible: bool = False
+    picture: Image.Image, rows: Axis, columns: Axis, turn: Transposition = None, *, only_visible: bool = False
 ) -> Image.Image:
     """Upright RGB from the resized picture, or from its visible part."""
     if picture.size != (columns.kept, rows.kept):
@@ -103,7 +103,7 @@ def cropped(
 
 
 def _turned_late(
-    image: Stored, preprocessing: Preprocessing, resample: Image.Resampling, *, rows_first: bool
+    image: Decoded, preprocessing: Preprocessing, resample: Image.Resampling, *, rows_first: bool
 ) -> Image.Image:
     """Turning a phone's photograph costs as much as resizing it. The same passes in the same order need no turn."""
     rows, columns = stored_axes(image.size, image.turn, preprocessing)

@@ -10,7 +10,7 @@ from typing import Literal
 from vit_deploy import __version__
 from vit_deploy.artefact.targets import TARGETS, Target
 from vit_deploy.engine.cuda import Cuda
-from vit_deploy.engine.gpus import Survey, cuda_version, gpu_for, survey, unfit_library
+from vit_deploy.engine.gpus import GpuStatus, cuda_version, gpu_for, gpu_status, library_mismatch
 from vit_deploy.engine.library import canonical, cuda_builds, is_installed, load_library, packages
 from vit_deploy.errors import MachineLacks
 from vit_deploy.runtime.backends.ort import installed_packages, require_onnxruntime
@@ -46,7 +46,7 @@ class Diagnosis:
 
 
 def doctor() -> Diagnosis:
-    found = survey()
+    found = gpu_status()
     findings = (
         Finding("vit-deploy", "ok", f"{__version__}, Python {platform.python_version()}, {platform.platform()}"),
         Finding("CPU", "ok", f"{cpu_name()}, {available_cpus()} usable"),
@@ -63,7 +63,7 @@ def doctor() -> Diagnosis:
     return Diagnosis(findings, target)
 
 
-def _gpus(found: Survey) -> Iterator[Finding]:
+def _gpus(found: GpuStatus) -> Iterator[Finding]:
     if not found.gpus:
         yield Finding("GPU", "problem" if found.unusable else "absent", str(found.problem))
         return
@@ -73,7 +73,7 @@ def _gpus(found: Survey) -> Iterator[Finding]:
     yield Finding("CUDA", "ok", f"runtime {runtime}; the driver supports {driver}")
 
 
-def _library(target: Target, found: Survey) -> Finding:
+def _library(target: Target, found: GpuStatus) -> Finding:
     title, name = target.title, target.name
     if not is_installed(target):
         return Finding(title, "absent", f"Install it with: {install_command(name)}")
@@ -92,14 +92,14 @@ def _library(target: Target, found: Survey) -> Finding:
     if not found.gpus:
         ability = "builds plans here, but cannot run them" if target.builds_anywhere else "needs a GPU to build or run"
         return Finding(title, "ok", f"{version}; {ability}")
-    if unfit := unfit_library(load_library(target), found.gpus[0]):
+    if unfit := library_mismatch(load_library(target), found.gpus[0]):
         return Finding(title, "problem", unfit)
     if not gpu_for(target):
         return Finding(title, "ok", f"{version}; builds plans here, but does not support {found.gpus[0]}")
     return Finding(title, "ok", version)
 
 
-def _onnxruntime(found: Survey) -> Iterator[Finding]:
+def _onnxruntime(found: GpuStatus) -> Iterator[Finding]:
     try:
         version = require_onnxruntime().__version__
     except MachineLacks as error:

@@ -11,7 +11,7 @@ from vit_deploy.artefact.precisions import PRECISIONS
 from vit_deploy.artefact.targets import TARGETS, Target
 from vit_deploy.engine.builder import build_plan
 from vit_deploy.engine.gpus import gpu_for
-from vit_deploy.engine.layers import summarize, surprises
+from vit_deploy.engine.layers import slowdowns, summarize
 from vit_deploy.runtime import selfcheck
 from vit_deploy.runtime.loading import open_model
 from vit_deploy.runtime.model import Model
@@ -47,7 +47,7 @@ def compile_plan(graph: Path, manifest: Manifest, path: Path, target: Target, ca
         graph_hash=manifest.graph_hash,
     )
     layers = summarize(info.kernels)
-    for note in surprises(layers, manifest.layer_precisions) if layers else ["TensorRT did not list its kernels."]:
+    for note in slowdowns(layers, manifest.layer_precisions) if layers else ["TensorRT did not list its kernels."]:
         progress.note(note)
     return Plan(path, Checksum.of(path), info)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from vit_deploy.errors import BadInputImage, CheckFailed
 from vit_deploy.images.batches import batched
-from vit_deploy.images.decode import name_of, out_of_row
+from vit_deploy.images.decode import image_in_row, name_of
 from vit_deploy.runtime.preprocessor import Item, Preprocessor
 from vit_deploy.runtime.scheduler import Postprocess, Result, Scheduler
 from vit_deploy.system.threads import ThreadPool
@@ -104,7 +104,7 @@ class ImageCalls:
             elif batch and isinstance(error, BadInputImage):
                 yield Result({}, {0: error})
             elif batch and isinstance(error, CheckFailed):
-                raise CheckFailed(f"{name_of(out_of_row(batch[0].image), batch[0].position)}: {error}") from error
+                raise CheckFailed(f"{name_of(image_in_row(batch[0].image), batch[0].position)}: {error}") from error
             else:
                 raise
         else:

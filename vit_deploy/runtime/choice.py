@@ -2,7 +2,7 @@
 
 from vit_deploy import progress
 from vit_deploy.artefact.targets import CPU, TARGETS, TENSORRT, Target, TargetName
-from vit_deploy.engine.gpus import Survey, gpu_for, survey
+from vit_deploy.engine.gpus import GpuStatus, gpu_for, gpu_status
 from vit_deploy.errors import BadInput, MachineLacks
 from vit_deploy.runtime.backend import backend_of
 from vit_deploy.system.packages import install_command
@@ -21,14 +21,14 @@ def choose_target(requested: str, *, plan_only: bool = False, for_other_gpus: bo
         problem = problem if requested in TARGETS else f"There is no target {requested!r}"
         raise BadInput(f"{problem}. Choose from auto, {', '.join(candidates)}.")
     target = TARGETS[requested]
-    if obstacle := _obstacle_to(target, survey() if target.on_gpu else Survey()):
+    if obstacle := _obstacle_to(target, gpu_status() if target.on_gpu else GpuStatus()):
         raise MachineLacks(f"Cannot use the {requested} target. {obstacle}")
     return target
 
 
 def best_target(candidates: list[Target]) -> tuple[Target, str]:
     """The first that works here, and why it is that one."""
-    found = survey()
+    found = gpu_status()
     obstacles: dict[TargetName, str] = {}
     for target in candidates:
         obstacle = _obstacle_to(target, found)
@@ -43,7 +43,7 @@ def best_target(candidates: list[Target]) -> tuple[Target, str]:
     raise MachineLacks(obstacles.get(CPU.name) or f"Nothing here can build a plan.\n{reasons}")
 
 
-def _obstacle_to(target: Target, found: Survey) -> str | None:
+def _obstacle_to(target: Target, found: GpuStatus) -> str | None:
     if target.on_gpu and not target.builds_anywhere and not found.gpus:
         others = " and ".join(name for name, row in TARGETS.items() if row.builds_anywhere or not row.on_gpu)
         return f"{found.problem} Only the {others} targets work without a GPU."
@@ -54,7 +54,7 @@ def _obstacle_to(target: Target, found: Survey) -> str | None:
     return None
 
 
-def _reason_for(target: Target, found: Survey, obstacles: dict[TargetName, str]) -> str:
+def _reason_for(target: Target, found: GpuStatus, obstacles: dict[TargetName, str]) -> str:
     if not found.gpus:
         unrun = " The plan is built, but cannot be run here." if target.builder and not found.unusable else ""
         return f". {found.problem}{unrun}"

@@ -10,7 +10,7 @@ from vit_deploy.artefact.spec import BatchProfile
 from vit_deploy.artefact.targets import CPU, TARGETS, Target
 from vit_deploy.engine.builder import build_plan, build_settings
 from vit_deploy.engine.cache import hash_foreign_graph, open_cached_plan
-from vit_deploy.engine.gpus import require_gpu, survey, unfit_library
+from vit_deploy.engine.gpus import gpu_status, library_mismatch, require_gpu
 from vit_deploy.engine.library import load_library
 from vit_deploy.engine.plans import graph_beside, library_for, staleness
 from vit_deploy.errors import BadInput, MachineLacks, VitDeployError
@@ -151,7 +151,7 @@ def _build_and_open(
     except MachineLacks as error:
         raise MachineLacks(f"The {target.name} backend needs an NVIDIA GPU. {error}") from error
     library = load_library(target)
-    if unfit := unfit_library(library, gpu):
+    if unfit := library_mismatch(library, gpu):
         raise MachineLacks(unfit)
     graph_hash = manifest.graph_hash if manifest else hash_foreign_graph(path)
     profile, precision = (manifest.batch, PRECISIONS[manifest.precision]) if manifest else (BatchProfile(), None)
@@ -178,7 +178,7 @@ def _open_graph(
     if device:
         return CudaBackend(path, manifest, device, threads)
     require_onnxruntime()
-    found = survey()
+    found = gpu_status()
     try:
         if found.gpus or found.unusable:
             return CudaBackend(path, manifest, device, threads)

@@ -10,7 +10,7 @@ from vit_deploy.artefact.manifest import PlanInfo
 from vit_deploy.artefact.spec import TensorSpec
 from vit_deploy.artefact.targets import Target
 from vit_deploy.engine.cache import KernelCache
-from vit_deploy.engine.gpus import Gpu, survey, unfit_library
+from vit_deploy.engine.gpus import Gpu, gpu_status, library_mismatch
 from vit_deploy.engine.library import Library, load_library
 from vit_deploy.engine.plans import deserialize
 from vit_deploy.engine.shapes import require_one_input
@@ -30,8 +30,8 @@ _DTYPES = {"FLOAT": "float32", "HALF": "float16"} | {
 class TensorRtBackend(GpuBackend):
     @staticmethod
     def require(target: Target) -> None:
-        library, gpus = load_library(target), survey().gpus
-        if gpus and (unfit := unfit_library(library, gpus[0])):
+        library, gpus = load_library(target), gpu_status().gpus
+        if gpus and (unfit := library_mismatch(library, gpus[0])):
             raise MachineLacks(unfit)
 
     def __init__(

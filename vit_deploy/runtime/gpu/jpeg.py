@@ -17,12 +17,12 @@ from vit_deploy.errors import MachineLacks
 from vit_deploy.images.decode import (
     DECODED_ALONE,
     Named,
-    Turn,
+    Transposition,
+    exif_transposition,
+    image_in_row,
     name_of,
     naming_failures,
     open_file,
-    out_of_row,
-    turn_to_upright,
 )
 from vit_deploy.images.formats import JPEG_START, open_header
 from vit_deploy.runtime.gpu.interchange import Borrowed, from_interface
@@ -37,7 +37,7 @@ _END = b"\xff\xd9"
 class Jpeg(NamedTuple):
     content: bytes
     name: str
-    turn: Turn
+    turn: Transposition
     pixels: int
 
 
@@ -59,7 +59,7 @@ def require_library() -> ModuleType:
 
 def whole_jpeg(image: Any, position: int) -> Jpeg | None:
     """None for what the host must read: other formats, CMYK, huge images, and cut files, which nvJPEG may fill in."""
-    image = out_of_row(image)
+    image = image_in_row(image)
     if not isinstance(image, str | os.PathLike | bytes | bytearray | memoryview | Named):
         return None
     with naming_failures(image, position), open_file(image) as file:
@@ -70,7 +70,7 @@ def whole_jpeg(image: Any, position: int) -> Jpeg | None:
         scan, pixels = file.tell(), header.width * header.height
         if header.mode not in ("RGB", "L") or not 0 < pixels <= DECODED_ALONE:
             return None
-        turn = turn_to_upright(header)
+        turn = exif_transposition(header)
         file.seek(0)
         content = file.read()
     return Jpeg(content, name_of(image, position), turn, pixels) if content.rfind(_END) >= scan else None

@@ -6,7 +6,7 @@ from ctypes import c_double, c_float, c_int, c_longlong
 from dataclasses import dataclass, replace
 
 from vit_deploy.artefact.spec import Preprocessing, TensorSpec
-from vit_deploy.images.decode import Turn
+from vit_deploy.images.decode import Transposition
 from vit_deploy.images.resize import STEPS, axes, rows_go_first
 from vit_deploy.runtime.gpu.kernels import BLOCK, Kernels
 from vit_deploy.runtime.gpu.lanes import Buffer, Lane
@@ -35,7 +35,7 @@ class Frame:
         alpha = 3 * step - red if channels == 4 else 0
         return cls(address + red, (shape[0], shape[1]), (strides[0], strides[1]), -step if bgr else step, alpha, owner)
 
-    def turned(self, turn: Turn) -> "Frame":
+    def turned(self, turn: Transposition) -> "Frame":
         *reverse, swap = STEPS[turn]
         (height, width), (down, across), address = self.size, self.strides, self.address
         if reverse[0]:
