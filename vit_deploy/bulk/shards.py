@@ -97,6 +97,8 @@ def _wanted_in(folder: Path, named: set[str], column: str | None) -> Callable[[s
     def first(kind: Callable[[str], bool]) -> str | None:
         return next(files_under(folder, kind), None)
 
+    if not first(_is_shard):
+        return is_image
     if column is not None and first(is_table_of_images):
         return is_table_of_images
     examples = {

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+import stat
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -61,11 +62,20 @@ def protect_inputs(inputs: Collection[object], outputs: Iterable[Path]) -> None:
 
     Inputs that are not paths of existing files, such as a preset's name or a module, are passed over.
     """
-    for output in filter(os.path.exists, outputs):
-        for given in (path for path in inputs if isinstance(path, str | os.PathLike) and os.path.exists(path)):  # noqa: PTH110
-            folders = Path(given).resolve().parents if output.is_dir() else ()
-            if any(map(output.samefile, [given, *folders])):
+    for output in outputs:
+        if not (replaced := _status(output)):
+            continue
+        for given in (path for path in inputs if isinstance(path, str | os.PathLike)):
+            folders = Path(given).resolve().parents if stat.S_ISDIR(replaced.st_mode) else ()
+            if any(os.path.samestat(status, replaced) for status in map(_status, [given, *folders]) if status):
                 raise BadInput(f"Writing {output} would replace the input {given}.\nChoose another `out`.")
+
+
+def _status(path: StrPath) -> os.stat_result | None:
+    try:
+        return os.stat(path)  # noqa: PTH116
+    except (OSError, ValueError):
+        return None
 
 
 def write_atomically(path: Path, content: bytes | memoryview) -> None:
