@@ -161,7 +161,9 @@ def write_manifest(artefact: Path, manifest: Manifest) -> Path:
 def find_manifest(artefact: Path) -> Manifest | None:
     """The artefact's manifest, with every checksum verified; None for a file from another tool."""
     if not artefact.is_file():
-        raise BadInput(f"There is no file {artefact}.")
+        graph = artefact.parent / f"{artefact.stem}.onnx"
+        cure = f"\n{graph} is beside it. Use that, or make the plan with: vit-deploy build --onnx {graph}"
+        raise BadInput(f"There is no file {artefact}.{cure if artefact.suffix == '.plan' and graph.is_file() else ''}")
     if artefact.suffix.lower() not in (".onnx", ".plan", ".engine", ".trt"):
         raise BadInput(f"{artefact} is neither a .plan nor an .onnx file.")
     if not manifest_path(artefact).exists():

@@ -35,11 +35,19 @@ class _Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         as_json = "--json" in args
         try:
+            self._refuse_repeats(ctx, args)
             return super().parse_args(ctx, args)
         except click.UsageError as error:
             if as_json:
                 _print_json({"error": error.format_message(), "exit_status": error.exit_code})
             raise
+
+    def _refuse_repeats(self, ctx: click.Context, args: list[str]) -> None:
+        """click would keep the last value of an option, and drop the others in silence."""
+        *_, given = self.make_parser(ctx).parse_args(list(args))
+        for option in given:
+            if isinstance(option, click.Option) and not (option.multiple or option.is_flag) and given.count(option) > 1:
+                raise click.UsageError(f"{option.opts[0]} is given more than once, and takes one value.", ctx)
 
 
 def command(function: Callable[..., Reply]) -> click.Command:
@@ -122,8 +130,10 @@ decode_option = click.option(
     help="The source model's own pixels; nearly those, sooner; or JPEGs decoded on the GPU.",
 )
 
+backend_option = click.option("--backend", type=click.Choice(BACKENDS), help="Run on this backend or fail.")
+
 run_options = _options(
-    click.option("--backend", type=click.Choice(BACKENDS), help="Run on this backend or fail."),
+    backend_option,
     click.option("--device", type=click.IntRange(min=0), default=0, help="Index of the GPU."),
 )
 

@@ -2,8 +2,13 @@ from typing import Any
 
 import click
 
-from vit_deploy.cli.common import Reply, command, decode_option, engine_option, run_options
+from vit_deploy.cli.common import Reply, backend_option, command, decode_option, engine_option
 from vit_deploy.cli.output import echo
+
+
+def _devices(context: click.Context, option: click.Parameter, text: str) -> list[int]:
+    index: Any = click.IntRange(min=0)
+    return [index(part, option, context) for part in text.split(",")]
 
 
 @command
@@ -11,12 +16,20 @@ from vit_deploy.cli.output import echo
 @click.option("--host", default="127.0.0.1", show_default=True, help="Address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
 @click.option(
-    "--max-queue", type=click.IntRange(min=1), default=256, show_default=True, help="Images that may await an answer."
+    "--max-queue",
+    type=click.IntRange(min=1),
+    default=256,
+    show_default=True,
+    help="Images that may await an answer, in each worker.",
 )
 @decode_option
-@run_options
+@backend_option
+@click.option("--device", metavar="LIST", default="0", callback=_devices, help="Indices of the GPUs, such as 0,1.")
+@click.option(
+    "--workers", type=click.IntRange(min=1), help="Processes, each with its own model.  [default: one for each device]"
+)
 def serve(**options: Any) -> Reply:
-    """Classify and embed over HTTP. Set VIT_DEPLOY_API_KEY to ask for a key."""
+    """Run the model over HTTP. SIGHUP reloads it. Set VIT_DEPLOY_API_KEY to ask for a key."""
     from vit_deploy.pipeline import serve as pipeline
 
     served = pipeline.serve(**options)

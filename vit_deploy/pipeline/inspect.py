@@ -1,9 +1,10 @@
 """`inspect`: what an artefact is and, for a plan, what TensorRT made of it."""
 
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from vit_deploy.artefact.manifest import Manifest, PlanInfo, find_manifest
+from vit_deploy.artefact.manifest import Manifest, find_manifest
 from vit_deploy.artefact.spec import TensorSpec
 from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.engine import kernels
@@ -15,6 +16,7 @@ from vit_deploy.runtime.backend import Backend
 from vit_deploy.runtime.backends.ort import CpuBackend
 from vit_deploy.runtime.backends.tensorrt import TensorRtBackend
 from vit_deploy.runtime.loading import is_graph
+from vit_deploy.runtime.model import Model
 from vit_deploy.system.files import StrPath
 
 
@@ -35,34 +37,46 @@ class Inspection:
 def inspect(engine: StrPath) -> Inspection:
     path = Path(engine)
     manifest = find_manifest(path)
-    found = Inspection(path=path, size=path.stat().st_size, manifest=manifest)
-    if manifest:
-        found = replace(
-            found,
-            size=found.size + sum(part.size for part in manifest.external_data.values()),
-            input=manifest.input,
-            outputs=manifest.output_tensors,
-            max_batch=manifest.batch.max,
-            layers=summarize(manifest.plan.kernels) if manifest.plan else None,
-            warning=staleness(path, manifest.plan) or known_fault(path, manifest),
-        )
+    found = _from_manifest(path, manifest)
     try:
-        if not is_graph(path):
-            return _inside_plan(found, manifest.plan if manifest else None)
-        return found if manifest else _with_tensors(found, CpuBackend(path, None, 0, None))
+        if is_graph(path):
+            return found if manifest else _with_tensors(found, CpuBackend(path, None, 0, None))
+        info = manifest.plan if manifest else None
+        gpu = (gpu_for(TARGETS[info.library], info) if info else None) or require_gpu(0)
+        with closing(TensorRtBackend(path, library_for(info, None), gpu, info)) as backend:
+            return _inside_plan(found, backend)
     except MachineLacks as error:
         return replace(found, not_opened=str(error))
 
 
-def _inside_plan(found: Inspection, info: PlanInfo | None) -> Inspection:
-    gpu = (gpu_for(TARGETS[info.library], info) if info else None) or require_gpu(0)
-    backend = TensorRtBackend(found.path, library_for(info, None), gpu, info)
-    try:
-        with backend.cuda.on(gpu.index):
-            layers = summarize(kernels.from_engine(backend.library, backend.engine))
-    finally:
-        backend.close()
-    return replace(_with_tensors(found, backend), gpu=gpu.name, layers=layers)
+def inspect_loaded(model: Model) -> Inspection:
+    """Returns what `inspect` would, without loading the file again, which might be on another GPU."""
+    found = _from_manifest(model.path, model.manifest)
+    with model.scheduler.guard as backend:
+        if isinstance(backend, TensorRtBackend) and not is_graph(model.path):
+            return _inside_plan(found, backend)
+    return found
+
+
+def _from_manifest(path: Path, manifest: Manifest | None) -> Inspection:
+    found = Inspection(path=path, size=path.stat().st_size, manifest=manifest)
+    if manifest is None:
+        return found
+    return replace(
+        found,
+        size=found.size + sum(part.size for part in manifest.external_data.values()),
+        input=manifest.input,
+        outputs=manifest.output_tensors,
+        max_batch=manifest.batch.max,
+        layers=summarize(manifest.plan.kernels) if manifest.plan else None,
+        warning=staleness(path, manifest.plan) or known_fault(path, manifest),
+    )
+
+
+def _inside_plan(found: Inspection, backend: TensorRtBackend) -> Inspection:
+    with backend.cuda.on(backend.gpu.index):
+        layers = summarize(kernels.from_engine(backend.library, backend.engine))
+    return replace(_with_tensors(found, backend), gpu=backend.gpu.name, layers=layers)
 
 
 def _with_tensors(found: Inspection, backend: Backend) -> Inspection:

@@ -1,10 +1,10 @@
 """Python's garbage collector and the C heap, during a long job."""
 
-import ctypes
 import gc
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from vit_deploy.system.heap import trim_heap
 
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
@@ -26,5 +26,4 @@ def release_memory() -> None:
 
     gc.collect()
     torch.cuda.empty_cache()
-    if platform.libc_ver()[0] == "glibc":  # which keeps freed memory for itself
-        ctypes.CDLL(None).malloc_trim(0)
+    trim_heap()

@@ -1,23 +1,22 @@
-"""`serve`: listen, load and check the model, answer until told to stop, and then finish what has begun."""
+"""`serve`: load and check the model, answer until told to stop, and then finish what has begun."""
 
 import ipaddress
 import os
 import re
-import signal
-import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import PureWindowsPath
+from functools import partial
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import msgspec
 
 from vit_deploy import progress
-from vit_deploy.errors import BadInput, MachineLacks
-from vit_deploy.pipeline.inspect import inspect
-from vit_deploy.runtime.loading import load
-from vit_deploy.system.files import StrPath
+from vit_deploy.errors import BadInput
+from vit_deploy.pipeline.inspect import inspect_loaded
+from vit_deploy.runtime.loading import is_graph, load
+from vit_deploy.runtime.model import Model
+from vit_deploy.system.cpus import available_cores, available_cpus
 from vit_deploy.system.packages import require
 
 _KEY = "VIT_DEPLOY_API_KEY"
@@ -33,39 +32,48 @@ class Served:
     requests: int
 
 
-class _Stop(BaseException):
-    pass
-
-
 def serve(
-    engine: StrPath, *, host: str, port: int, max_queue: int, decode: str, backend: str | None, device: int
+    engine: Path,
+    *,
+    host: str,
+    port: int,
+    max_queue: int,
+    decode: str,
+    backend: str | None,
+    device: Sequence[int],
+    workers: int | None,
 ) -> Served:
-    """Call it on the main thread, which receives the signals."""
-    for module in ("fastapi", "uvicorn", "prometheus_client", "python_multipart"):
+    """Serves until a signal says to stop, so it must run on the main thread. The workers take the devices in turn."""
+    for module in ("starlette", "uvicorn", "prometheus_client", "python_multipart"):
         require(module, "serve")
-    from vit_deploy.serving.listening import bind, listening
-    from vit_deploy.serving.service import Service
+    from vit_deploy.serving.server import Settings, bind, serve_alone, url_of
+    from vit_deploy.serving.workers import serve_with_workers
 
     api_key = os.environ.get(_KEY)
     if api_key is not None and not (api_key := api_key.strip()):
         raise BadInput(f"{_KEY} is set but empty. Give it a key, or unset it to serve without one.")
-    service = Service(max_queue)
+    workers = workers or len(device)
+    if workers < len(device):
+        raise BadInput(f"Each of the {len(device)} devices needs a worker. Raise `workers`, or leave it out.")
+    cpus = available_cores() if is_graph(engine) else available_cpus()  # a plan's threads only decode
+    threads = max(1, cpus // workers) if workers > 1 else None
+    loaders = [
+        partial(_load, engine, backend=backend, device=device[index % len(device)], threads=threads, decode=decode)
+        for index in range(workers)
+    ]
     with bind(host, port) as bound:
-        address, port = bound.getsockname()[:2]
-        url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-        if not api_key and not ipaddress.ip_address(address).is_loopback:
+        url, settings = url_of(bound), Settings(bound, max_queue, api_key)
+        if not api_key and not ipaddress.ip_address(bound.getsockname()[0]).is_loopback:
             progress.note(f"Whoever can reach {url} can use the model. Set {_KEY} to ask for a key.")
-        # The model closes after the server has drained.
-        with suppress(_Stop), _stopping_on_signals(), ExitStack() as models, listening(service, bound, api_key) as http:
-            progress.inform(f"Listening on {url}, and loading the model.")
-            info = without_paths(msgspec.to_builtins(inspect(engine), enc_hook=str))
-            model = models.enter_context(load(engine, backend=backend, device=device, check=True, decode=decode))
-            service.start(model, info)
-            progress.inform(f"Ready at {url}, on {model.backend} ({model.device_name}).")
-            while http.is_alive():
-                time.sleep(0.2)
-            raise MachineLacks("The HTTP server has stopped by itself.")
-    return Served(url=url, requests=service.metrics.total)
+        progress.inform(f"Loading and checking {engine}.")
+        requests = serve_with_workers(loaders, settings) if workers > 1 else serve_alone(loaders[0], settings)
+    return Served(url=url, requests=requests)
+
+
+def _load(engine: Path, **options: Any) -> tuple[Model, dict[str, Any]]:
+    model = load(engine, check=True, **options)
+    info = without_paths(msgspec.to_builtins(inspect_loaded(model), enc_hook=str))
+    return model, info | {"backend": model.backend, "device": model.device_name}
 
 
 def without_paths(value: Any, field: str = "") -> Any:
@@ -80,21 +88,3 @@ def without_paths(value: Any, field: str = "") -> Any:
     if field in _PROSE_FIELDS:
         return None if "/" in value or "\\" in value else value
     return PureWindowsPath(value).name if field in _FILE_FIELDS or _LOCAL_PATH.match(value) else value
-
-
-@contextmanager
-def _stopping_on_signals() -> Iterator[None]:
-    """The first signal drains the server, and a second ends the process."""
-    numbers = signal.SIGTERM, signal.SIGINT
-
-    def stop(*_: object) -> None:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)
-        raise _Stop
-
-    earlier = [signal.signal(number, stop) for number in numbers]
-    try:
-        yield
-    finally:
-        for number, handler in zip(numbers, earlier, strict=True):
-            signal.signal(number, handler)

@@ -19,6 +19,7 @@ from vit_deploy.images.decode import HugeImage, refusing_huge_images
 from vit_deploy.runtime.backend import Arrays, Backend
 from vit_deploy.runtime.guard import Guard
 from vit_deploy.runtime.preprocessor import Item, Preprocessor
+from vit_deploy.system.heap import trim_heap
 from vit_deploy.system.threads import ThreadPool
 
 QUEUED_BATCHES = 4  # while so many wait for the backend, no more images are decoded
@@ -129,7 +130,7 @@ class Scheduler:
                 self._decode(request, index)
         except HugeImage:
             try:
-                self._huge_decoder.submit(self._decode, request, index)
+                self._huge_decoder.submit(self._decode, request, index).add_done_callback(lambda _: trim_heap())
             except RuntimeError:  # no thread could be started
                 self._decode(request, index)
 

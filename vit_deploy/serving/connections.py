@@ -1,106 +1,119 @@
-"""What uvicorn leaves unbounded: connections that send nothing, endless headers, and replies that are never read."""
+"""What uvicorn leaves unbounded: the number of connections, those that send nothing, and replies that nobody reads."""
 
 import asyncio
 import math
+import sys
 import time
-from collections.abc import Callable
 from typing import Any
 
-from uvicorn.protocols.http.auto import AutoHTTPProtocol
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
-PATIENCE_S = 20.0  # with a client that neither sends nor reads
+from vit_deploy import progress
+
+TIMEOUT_S = 20.0  # for a client that neither sends nor reads
 MAX_CONNECTIONS = 4096
-_MOST_UNREAD = 128 << 10  # bytes; uvicorn stops reading a body at half of that, so only headers get this far
+_OTHER_FILES = 128  # descriptors kept for the model, its reload, and connections that are being accepted
+_NOTE_EVERY_S = 60.0
+
+
+def connection_limit() -> int:
+    """Raises this process's limit on open files as far as needed and allowed, and returns how many connections fit."""
+    if sys.platform == "win32":
+        return MAX_CONNECTIONS
+    import resource
+
+    wanted = MAX_CONNECTIONS + _OTHER_FILES
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    if soft != resource.RLIM_INFINITY and soft < allowed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+    return max(allowed - _OTHER_FILES, min(allowed // 2, MAX_CONNECTIONS))
+
+
+class Connections:
+    """The open connections of one process. Beyond the limit, the one that has been idle longest makes room."""
+
+    def __init__(self, limit: int) -> None:
+        self.open: set[Connection] = set()
+        self.idle: dict[Connection, None] = {}  # oldest first
+        self._limit = limit
+        self._noted_at = -math.inf
+
+    def make_room(self) -> None:
+        if len(self.open) <= self._limit:
+            return
+        next(iter(self.idle)).abort()
+        if time.monotonic() > self._noted_at + _NOTE_EVERY_S:
+            self._noted_at = time.monotonic()
+            cure = "Raise the hard limit of ulimit -n" if self._limit < MAX_CONNECTIONS else "Add `workers`"
+            progress.note(f"Over {self._limit:,} connections are open, so idle ones are dropped. {cure}.")
 
 
 class Connection(asyncio.Protocol):
     """Stands between the socket and uvicorn's protocol. A request finds it in its scope's state."""
 
-    def __init__(self, *, app_state: dict[str, Any], open: set["Connection"], **options: Any) -> None:
-        protocol: Any = AutoHTTPProtocol
-        self._http = protocol(app_state=app_state | {"connection": self}, **options)
-        self._open = open
+    def __init__(self, *, app_state: dict[str, Any], connections: Connections, **options: Any) -> None:
+        # Not httptools, which loses the body of a request that offers HTTP/2, as Java's client does by default.
+        self._http: Any = H11Protocol(app_state=app_state | {"connection": self}, **options)
+        self._connections = connections
+        self._request: asyncio.Task[Any] | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._rings_at = self._deadline = math.inf
-        self._on_timeout: Callable[[], object] | None = None
-        self._on_loss: Callable[[], object] | None = None
-        self._unread = 0
-        self._blocked = False
+        self._reply_is_unread = False
         self.lost = False
 
-    def begin(self, on_loss: Callable[[], object]) -> None:
-        """A request's headers have arrived."""
-        self._on_loss = on_loss
-        self.heard()
+    def begin(self, request: "asyncio.Task[Any]") -> None:
+        """Notes the task that answers a request. It is cancelled if the client hangs up, and so leaves the queue."""
+        self._request = request
+        self._reset_timer()
 
-    def expect(self, seconds: float, on_timeout: Callable[[], object] | None = None) -> None:
-        """It is the client's turn. By default, one that lets the time pass is dropped."""
-        self._deadline, self._on_timeout = time.monotonic() + seconds, on_timeout
-        if self._deadline < self._rings_at and not self.lost:  # otherwise the timer is set again when it rings
-            self._set_timer()
-
-    def heard(self) -> None:
-        """It is the server's turn."""
-        self._unread, self._on_timeout = 0, None
-        if not self._blocked:
-            self._deadline = math.inf
-
-    def end(self, on_loss: Callable[[], object]) -> None:
-        if self._on_loss is on_loss:  # the next request may have begun
-            self._on_loss = None
-            self.expect(PATIENCE_S)
+    def end(self, request: "asyncio.Task[Any]") -> None:
+        if self._request is request:  # the next may have begun
+            self._request = None
+            self._reset_timer()
 
     def abort(self) -> None:
+        self._forget()
         self._transport.abort()
 
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
         self._http.connection_made(transport)
-        self._open.add(self)
-        self.expect(PATIENCE_S)
-        if len(self._open) > MAX_CONNECTIONS:
-            self.abort()
+        self._connections.open.add(self)
+        self._reset_timer()
+        self._connections.make_room()
 
     def data_received(self, data: bytes) -> None:
-        if self._unread > _MOST_UNREAD:
-            self.abort()
-        else:
-            self._unread += len(data)
-            self._http.data_received(data)
-
-    def eof_received(self) -> Any:
-        return self._http.eof_received()
+        self._http.data_received(data)
 
     def pause_writing(self) -> None:
-        self._blocked = True
-        self.expect(PATIENCE_S)
+        self._reply_is_unread = True
+        self._reset_timer()
         self._http.pause_writing()
 
     def resume_writing(self) -> None:
-        self._blocked = False
-        if self._on_loss and not self._on_timeout:
-            self._deadline = math.inf
+        self._reply_is_unread = False
+        self._reset_timer()
         self._http.resume_writing()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.lost = True
-        self._open.discard(self)
-        self._deadline, self._on_timeout = math.inf, None
-        self._set_timer()
+        self._forget()
         self._http.connection_lost(exc)
         self._http = None  # it refers back, and its buffers must not wait for the collector
-        if self._on_loss:
-            self._on_loss()
+        if self._request:
+            self._request.cancel()
 
-    def _set_timer(self) -> None:
+    def _forget(self) -> None:
+        self.lost = True
+        self._connections.open.discard(self)
+        self._reset_timer()
+
+    def _reset_timer(self) -> None:
+        """The timer runs whenever it is the client's turn: to send a request's headers, or to read a reply."""
         if self._timer:
             self._timer.cancel()
-        self._timer, self._rings_at = None, self._deadline
-        if self._deadline < math.inf:
-            self._timer = asyncio.get_running_loop().call_later(self._deadline - time.monotonic(), self._ring)
-
-    def _ring(self) -> None:
-        if self._deadline <= time.monotonic():
-            self._deadline = math.inf
-            (self._on_timeout or self.abort)()
-        self._set_timer()
+        self._timer = None
+        self._connections.idle.pop(self, None)
+        if not self.lost and (self._reply_is_unread or not self._request):
+            self._timer = asyncio.get_running_loop().call_later(TIMEOUT_S, self.abort)
+            if not self._reply_is_unread:
+                self._connections.idle[self] = None

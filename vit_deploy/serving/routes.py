@@ -1,101 +1,197 @@
-"""The routes."""
+"""The routes. Each declares its options and its reply once, for the checks and for /openapi.json."""
 
+import asyncio
 import io
-from typing import Annotated, Any, TypeVar
+import math
+import zipfile
+from functools import partial
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_type_hints
 
 import msgspec
 import numpy as np
-from fastapi import FastAPI, HTTPException, Request, Response
-from fastapi.responses import JSONResponse
+from msgspec import Meta, Struct
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 
 from vit_deploy.bulk.rows import nine_digits
-from vit_deploy.images.decode import Named
+from vit_deploy.runtime.backend import Arrays
 from vit_deploy.runtime.model import Model
+from vit_deploy.runtime.predictions import Prediction
+from vit_deploy.serving import openapi
+from vit_deploy.serving.admission import error_response
+from vit_deploy.serving.openapi import Operation
 from vit_deploy.serving.service import Service
-from vit_deploy.system.files import printable
+from vit_deploy.serving.uploads import read_images
 
 T = TypeVar("T")
 
-_COUNT = Annotated[int, msgspec.Meta(ge=1)]
-_NPY = "application/x-npy"
-_NO_TELEMETRY: Any = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
+MAX_JSON_VALUES = 2_000_000  # in a reply of /run; about 25 MB of text
+MAX_NPZ_VALUES = 64_000_000  # 256 MB of float32
+
+_NPY, _NPZ = "application/x-npy", "application/x-npz"
 
 
-def application(service: Service) -> FastAPI:
-    app = FastAPI(openapi_url=None, redirect_slashes=False, telemetry=_NO_TELEMETRY)
-    app.add_exception_handler(Exception, _our_fault)
+class ClassifyOptions(Struct):
+    top_k: Annotated[int, Meta(ge=1, description="A whole number of at least 1: the classes to give per image.")] = 5
+    output: Annotated[str, Meta(description="The name of the head, if the model has several.")] = "logits"
 
-    async def classify(request: Request) -> Response:
-        model, top_k = _model_with("logits", service), _parameter(request, "top_k", _COUNT, 5)
-        images = await _uploads(request, service)
-        return _json({"predictions": await service.answer(len(images), lambda: model.aclassify(images, top_k))})
 
-    async def embed(request: Request) -> Response:
-        model, normalize = _model_with("embedding", service), _parameter(request, "normalize", bool, False)
-        images = await _uploads(request, service)
-        vectors = await service.answer(len(images), lambda: model.aembed(images, normalize))
-        if _NPY in request.headers.get("accept", "").lower():
-            np.save(file := io.BytesIO(), vectors)
-            return Response(file.getvalue(), media_type=_NPY)
-        return _json({"embeddings": nine_digits(vectors)})
+class EmbedOptions(Struct):
+    normalize: Annotated[bool, Meta(description="true or false: whether to scale each vector to unit length.")] = False
 
-    # Plain routes: solving FastAPI's dependencies would cost as much as the rest of a request's HTTP.
-    app.add_route("/classify", classify, methods=["POST"])
-    app.add_route("/embed", embed, methods=["POST"])
 
-    @app.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> Response:
-        await service.require_health()
-        return _json({"status": "ok"})
+class RunOptions(Struct):
+    outputs: Annotated[str, Meta(description="Names with commas between them. By default, every output.")] = ""
 
-    @app.get("/info")
-    async def info() -> Response:
-        model = service.model
-        return _json(service.info | {"backend": model.backend, "device": model.device_name})
 
-    @app.get("/metrics")
-    async def metrics() -> Response:
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+class Predictions(Struct):
+    predictions: list[list[Prediction]]
 
+
+class Embeddings(Struct):
+    embeddings: list[list[float]]
+
+
+class Outputs(Struct):
+    outputs: dict[str, list[Any]]
+
+
+class Health(Struct):
+    status: Literal["ok"]
+
+
+async def classify(service: Service, request: Request) -> Response:
+    """Gives the likeliest classes of each image, best first."""
+    options = _options(request, ClassifyOptions)
+    images = await read_images(request, service.require_room)
+    with service.answering(len(images)) as model:
+        if len(_shape_of(model, options.output)) != 1:
+            raise HTTPException(422, f"The output {options.output!r} is no list of classes. Ask /run for it.")
+        predictions = await model.aclassify(images, options.top_k, output=options.output)
+    return _json(Predictions(predictions))
+
+
+async def embed(service: Service, request: Request) -> Response:
+    """Gives one vector for each image."""
+    options = _options(request, EmbedOptions)
+    images = await read_images(request, service.require_room)
+    with service.answering(len(images)) as model:
+        _shape_of(model, "embedding")
+        vectors = await model.aembed(images, options.normalize)
+    if _accepts(request, _NPY):
+        np.save(file := io.BytesIO(), vectors)
+        return Response(file.getvalue(), media_type=_NPY)
+    return _json(Embeddings(nine_digits(vectors)))
+
+
+async def run(service: Service, request: Request) -> Response:
+    """Gives the model's outputs as they are, with a row for each image."""
+    wanted, binary = _options(request, RunOptions).outputs, _accepts(request, _NPZ)
+    images = await read_images(request, service.require_room)
+    with service.answering(len(images)) as model:
+        names = [name.strip() for name in wanted.split(",")] if wanted else [output.name for output in model.outputs]
+        values = len(images) * sum(math.prod(_shape_of(model, name)) for name in dict.fromkeys(names))
+        if values > (MAX_NPZ_VALUES if binary else MAX_JSON_VALUES):
+            raise HTTPException(
+                413,
+                f"The reply would have {values:,} values. The limit is {MAX_JSON_VALUES:,} in JSON, and "
+                f"{MAX_NPZ_VALUES:,} with the header Accept: {_NPZ}. Send fewer images, or name fewer outputs.",
+            )
+        batches = await model.calls.arun(images, "rgb", lambda outputs: {name: outputs[name] for name in names})
+    outputs = {name: np.concatenate([batch[name] for batch in batches]) for name in names}
+    return await asyncio.to_thread(_npz if binary else _outputs_json, outputs)
+
+
+async def health(service: Service, request: Request) -> Response:
+    """Gives 200 if the model answers, and 503 if it is loading or failing. It needs no key."""
+    await service.require_health()
+    return _json(Health("ok"))
+
+
+async def info(service: Service, request: Request) -> Response:
+    """Describes the artefact, and what runs it."""
+    return _json(service.loaded.info)
+
+
+async def metrics(service: Service, request: Request) -> Response:
+    """Gives Prometheus metrics."""
+    return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+async def describe(service: Service, request: Request) -> Response:
+    """Gives this description of the routes."""
+    return _json(openapi.document(OPERATIONS))
+
+
+OPERATIONS = (
+    Operation("POST", "/classify", classify, Predictions, ClassifyOptions),
+    Operation("POST", "/embed", embed, Embeddings, EmbedOptions, other_type=_NPY),
+    Operation("POST", "/run", run, Outputs, RunOptions, other_type=_NPZ),
+    Operation("GET", "/health", health, Health),
+    Operation("GET", "/info", info, dict),
+    Operation("GET", "/metrics", metrics, None, other_type="text/plain"),
+    Operation("GET", "/openapi.json", describe, dict),
+)
+
+
+def application(service: Service) -> Starlette:
+    routes = [Route(each.path, partial(each.handler, service), methods=[each.method]) for each in OPERATIONS]
+    service.metrics.routes.update(each.path for each in OPERATIONS)
+    app = Starlette(routes=routes, exception_handlers={HTTPException: _refusal, Exception: _refusal})
+    app.router.redirect_slashes = False
     return app
 
 
-def _model_with(output: str, service: Service) -> Model:
-    if output not in (names := [tensor.name for tensor in service.model.outputs]):
-        raise HTTPException(404, f"This model has no {output!r} output, only {', '.join(names)}.")
-    return service.model
+async def _refusal(request: Request, error: Exception) -> Response:
+    ours = HTTPException(500, "The server failed. Its log says why.")
+    return error_response(error if isinstance(error, HTTPException) else ours)
 
 
-async def _uploads(request: Request, service: Service) -> list[Named]:
-    """Always bytes, so that nothing a client sends is taken for a path or an address."""
-    service.require_room(1)  # before the body is read
-    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        return [Named(b"".join([chunk async for chunk in request.stream()]), "the request's body")]
-    async with request.form(max_files=max(1000, service.max_queue)) as form:
-        parts = form.getlist("files")
-        files = [part for part in parts if not isinstance(part, str)]
-        if not files or len(files) < len(parts):
-            raise HTTPException(400, "Send each image as a file in the field 'files', as in: curl -F files=@cat.jpg")
-        return [
-            Named(await file.read(), f"{printable(file.filename or 'the file')[:200]} (at index {index})")
-            for index, file in enumerate(files)
-        ]
+def _options(request: Request, kind: type[T]) -> T:
+    """Returns the query's parameters, and refuses any that is unknown, repeated or of the wrong type."""
+    if not request.scope["query_string"]:
+        return kind()
+    types, values = get_type_hints(kind, include_extras=True), {}
+    for name, text in request.query_params.multi_items():
+        if name not in types:
+            raise HTTPException(422, f"There is no parameter {name[:100]!r}. This route takes {', '.join(types)}.")
+        if name in values:
+            raise HTTPException(422, f"The parameter {name} is given twice.")
+        try:
+            values[name] = msgspec.convert(text, types[name], strict=False)
+        except msgspec.ValidationError:
+            raise HTTPException(422, f"{name} is wrong. {get_args(types[name])[1].description}") from None
+    return kind(**values)
+
+
+def _shape_of(model: Model, name: str) -> tuple[int, ...]:
+    shapes = {output.name: output.shape for output in model.outputs}
+    if name not in shapes:
+        raise HTTPException(404, f"This model has no {name[:100]!r} output, only {', '.join(shapes)}. /run gives them.")
+    return shapes[name]
+
+
+def _accepts(request: Request, media_type: str) -> bool:
+    return media_type in request.headers.get("accept", "").lower()
 
 
 def _json(document: object) -> Response:
     return Response(msgspec.json.encode(document), media_type="application/json")
 
 
-def _parameter(request: Request, name: str, kind: Any, default: T) -> T:
-    if not request.scope["query_string"] or name not in request.query_params:
-        return default
-    try:
-        return msgspec.convert(request.query_params[name], kind, strict=False)
-    except msgspec.ValidationError:
-        wanted = "true or false" if kind is bool else "a whole number of at least 1"
-        raise HTTPException(422, f"{name} must be {wanted}.") from None
+def _outputs_json(outputs: Arrays) -> Response:
+    lists = {name: nine_digits(rows) if rows.dtype.kind == "f" else rows.tolist() for name, rows in outputs.items()}
+    return _json(Outputs(lists))
 
 
-async def _our_fault(request: Request, error: Exception) -> Response:
-    return JSONResponse({"detail": "The server failed. Its log says why."}, 500)
+def _npz(outputs: Arrays) -> Response:
+    """`np.savez` would take an output that is named `file` for its own argument."""
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for name, rows in outputs.items():
+            with archive.open(f"{name}.npy", "w") as member:
+                np.save(member, rows)
+    return Response(file.getvalue(), media_type=_NPZ)

@@ -1,0 +1,1 @@
+from tests.deploy.conftest import engine, photos  # noqa: F401

@@ -1,0 +1,160 @@
+"""What every request passes first: the API key, the limits on its body, and the metrics."""
+
+import asyncio
+import hmac
+import time
+
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from vit_deploy import progress
+from vit_deploy.serving import connections
+from vit_deploy.serving.metrics import Metrics
+from vit_deploy.serving.service import too_many_requests
+
+MAX_BODY = 32 << 20
+MAX_BODIES = 8 * MAX_BODY  # held at once
+SLOWEST_UPLOAD = 32 << 10  # bytes a second, after a start of `TIMEOUT_S`
+_DISCARD_S = 5.0
+_REPLY_PIECE = 256 << 10  # bytes; a client has `TIMEOUT_S` to read each
+
+_TOO_LARGE = f"The body is over the limit of {MAX_BODY >> 20} MiB. Scale the images down, or send fewer at once."
+
+
+def error_response(error: HTTPException) -> JSONResponse:
+    return JSONResponse({"detail": error.detail}, error.status_code, error.headers)
+
+
+class AdmissionMiddleware:
+    def __init__(self, app: ASGIApp, metrics: Metrics, api_key: str | None) -> None:
+        self.body_bytes = 0  # of all requests
+        self._app, self._metrics = app, metrics
+        self._key = api_key and api_key.encode(errors="surrogateescape")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started, stream = time.perf_counter(), _RequestStream(self, scope, receive, send)
+        connection = scope["state"]["connection"]
+        connection.begin(stream.task)
+        try:
+            if not connection.lost:
+                await self._answer(scope, stream)
+        except asyncio.CancelledError:  # the client has gone, or uvicorn has ended its drain
+            if not connection.lost and not stream.status:
+                stream.give_up()
+                stopping = HTTPException(503, "The server stopped before it could answer. Send the request again.")
+                await error_response(stopping)(scope, stream.receive, stream.send)
+            else:
+                connection.abort()
+        finally:
+            stream.release_body()
+            connection.end(stream.task)
+            # nginx's 499 stands for a client that left first.
+            self._metrics.answered(scope["path"], stream.status or 499, time.perf_counter() - started)
+
+    async def _answer(self, scope: Scope, stream: "_RequestStream") -> None:
+        try:
+            self._admit(scope["path"], stream)
+            await self._app(scope, stream.receive, stream.send)
+            return
+        except HTTPException as error:
+            refusal = error_response(error)
+        except Exception as error:  # Starlette has answered 500
+            if not scope["state"]["connection"].lost:
+                progress.note(f"A request failed: {type(error).__name__}: {error}")
+            return
+        await refusal(scope, stream.receive, stream.send)
+
+    def _admit(self, path: str, stream: "_RequestStream") -> None:
+        if self._key and path != "/health":
+            scheme, _, token = stream.headers.get(b"authorization", b"").partition(b" ")
+            if scheme.lower() != b"bearer" or not hmac.compare_digest(token.strip(), self._key):
+                detail = "Send the server's API key as a header: Authorization: Bearer KEY"
+                raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
+        if stream.length > MAX_BODY:
+            raise HTTPException(413, _TOO_LARGE)
+        if stream.length and self.body_bytes + stream.length > MAX_BODIES:
+            raise too_many_requests()
+
+
+class _RequestStream:
+    """One request's ASGI `receive` and `send`, with limits on the body's size and speed."""
+
+    def __init__(self, admission: AdmissionMiddleware, scope: Scope, receive: Receive, send: Send) -> None:
+        task = asyncio.current_task()
+        assert task
+        self.task = task
+        self.headers = dict(scope["headers"])
+        self.length = int(self.headers.get(b"content-length", 0))
+        self.status: int | None = None
+        self._admission, self._receive, self._send = admission, receive, send
+        self._received = 0  # only bytes that have arrived count, so nobody reserves memory by announcing a body
+        self._more_body = bool(self.length or b"transfer-encoding" in self.headers)
+        self._deadline = time.monotonic() + connections.TIMEOUT_S
+        self._must_close = self._more_body and b"expect" in self.headers  # until asked for, the body may never come
+        self._timed_out = False
+
+    async def receive(self) -> Message:
+        self._must_close = False
+        message = await self._next_message(min(connections.TIMEOUT_S, self._deadline - time.monotonic()))
+        if message is None:
+            raise HTTPException(408, "The body arrived too slowly.")
+        size = len(message.get("body", b""))
+        self._received += size
+        self._admission.body_bytes += size
+        self._deadline += size / SLOWEST_UPLOAD
+        if self._received > MAX_BODY:
+            raise HTTPException(413, _TOO_LARGE)
+        if self._admission.body_bytes > MAX_BODIES:
+            raise too_many_requests()
+        return message
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            if self._must_close:
+                message["headers"] = [*message["headers"], (b"connection", b"close")]
+            await self._send(message)
+            return
+        body = message["body"]  # all of it, as no route streams its reply
+        if len(body) > _REPLY_PIECE or self._more_body:
+            for start in range(0, len(body), _REPLY_PIECE):
+                await self._send({**message, "body": body[start : start + _REPLY_PIECE], "more_body": True})
+            await self._discard_body()
+            message = {**message, "body": b""}
+        await self._send(message)
+
+    def give_up(self) -> None:
+        """Stops reading the body. The connection then closes after the reply."""
+        self._more_body, self._must_close = False, True
+
+    def release_body(self) -> None:
+        self._admission.body_bytes -= self._received
+        self._received = 0
+
+    async def _discard_body(self) -> None:
+        """Closing with the body unread would reset the connection, and many clients would never show the refusal."""
+        self.release_body()
+        deadline = time.monotonic() + _DISCARD_S
+        while self._more_body:
+            if time.monotonic() > deadline or await self._next_message(deadline - time.monotonic()) is None:
+                raise asyncio.CancelledError  # which drops the connection
+
+    async def _next_message(self, timeout: float) -> Message | None:
+        """Returns None after the timeout. `asyncio.wait_for` would start a task for every piece of every body."""
+        timer = asyncio.get_running_loop().call_later(timeout, self._time_out)
+        try:
+            message = await self._receive()
+        except asyncio.CancelledError:
+            if not self._timed_out:
+                raise
+            self.give_up()
+            return None
+        finally:
+            timer.cancel()
+        self._more_body = message.get("more_body", False)
+        return message
+
+    def _time_out(self) -> None:
+        self._timed_out = True
+        self.task.cancel()

@@ -1,0 +1,66 @@
+"""A request's images. They are always bytes, so that nothing a client sends is taken for a path or an address."""
+
+from collections.abc import Callable
+
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import Field, File, FormParser, parse_options_header
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from vit_deploy.images.decode import Named
+from vit_deploy.system.files import printable
+
+_HOW = "Send an image's bytes as the body (curl --data-binary @cat.jpg), or files in a form (curl -F files=@cat.jpg)."
+_IN_MEMORY = {"MAX_MEMORY_FILE_SIZE": 1 << 62}  # the body's size is limited already
+
+
+async def read_images(request: Request, require_room: Callable[[int], None]) -> list[Named]:
+    """Returns the body as one image, or every file of a form. `require_room` raises if there are too many."""
+    require_room(1)  # before the body is read
+    kind, parameters = parse_options_header(request.headers.get("content-type"))
+    if kind.lower() == b"multipart/form-data":
+        return await _read_form(request, parameters.get(b"boundary"), require_room)
+    body = b"".join([chunk async for chunk in request.stream()])
+    if body[:100].lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[", b'"')):
+        raise HTTPException(400, f"The body is JSON, which this route does not take. {_HOW}")
+    return [Named(body, "the request's body")]
+
+
+async def _read_form(request: Request, boundary: bytes | None, require_room: Callable[[int], None]) -> list[Named]:
+    """Starlette's own reader would pass over the last part of a form that is cut short."""
+    images: list[Named] = []
+    ended = []
+
+    def on_file(file: File) -> None:
+        require_room(len(images) + 1)
+        file.file_object.seek(0)
+        name = f"{_text(file.file_name) or 'the file'} (at index {len(images)})"
+        images.append(Named(file.file_object.read(), name))
+        file.close()
+
+    def on_field(field: Field) -> None:
+        raise HTTPException(
+            400,
+            f"The form's field {_text(field.field_name)!r} is not a file. "
+            f"Options go in the address, as in /embed?normalize=true. {_HOW}",
+        )
+
+    try:
+        parser = FormParser(
+            "multipart/form-data", on_field, on_file, lambda: ended.append(True), boundary, config=_IN_MEMORY
+        )
+        async for chunk in request.stream():
+            parser.write(chunk)
+        if not ended:
+            raise HTTPException(400, "The multipart form is cut short: it has no closing boundary.")
+        if not images:
+            raise HTTPException(400, f"The form has no files. {_HOW}")
+        return images.copy()
+    except FormParserError as error:
+        raise HTTPException(400, f"The multipart form is malformed: {str(error)[:200]}") from None
+    finally:
+        images.clear()  # the parser and its callbacks refer to each other, and so wait for the collector
+
+
+def _text(name: bytes | None) -> str:
+    return printable((name or b"").decode(errors="surrogateescape"))[:200]
