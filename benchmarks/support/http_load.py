@@ -5,15 +5,24 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
+
+FORM = "multipart/form-data; boundary=a-boundary"
 
 
 def request(route: str, body: bytes, kind: str = "image/jpeg", accept: str = "*/*") -> bytes:
     head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Type: {kind}\r\nAccept: {accept}\r\n"
     return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
+
+
+def form(parts: dict[str, bytes]) -> bytes:
+    head = '--a-boundary\r\nContent-Disposition: form-data; name="files"; filename="{}"\r\n\r\n'
+    return b"".join(head.format(name).encode() + part + b"\r\n" for name, part in parts.items()) + b"--a-boundary--"
 
 
 async def reply(reader: asyncio.StreamReader) -> tuple[int, bytes]:
@@ -31,13 +40,13 @@ async def ask(port: int, message: bytes) -> tuple[int, bytes]:
 
 
 @contextmanager
-def running(python: str, name: str, engine: Path, probe: bytes) -> Iterator[tuple[int, int]]:
-    """Its port and its process's id, once it has answered `probe`."""
+def running(name: str, engine: Path, probe: bytes) -> Iterator[SimpleNamespace]:
+    """Starts a server as servers.py names it, and yields its port, process id and log once it has answered `probe`."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [python, "-m", "benchmarks.servers", name, str(port), engine]
-    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
-    with engine.with_name(f"{name}.log").open("w+") as log:
+    command = [sys.executable, "-m", "benchmarks.support.servers", str(port), engine, *name.split()]
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "TMPDIR": str(engine.parent)}
+    with engine.with_name(f"{port}.log").open("w+") as log:
         process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
         try:
             deadline = time.monotonic() + 60
@@ -45,7 +54,9 @@ def running(python: str, name: str, engine: Path, probe: bytes) -> Iterator[tupl
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(f"{name} did not start:\n{Path(log.name).read_text()[-2000:]}")
                 time.sleep(0.2)
-            yield port, process.pid
+            while name.startswith("serve") and "Ready" not in Path(log.name).read_text() and process.poll() is None:
+                time.sleep(0.2)  # for the other workers
+            yield SimpleNamespace(port=port, pid=process.pid, log=Path(log.name))
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # with its workers

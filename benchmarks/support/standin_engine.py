@@ -1,8 +1,6 @@
 """An engine that stands for a GPU: a batch takes 2 ms whatever its size, and next to no CPU. It needs only NumPy."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -28,11 +26,9 @@ def run(pixels: np.ndarray) -> dict[str, np.ndarray]:
     return outputs
 
 
-@contextmanager
-def installed() -> Iterator[None]:
-    """In place of ONNX Runtime's call, under the whole of our runtime."""
-    with mock.patch("vit_deploy.runtime.backends.ort.CpuBackend.run", lambda backend, pixels: run(pixels)):
-        yield
+def installed():
+    """Returns a patch that puts it in place of ONNX Runtime's call, under the whole of our runtime."""
+    return mock.patch("vit_deploy.runtime.backends.ort.CpuBackend.run", lambda backend, pixels: run(pixels))
 
 
 def write(folder: str) -> Path:
