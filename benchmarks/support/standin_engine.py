@@ -35,4 +35,4 @@ def write(folder: str) -> Path:
     from tests.artefacts import write_artefact
 
     with installed():
-        return write_artefact(folder, size=(SIZE, SIZE), classes=CLASSES, max_batch=MAX_BATCH)
+        return write_artefact(folder, size=(SIZE, SIZE), classes=CLASSES, max_batch=MAX_BATCH, opt_batch=8)

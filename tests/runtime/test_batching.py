@@ -186,6 +186,28 @@ def test_running_out_of_memory_holds_no_pixels_while_the_error_lives(model, monk
     assert decoded and kept.value
 
 
+def test_batches_fill_while_images_queue_for_the_decoders(_original, gate, monkeypatch):
+    monkeypatch.setattr("vit_deploy.runtime.scheduler._LONGEST_FILL_S", 60)
+    gate.open.set()
+    pixels, may_decode = random_pixels(6), threading.Semaphore(0)
+
+    async def main():
+        tasks = [asyncio.create_task(model.aembed(image)) for image in pixels]
+        for count in range(1, 4):
+            may_decode.release()
+            await until(lambda count=count: model.scheduler.queued_rows == count)
+        may_decode.release()
+        await until(lambda: gate.sizes == [4])
+        may_decode.release()
+        await until(lambda: gate.sizes == [4, 1])  # the last image is with a decoder, and nobody waits for that
+        may_decode.release()
+        return await asyncio.gather(*tasks)
+
+    with vit_deploy.load(_original, backend="cpu", threads=1) as model:
+        monkeypatch.setattr(model.calls.preprocessor, "row", lambda item: may_decode.acquire(timeout=60) and item.image)
+        assert_embeds(np.concatenate(asyncio.run(main())), pixels)
+
+
 def test_a_long_call_runs_whole_batches_in_order(model, gate):
     gate.open.set()
     assert_embeds(model.embed(iter(random_pixels(22))), random_pixels(22))

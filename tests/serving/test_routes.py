@@ -14,6 +14,7 @@ import pytest
 pytest.importorskip("uvicorn")
 
 import httpx2
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 import vit_deploy
 from tests.artefacts import expected_outputs, make_graph, write_artefact
@@ -121,7 +122,9 @@ def test_a_form_that_is_cut_anywhere_is_refused(server):
     assert_embeds(server.post("/embed", content=form, headers=headers).json()["embeddings"], slice(2))
 
 
-def test_a_client_may_offer_http_2_as_javas_does(server):
+@pytest.mark.parametrize("protocol", [connections.HttpProtocol, H11Protocol], ids=["usual", "on Python 3.10"])
+def test_a_client_may_offer_http_2_as_javas_does(server, monkeypatch, protocol):
+    monkeypatch.setattr(connections, "HttpProtocol", protocol)
     offer = "Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABkAAQCAAAAAAIAAAAA\r\n"
     connection = server.connect()
     for index in range(2):

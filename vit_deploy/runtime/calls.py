@@ -20,8 +20,8 @@ _LONG_CALLS = 4  # that event loops run at once; each fills batches by itself
 class ImageCalls:
     """A call that fits one batch is one request. A longer or lazy one is a request for every `batch_size` images."""
 
-    def __init__(self, scheduler: Scheduler, preprocessor: Preprocessor, batch_size: int) -> None:
-        self.preprocessor, self.batch_size = preprocessor, batch_size
+    def __init__(self, scheduler: Scheduler, preprocessor: Preprocessor) -> None:
+        self.preprocessor, self.batch_size = preprocessor, preprocessor.batch_size
         self._scheduler, self._guard = scheduler, scheduler.guard
         self._long_calls = ThreadPool(_LONG_CALLS, "vit-deploy-call")
         self._guard.on_close.append(self._close)

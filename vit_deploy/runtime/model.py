@@ -48,12 +48,11 @@ class Model:
         self.max_batch: int = backend.max_batch
         self._guard = guard = Guard(backend)
         weakref.finalize(self, guard.close, wait=False).atexit = False
-        preprocessor = Preprocessor(guard, manifest.preprocessing, self.input, threads, decode) if manifest else None
+        preprocessor = Preprocessor(guard, backend, manifest, threads, decode) if manifest else None
         check = partial(_require_finite, path, manifest, f"{self.backend} ({self.device_name})")
         self.scheduler = Scheduler(guard, backend, preprocessor, check)
-        if manifest and preprocessor:
-            batch_size = min(manifest.bulk_batch(self.backend), self.max_batch)
-            self._calls = ImageCalls(self.scheduler, preprocessor, batch_size)
+        if preprocessor:
+            self._calls = ImageCalls(self.scheduler, preprocessor)
 
     @property
     def calls(self) -> ImageCalls:

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from vit_deploy.artefact.spec import Preprocessing, TensorSpec
+from vit_deploy.artefact.manifest import Manifest
 from vit_deploy.errors import BadInput, BadInputImage
 from vit_deploy.images import fast, read_pixels, to_model_input
 from vit_deploy.images.batches import each_image, is_listed, map_all
-from vit_deploy.runtime.backend import Arrays
+from vit_deploy.runtime.backend import Arrays, Backend
 from vit_deploy.runtime.gpu import jpeg as gpu_jpeg
 from vit_deploy.runtime.gpu.backend import GpuBackend
 from vit_deploy.runtime.gpu.images import GpuImages, Row
@@ -39,9 +39,9 @@ class Item(NamedTuple):
 
 
 class Preprocessor:
-    def __init__(
-        self, guard: Guard, preprocessing: Preprocessing, input: TensorSpec, threads: int | None, decode: str
-    ) -> None:
+    def __init__(self, guard: Guard, backend: Backend, manifest: Manifest, threads: int | None, decode: str) -> None:
+        preprocessing, input = manifest.preprocessing, backend.input
+        self.batch_size = min(manifest.bulk_batch(backend.name), backend.max_batch)  # for work in bulk
         self.threads = threads or available_cpus()
         self.decode = decode
         self._guard, self._preprocessing, self._input = guard, preprocessing, input

@@ -1,6 +1,6 @@
 """The one way to the backend: `submit` decodes a request's images, batches it with others, and resolves its future.
 
-There is no timer. A request waits only while the backend is busy, and those that wait together share a batch.
+A lone request runs at once. Others wait only while the backend or the decoders are busy, and then share a batch.
 """
 
 import threading
@@ -23,6 +23,7 @@ from vit_deploy.system.heap import trim_heap
 from vit_deploy.system.threads import ThreadPool
 
 QUEUED_BATCHES = 4  # while so many wait for the backend, no more images are decoded
+_LONGEST_FILL_S = 0.025  # that a batch waits for images which queue for the decoders
 
 # What a caller wants of the outputs: arrays by name, or a sequence, with a row for each image. If all the requests of
 # a batch have equal ones, it runs once. That spares each a dozen NumPy calls, every one of which gives up the GIL.
@@ -56,6 +57,7 @@ class Scheduler:
         self.queued_rows = 0
         self._preprocessor: Any = preprocessor
         self._check = check
+        self._undecoded = 0  # images that wait for a decoding thread
         self._queue: deque[_Request] = deque()
         self._lock = threading.Condition()  # notified when the queue shrinks
         self._slots = threading.Semaphore(backend.at_once)
@@ -114,7 +116,9 @@ class Scheduler:
             if undecoded:
                 request.future.add_done_callback(drop_images)
             for index in undecoded:
-                self._decoders.submit(self._decode_unless_huge, request, index)
+                with self._lock:
+                    self._decoders.submit(self._decode_unless_huge, request, index)
+                    self._undecoded += 1
             if after:
                 after.add_done_callback(lambda _: self._step_done(request))
             else:
@@ -125,6 +129,10 @@ class Scheduler:
 
     def _decode_unless_huge(self, request: _Request, index: int) -> None:
         """Huge images are decoded one at a time. They get a thread of their own, so that small ones do not wait."""
+        with self._lock:
+            self._undecoded -= 1
+            if not self._undecoded:
+                self._lock.notify_all()
         try:
             with refusing_huge_images():
                 self._decode(request, index)
@@ -173,8 +181,12 @@ class Scheduler:
                 self._runners.submit(self._run_next_batch)  # one for each request, so a runner may find none left
                 self._queue.append(request)
                 self.queued_rows += request.size
+                if self._is_worth_running():
+                    self._lock.notify_all()
 
     def _run_next_batch(self) -> None:
+        with self._lock:
+            self._lock.wait_for(self._is_worth_running, _LONGEST_FILL_S)
         with self._slots:
             if not (requests := self._take_batch()):
                 return
@@ -185,6 +197,10 @@ class Scheduler:
                 request.future.set_exception(outcome)
             else:
                 request.future.set_result(Result(outcome, request.errors))
+
+    def _is_worth_running(self) -> bool:
+        """While images queue for the decoders, those set the pace, and fuller batches leave them more of the CPU."""
+        return not self._queue or not self._undecoded or self.queued_rows >= self._preprocessor.batch_size
 
     def _take_batch(self) -> list[_Request]:
         """Takes requests in order of arrival, so that none starves."""

@@ -22,10 +22,6 @@ _REPLY_PIECE = 256 << 10  # bytes; a client has `TIMEOUT_S` to read each
 _TOO_LARGE = f"The body is over the limit of {MAX_BODY >> 20} MiB. Scale the images down, or send fewer at once."
 
 
-def error_response(error: HTTPException) -> JSONResponse:
-    return JSONResponse({"detail": error.detail}, error.status_code, error.headers)
-
-
 class AdmissionMiddleware:
     def __init__(self, app: ASGIApp, metrics: Metrics, api_key: str | None) -> None:
         self.body_bytes = 0  # of all requests
@@ -42,8 +38,8 @@ class AdmissionMiddleware:
         except asyncio.CancelledError:  # the client has gone, or uvicorn has ended its drain
             if not connection.lost and not stream.status:
                 stream.give_up()
-                stopping = HTTPException(503, "The server stopped before it could answer. Send the request again.")
-                await error_response(stopping)(scope, stream.receive, stream.send)
+                stopping = {"detail": "The server stopped before it could answer. Send the request again."}
+                await JSONResponse(stopping, 503)(scope, stream.receive, stream.send)
             else:
                 connection.abort()
         finally:
@@ -58,11 +54,12 @@ class AdmissionMiddleware:
             await self._app(scope, stream.receive, stream.send)
             return
         except HTTPException as error:
-            refusal = error_response(error)
-        except Exception as error:  # Starlette has answered 500
-            if not scope["state"]["connection"].lost:
-                progress.note(f"A request failed: {type(error).__name__}: {error}")
-            return
+            refusal = JSONResponse({"detail": error.detail}, error.status_code, error.headers)
+        except Exception as error:
+            if scope["state"]["connection"].lost:
+                return
+            progress.note(f"A request failed: {type(error).__name__}: {error}")
+            refusal = JSONResponse({"detail": "The server failed. Its log says why."}, 500)
         await refusal(scope, stream.receive, stream.send)
 
     def _admit(self, path: str, stream: "_RequestStream") -> None:

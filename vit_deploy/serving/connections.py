@@ -4,11 +4,16 @@ import asyncio
 import math
 import sys
 import time
+from importlib.util import find_spec
 from typing import Any
 
-from uvicorn.protocols.http.h11_impl import H11Protocol
-
 from vit_deploy import progress
+
+# Not httptools, which loses the body of a request that offers HTTP/2, as Java's client does by default.
+if find_spec("zttp"):
+    from uvicorn.protocols.http.zttp_impl import ZttpProtocol as HttpProtocol
+else:  # on Python 3.10; it takes 0.2 ms more for each request
+    from uvicorn.protocols.http.h11_impl import H11Protocol as HttpProtocol  # type: ignore[assignment]
 
 TIMEOUT_S = 20.0  # for a client that neither sends nor reads
 MAX_CONNECTIONS = 4096
@@ -53,8 +58,7 @@ class Connection(asyncio.Protocol):
     """Stands between the socket and uvicorn's protocol. A request finds it in its scope's state."""
 
     def __init__(self, *, app_state: dict[str, Any], connections: Connections, **options: Any) -> None:
-        # Not httptools, which loses the body of a request that offers HTTP/2, as Java's client does by default.
-        self._http: Any = H11Protocol(app_state=app_state | {"connection": self}, **options)
+        self._http: Any = HttpProtocol(app_state=app_state | {"connection": self}, **options)
         self._connections = connections
         self._request: asyncio.Task[Any] | None = None
         self._timer: asyncio.TimerHandle | None = None

@@ -4,25 +4,22 @@ import asyncio
 import io
 import math
 import zipfile
-from functools import partial
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_type_hints
 
 import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vit_deploy.bulk.rows import nine_digits
 from vit_deploy.runtime.backend import Arrays
 from vit_deploy.runtime.model import Model
 from vit_deploy.runtime.predictions import Prediction
 from vit_deploy.serving import openapi
-from vit_deploy.serving.admission import error_response
 from vit_deploy.serving.openapi import Operation
 from vit_deploy.serving.service import Service
 from vit_deploy.serving.uploads import read_images
@@ -138,17 +135,20 @@ OPERATIONS = (
 )
 
 
-def application(service: Service) -> Starlette:
-    routes = [Route(each.path, partial(each.handler, service), methods=[each.method]) for each in OPERATIONS]
-    service.metrics.routes.update(each.path for each in OPERATIONS)
-    app = Starlette(routes=routes, exception_handlers={HTTPException: _refusal, Exception: _refusal})
-    app.router.redirect_slashes = False
+def application(service: Service) -> ASGIApp:
+    """Returns the ASGI application, which raises `HTTPException` for `AdmissionMiddleware` to answer."""
+    operations = {operation.path: operation for operation in OPERATIONS}
+    service.metrics.routes.update(operations)
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        if (operation := operations.get(scope["path"])) is None:
+            raise HTTPException(404, f"There is no such route. This server has {', '.join(operations)}.")
+        if operation.method != ("GET" if scope["method"] == "HEAD" else scope["method"]):
+            raise HTTPException(405, f"Method Not Allowed. Use {operation.method}.", {"Allow": operation.method})
+        response = await operation.handler(service, Request(scope, receive))
+        await response(scope, receive, send)
+
     return app
-
-
-async def _refusal(request: Request, error: Exception) -> Response:
-    ours = HTTPException(500, "The server failed. Its log says why.")
-    return error_response(error if isinstance(error, HTTPException) else ours)
 
 
 def _options(request: Request, kind: type[T]) -> T:

@@ -26,7 +26,6 @@ from vit_deploy.serving.service import Loader, Service
 
 DRAIN_S = 25  # Kubernetes kills a process 30 seconds after it has asked it to stop
 POLL_S = 0.1
-_MAX_HEADERS = 128 << 10  # bytes
 
 
 class Settings(NamedTuple):
@@ -78,7 +77,6 @@ def listening(service: Service, settings: Settings) -> Iterator[threading.Thread
     config = uvicorn.Config(
         AdmissionMiddleware(application(service), service.metrics, settings.api_key),
         http=protocol,
-        h11_max_incomplete_event_size=_MAX_HEADERS,
         ws="none",
         lifespan="off",
         log_config=None,
