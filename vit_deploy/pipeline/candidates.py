@@ -49,10 +49,11 @@ def list_candidates(job: ExportJob, precisions: Sequence[Precision]) -> list[Ent
     mergeable = [(base, search) for _, base, search in unmerged if search.trial(()).meets_budget]
     if job.target.integer_operators:  # 8 bits gain more on a CPU than merging does, so FP32 could not catch up
         mergeable = mergeable[-1:]
-    if mergeable:  # where merging hurts least depends on the model, so one planner serves every precision
-        planner = planner_for(mergeable[0][1].network, job.check(job.split.search), job.target.merging)
-        for base, search in mergeable:
-            entries += [_entry(replace(base, schedule=schedule), search) for schedule in search.schedules(planner)]
+    # One planner serves every precision. It probes the float network, where no rounding hides what merging adds.
+    _, _, in_float = unmerged[0]
+    planner = planner_for(in_float.network, job.check(job.split.search), job.target.merging)
+    for base, search in mergeable:
+        entries += [_entry(replace(base, schedule=schedule), search) for schedule in search.schedules(planner)]
     return entries
 
 
