@@ -22,7 +22,9 @@ from vit_deploy.pipeline.plans import Plan
 from vit_deploy.quantize.calibration import quantized
 from vit_deploy.reference.checkpoint import torch_device
 
-_MERGING_MARGIN = 0.95  # of the allowed error, so that the winner is likely to hold on the images that judge it
+# Of the allowed error. Most of merging's error comes from a few hard images, which a small sample tends to lack, so its
+# confidence bound alone would often let the winner miss the budget on other images.
+_MERGING_MARGIN = 0.85
 
 
 @dataclass
