@@ -22,7 +22,7 @@ from vit_deploy import progress
 from vit_deploy.accuracy.images import ImageSet, split_images
 from vit_deploy.artefact.metrics import WORST_COSINE, cosines
 from vit_deploy.artefact.precisions import PRECISIONS
-from vit_deploy.artefact.spec import Architecture, BatchProfile, Preprocessing, Source
+from vit_deploy.artefact.spec import Architecture, BatchProfile, Origin, Preprocessing
 from vit_deploy.artefact.targets import TENSORRT
 from vit_deploy.engine.builder import check_target
 from vit_deploy.engine.gpus import gpu_for, gpu_status
@@ -36,11 +36,12 @@ from vit_deploy.pipeline.export import run_steps
 from vit_deploy.pipeline.job import ExportJob
 from vit_deploy.pipeline.options import input_spec
 from vit_deploy.pipeline.outputs import choose_outputs
-from vit_deploy.reference.checkpoint import Checkpoint, normalise, torch_device
+from vit_deploy.reference.checkpoint import Checkpoint, torch_device
 from vit_deploy.reference.loading import load_checkpoint
 from vit_deploy.reference.vit import ViT
 from vit_deploy.runtime.choice import choose_target
 from vit_deploy.runtime.timing import timed_run
+from vit_deploy.sources.pixels import normalise
 from vit_deploy.system.cpus import cpu_name
 from vit_deploy.system.files import staging, write_atomically
 
@@ -63,7 +64,7 @@ def random_checkpoint(arch):
     for table in (model.prefix, model.pos_embed):
         table.normal_(std=0.3)
     images = Preprocessing(size=arch.image_size, resize_to=arch.image_size, mean=(0.5,) * 3, std=(0.5,) * 3)
-    return Checkpoint(model, images, (), Source(model=None, family="vit", weight_hash="0" * 64))
+    return Checkpoint(model, images, (), Origin(model=None, family="vit", weight_hash="0" * 64))
 
 
 def crops_of_the_built_in_photos(folder, count=48):

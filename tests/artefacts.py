@@ -8,7 +8,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from vit_deploy.artefact.manifest import Checksum, Manifest, Quantization, write_manifest
-from vit_deploy.artefact.spec import Architecture, BatchProfile, Outputs, Preprocessing, Source, TensorSpec
+from vit_deploy.artefact.spec import Architecture, BatchProfile, Origin, Outputs, Preprocessing, TensorSpec
 from vit_deploy.photos import PHOTOS
 from vit_deploy.runtime import selfcheck
 from vit_deploy.runtime.loading import open_model
@@ -111,7 +111,7 @@ def write_artefact(
         written_by="tests",
         checksum=Checksum.of(path),
         external_data={data.name: Checksum.of(data)} if external_data else {},
-        source=Source(model=None, family="vit", weight_hash=f"{seed:064x}"),
+        source=Origin(model=None, family="vit", weight_hash=f"{seed:064x}"),
         architecture=Architecture(
             image_size=size, patch_size=8, width=WIDTH, depth=1, heads=1, mlp_width=WIDTH, classes=classes
         ),

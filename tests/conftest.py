@@ -35,6 +35,14 @@ def tiny(tmp_path_factory):
     return functools.cache(lambda family: FAMILIES[family](tmp_path_factory.mktemp(family)))
 
 
+@pytest.fixture(scope="session")
+def loaded(tiny):
+    """A family's checkpoint, opened once. Tests must not change it."""
+    from vit_deploy.reference.loading import load_checkpoint
+
+    return functools.cache(lambda family: load_checkpoint(**tiny(family).load_args))
+
+
 @pytest.fixture
 def notes():
     """What the library logs, as the command line would spell it."""

@@ -27,9 +27,9 @@ BUILD, RUN, REFERENCE = "max-batch opt-batch compute-capability", "backend devic
 MODEL = "model weights head-input class-names size preprocessing zero-shot template min-agreement"
 OPTIONS = {
     "export": f"{MODEL} out precision target calibration images labels min-cosine keep-float keep-fp32 input "
-    f"outputs pool token-block merge-tokens attention {BUILD}",
+    f"outputs pool token-block merge-tokens attention projector text serving-cpu {BUILD}",
     "build": f"onnx out target {BUILD}",
-    "verify": f"engine images labels per-block {REFERENCE} {RUN}",
+    "verify": f"engine images labels per-block max-top1-drop {REFERENCE} {RUN}",
     "bench": f"engine batch images baseline compare decode {REFERENCE} {RUN}",
     "predict": f"engine images top-k out skip-bad ray decode column outputs normalize update {RUN}",
     "serve": f"engine host port max-queue decode {RUN}",

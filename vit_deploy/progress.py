@@ -18,9 +18,12 @@ class Listener:
 logger = logging.getLogger("vit_deploy")
 _listener = Listener()
 _collected: ContextVar[list[str] | None] = ContextVar("collected notes", default=None)
+_muted = ContextVar("notes are muted", default=False)
 
 
 def note(text: str, level: int = logging.WARNING) -> None:
+    if _muted.get():
+        return
     if (notes := _collected.get()) is not None and text not in notes:
         notes.append(text)
     logger.log(level, text)
@@ -38,6 +41,15 @@ def collecting() -> Iterator[None]:
         yield
     finally:
         _collected.reset(token)
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    token = _muted.set(True)
+    try:
+        yield
+    finally:
+        _muted.reset(token)
 
 
 def collected() -> tuple[str, ...]:

@@ -16,7 +16,7 @@ from vit_deploy.accuracy.labels import read_labels
 from vit_deploy.artefact.manifest import read_manifest
 from vit_deploy.artefact.metrics import cosines
 from vit_deploy.images import find_images
-from vit_deploy.reference.presets import built_in_presets, read_preset
+from vit_deploy.sources.presets import built_in_presets, read_preset
 from vit_deploy.system.files import sha256_of, write_atomically
 
 BATCH = 8

@@ -8,7 +8,7 @@ from PIL import Image
 
 import vit_deploy
 from vit_deploy.photos import PHOTOS
-from vit_deploy.reference.checkpoint import normalise
+from vit_deploy.sources.pixels import normalise
 
 HAS_RTX = find_spec("tensorrt_rtx") is not None
 needs_rtx = pytest.mark.skipif(not HAS_RTX, reason="TensorRT-RTX is not installed")

@@ -17,7 +17,7 @@ from vit_deploy.graph import storage
 from vit_deploy.images import read_batch
 from vit_deploy.network.tensorrt import arrange_for_tensorrt
 from vit_deploy.photos import PHOTOS
-from vit_deploy.reference.checkpoint import normalise
+from vit_deploy.sources.pixels import normalise
 
 
 def assert_matches(result, source, token_block=None):

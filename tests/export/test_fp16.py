@@ -21,7 +21,7 @@ from vit_deploy.graph.narrow import with_rounding
 from vit_deploy.images import read_batch
 from vit_deploy.photos import PHOTOS
 from vit_deploy.pipeline.job import ExportJob
-from vit_deploy.reference.checkpoint import normalise
+from vit_deploy.sources.pixels import normalise
 
 
 def huge_residual(weights):

@@ -3,6 +3,7 @@
 import copy
 import json
 import sys
+from dataclasses import astuple
 from typing import NamedTuple
 
 import numpy as np
@@ -13,17 +14,14 @@ from torch.nn import functional as F
 
 import vit_deploy
 from tests.export.helpers import cosines, export, layers, needs_rtx
+from tests.reference.conftest import assert_network_matches, network_for
 from tests.reference.tiny import LABELS, MEAN, STD, WIDTH, randomise
 from vit_deploy.accuracy.check import in_torch
-from vit_deploy.artefact.spec import ModuleReads
 from vit_deploy.errors import BadInput
 from vit_deploy.images import read_batch
-from vit_deploy.network.vit import Network
 from vit_deploy.photos import PHOTOS
-from vit_deploy.pipeline.options import input_spec
-from vit_deploy.pipeline.outputs import outputs_of_module
-from vit_deploy.reference.checkpoint import normalise
 from vit_deploy.reference.loading import load_checkpoint
+from vit_deploy.sources.pixels import normalise
 
 
 class Wrapped(nn.Module):
@@ -125,11 +123,8 @@ def test_any_way_to_reach_the_backbone(tiny, family, forward, reads):
     module = Wrapped(tiny(family), forward, head=mlp(WIDTH))
     given = {"preprocessing": {"size": 32, "mean": MEAN, "std": STD}} if family == "torchvision" else {}
     checkpoint = load_checkpoint(module, **given)
-    assert checkpoint.own.reads == ModuleReads(
-        **dict(zip(("blocks", "prefix", "patches", "names"), reads, strict=True))
-    )
-    arch = checkpoint.model.arch
-    network = Network(checkpoint, input_spec(arch, "uint8"), outputs_of_module(arch, checkpoint.own, ()))
+    network = network_for(checkpoint)
+    assert astuple(network.outputs.module)[:3] == reads[:3] and network.outputs.names[: len(reads[3])] == reads[3]
     actual = in_torch(network.with_stream_divided(4))(read_batch(PHOTOS, checkpoint.preprocessing))
     expected = own_answers(module, checkpoint.preprocessing)
     for name, value in zip(reads[3], [expected] if torch.is_tensor(expected) else expected, strict=True):
@@ -157,12 +152,8 @@ def branches(backbone, parts, images):
     ("forward", "message"),
     [
         (branches, r"cannot be traced at test_own_modules\.py:\d+, return embedding if"),
-        (lambda b, p, x: b(x * 2).pooler_output, "changes the pixels before its backbone"),
-        (lambda b, p, x: b(x).pooler_output + b(x.flip(3)).pooler_output, "runs backbone 2 times"),
         (lambda b, p, x: F.dropout(b(x).pooler_output), "answers at random"),
-        (lambda b, p, x: b(x).pooler_output.argmax(1), "torch.int64"),
         (lambda b, p, x: b(x).pooler_output.softmax(0), "not one row for each image"),
-        (lambda b, p, x: x.mean((2, 3)), "does not run it"),
         (lambda b, p, x: b(x).logits, "cannot run on images .* has no attribute 'logits'"),
     ],
 )
@@ -171,11 +162,22 @@ def test_what_cannot_be_exported_is_named(tiny, forward, message):
         load_checkpoint(Wrapped(tiny("dinov2"), forward))
 
 
-def test_no_backbone_or_two(tiny):
-    with pytest.raises(BadInput, match=r"no supported backbone.* 0 \(Conv2d\)"):
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda b, p, x: b(x * 2 - 1).pooler_output,
+        lambda b, p, x: b(x).pooler_output + b(x.flip(3)).pooler_output,
+    ],
+    ids=["normalises inside", "runs twice"],
+)
+def test_what_comes_before_the_blocks_is_kept(tiny, forward):
+    module = Wrapped(tiny("dinov2"), forward)
+    assert_network_matches(load_checkpoint(module), module)
+
+
+def test_preprocessing_is_never_guessed():
+    with pytest.raises(BadInput, match="does not say how images are prepared"):
         load_checkpoint(nn.Sequential(nn.Conv2d(3, 3, 1)))
-    with pytest.raises(BadInput, match="several backbones: student, teacher"):
-        load_checkpoint(nn.ModuleDict({"student": tiny("timm").model, "teacher": tiny("dinov2").model}))
 
 
 def test_a_backbone_with_an_adapter(tiny):

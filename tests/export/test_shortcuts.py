@@ -43,7 +43,8 @@ def test_a_batch_filled_with_repeats_shows_rows_that_are_out_of_place(fp16, chec
 
 def test_probes_that_share_their_first_blocks_find_the_same_errors(check):
     torch.manual_seed(0)
-    deeper = replace(check.checkpoint, model=ViT(replace(check.checkpoint.model.arch, depth=4)).requires_grad_(False))
+    model = ViT(replace(check.checkpoint.model.arch, depth=4)).requires_grad_(False)
+    deeper = replace(check.checkpoint, model=model, source=None, found=None)
     check = AccuracyCheck(deeper, check.input, check.outputs, check.images)
     network, blocks = Network(deeper, check.input, check.outputs), range(3)
     for block, shared in zip(blocks, merge_search._probe(network, check, blocks, 2), strict=True):
@@ -82,7 +83,7 @@ def test_weights_that_were_paged_out_give_the_same_answers(check, tmp_path, monk
     before = {name: weight.clone() for name, weight in model.state_dict().items()}
     for _ in range(2):
         check.checkpoint.page_out(tmp_path)
-    assert len({weight.untyped_storage().data_ptr() for weight in model.parameters()}) == 1
+    assert not any(weight.untyped_storage().resizable() for weight in model.parameters())  # so they are mapped
     torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
     assert not list(tmp_path.iterdir())
 

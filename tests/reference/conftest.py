@@ -1,6 +1,14 @@
+import numpy as np
 import torch
 
+from vit_deploy.accuracy.check import in_torch
 from vit_deploy.artefact.spec import Outputs
+from vit_deploy.images import read_batch
+from vit_deploy.network.vit import Network
+from vit_deploy.photos import PHOTOS
+from vit_deploy.pipeline.options import input_spec
+from vit_deploy.pipeline.outputs import outputs_for
+from vit_deploy.sources.pixels import normalise
 
 
 def random_pixels(checkpoint, batch=3):
@@ -19,3 +27,25 @@ def assert_matches(checkpoint, expected, batch=3):
     with torch.no_grad():
         wanted = {name: value for name, value in expected(pixel_values).items() if not name.startswith("block")}
     torch.testing.assert_close(run(checkpoint, pixel_values), wanted, atol=1e-4, rtol=0)
+
+
+def network_for(checkpoint):
+    outputs = outputs_for(checkpoint)
+    return Network(checkpoint, input_spec(checkpoint.model.arch, "uint8"), outputs)
+
+
+def in_our_network(checkpoint, pixels):
+    """The answers of what an export would trace."""
+    return in_torch(network_for(checkpoint))(pixels)
+
+
+@torch.no_grad()
+def assert_network_matches(checkpoint, module):
+    """`module` maps normalised pixels to a tensor, which is the first output, or to some outputs by name."""
+    pixels = read_batch(PHOTOS, checkpoint.preprocessing)
+    actual, expected = (
+        in_our_network(checkpoint, pixels),
+        module(normalise(torch.tensor(pixels), checkpoint.preprocessing)),
+    )
+    for name, values in ({next(iter(actual)): expected} if torch.is_tensor(expected) else expected).items():
+        np.testing.assert_allclose(actual[name], values, atol=1e-4, rtol=1e-5, err_msg=name)

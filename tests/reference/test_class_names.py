@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vit_deploy.errors import BadInput
-from vit_deploy.reference.class_names import read_class_names
+from vit_deploy.sources.class_names import read_class_names
 
 NAMES = ("tench, Tinca tinca", "crème brûlée", "7 Up")
 

@@ -7,17 +7,16 @@ import subprocess
 import sys
 
 import pytest
+import timm
 import torch
 import transformers
 
-from tests.reference.conftest import assert_matches
+from tests.reference.conftest import assert_matches, assert_network_matches
 from tests.reference.test_families import assert_preprocesses_like
 from tests.reference.tiny import FAMILIES
 from vit_deploy.errors import BadInput
-from vit_deploy.reference import families
 from vit_deploy.reference.loading import load_checkpoint
-from vit_deploy.reference.presets import built_in_presets, read_preset
-from vit_deploy.reference.vit import ViT
+from vit_deploy.sources.presets import built_in_presets, read_preset
 
 
 @pytest.fixture
@@ -49,17 +48,6 @@ def test_models_lists_the_presets_without_pytorch(tmp_path):
     assert python(code, "models", tmp_path / "own.toml").stdout.split()[-2:] == ["224x336", "me/[red]mine"]
 
 
-def test_loading_imports_no_source_library(tiny):
-    code = (
-        "import sys; sys.modules.update(dict.fromkeys(['transformers', 'timm', 'torchvision', 'peft']))\n"
-        "from vit_deploy.reference.loading import load_checkpoint\n"
-        "print([load_checkpoint(folder).source.family for folder in sys.argv[1:]])"
-    )
-    result = python(code, *(tiny(family).load_args["model"] for family in ("clip", "timm")))
-    assert result.stdout == "['clip', 'timm']\n"
-    assert ["is not installed" in line for line in result.stderr.splitlines()] == [True, True]
-
-
 @pytest.mark.parametrize(
     ("preset", "tower", "projection"),
     [
@@ -72,9 +60,9 @@ def test_loading_imports_no_source_library(tiny):
     ],
 )
 def test_the_listed_size_of_clip(preset, tower, projection):
-    arch = families.describe({"model_type": "clip", "vision_config": tower | {"num_attention_heads": 16}}).architecture
+    config = transformers.CLIPVisionConfig(**tower, num_attention_heads=16, projection_dim=projection)
     with torch.device("meta"):
-        count = sum(parameter.numel() for parameter in ViT(arch).parameters()) + arch.width * projection
+        count = transformers.CLIPVisionModelWithProjection(config).num_parameters()
     assert read_preset(built_in_presets()[preset]).parameters == pytest.approx(count, rel=0.005)
 
 
@@ -92,7 +80,7 @@ def test_the_listed_size_of_clip(preset, tower, projection):
         ("weights.pth", "this file as `weights`"),
         (".", r"no config\.json"),
         (42, "must be a name"),
-        (torch.nn.Linear(1, 1), "Linear holds no supported backbone"),
+        (torch.nn.Linear(1, 1), "Linear does not say how images are prepared"),
     ],
 )
 def test_unknown_models(tmp_path, monkeypatch, name, message):
@@ -114,7 +102,7 @@ def test_a_preset_file_saved_on_windows(tiny, tmp_path):
     assert_matches(checkpoint, source.expected)
     assert checkpoint.labels == tuple("abcde")
     assert (checkpoint.preprocessing.size, checkpoint.preprocessing.mean) == ((24, 40), (0.1, 0.2, 0.3))
-    assert checkpoint.source.weights_file == str(tmp_path / "own.pt")
+    assert checkpoint.origin.weights_file == str(tmp_path / "own.pt")
     overridden = load_checkpoint(tmp_path / "own.toml", size=(16, 16), class_names=list("vwxyz"))
     assert (overridden.preprocessing.size, overridden.labels) == ((16, 16), tuple("vwxyz"))
 
@@ -155,36 +143,35 @@ def test_configs_saved_on_windows(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "model_type", ["vit", "deit", "dinov2", "dinov2_with_registers", "clip", "clip_vision_model", "siglip"]
+    ("family", "changes"),
+    [
+        ("vit", {"hidden_act": "relu"}),
+        ("timm", {"model_args": {"global_pool": "max"}}),
+        ("timm", {"model_args": {"act_layer": "elu"}}),
+    ],
 )
-def test_absent_settings_take_the_defaults_of_transformers(model_type):
-    spelled_out = transformers.AutoConfig.for_model(model_type).to_dict()
-    assert families.describe({"model_type": model_type}).architecture == families.describe(spelled_out).architecture
+def test_unusual_settings_mean_what_they_mean_to_the_library(edited, family, changes):
+    folder = edited(family, "config.json", changes)
+    if family == "timm":
+        model = timm.create_model(f"local-dir:{folder}", pretrained=True, **changes["model_args"]).eval()
+    else:
+        model = transformers.AutoModelForImageClassification.from_pretrained(folder)
+    assert_network_matches(load_checkpoint(folder), lambda pixels: getattr(out := model(pixels), "logits", out))
 
 
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("vit", {"model_type": "swin"}, "'swin' is not supported"),
-        ("vit", {"model_type": "pixtral"}, "'pixtral' is not supported.* rotary positions"),
-        ("vit", {"model_type": "siglip2"}, "NaFlex"),
+        ("vit", {"model_type": "brand_new"}, "no model type 'brand_new'"),
+        ("vit", {"model_type": "pixtral", "architectures": None}, "no fixed grid"),
+        ("vit", {"model_type": "siglip2_vision_model", "architectures": None}, "no fixed grid"),
         ("vit", {"model_type": None}, "neither a model_type"),
-        ("vit", {"hidden_act": "relu"}, "hidden_act = relu"),
-        ("vit", {"rope_theta": 100}, "rope_theta"),
-        ("vit", {"head_dim": 8}, "head_dim"),
-        ("vit", {"num_channels": 4}, "num_channels"),
-        ("vit", {"num_channels": 1}, "one channel, and its preprocessing has three"),
-        ("vit", {"patch_size": [8, 4]}, "not square"),
+        ("vit", {"num_channels": 4}, r"has shape \(32, 3, 8, 8\) where the model needs \(32, 4, 8, 8\)"),
         ("vit", {"auto_map": {"AutoModel": "mine.Mine"}}, "code of its own"),
-        ("vit", {"num_attention_heads": 5}, "do not divide"),
-        ("vit", {"num_attention_heads": 0}, "num_attention_heads"),
+        ("vit", {"num_attention_heads": 0}, "transformers cannot open"),
         ("vit", {"num_hidden_layers": 10**9}, "the limit is"),
         ("vit", {"id2label": {"1": "a"}}, "id2label"),
-        ("clip", {"vision_config": {"position_embedding_type": "rotary"}}, "position_embedding_type = rotary"),
-        ("timm", {"model_args": {"global_pool": "max"}}, "global_pool = 'max'"),
-        ("timm", {"model_args": {"global_pool": "avg", "pool_include_prefix": True}}, "pool_include_prefix"),
-        ("timm", {"model_args": {"norm_layer": "groupnorm"}}, "groupnorm.*norm_layer"),
-        ("timm", {"model_args": {"brand_new": 1}}, "brand_new = 1"),
+        ("timm", {"model_args": {"brand_new": 1}}, "timm cannot open.*brand_new"),
         ("timm", {"pretrained_cfg": {"crop_mode": "border"}}, "crop_mode = border"),
         ("timm", {"pretrained_cfg": {"crop_pct": 1.15}}, "pads"),
     ],
@@ -228,10 +215,8 @@ def test_an_image_processor_inside_a_processor_config(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"image_processor_type": "ConvNextImageProcessor"}, "ConvNextImageProcessor is not supported"),
-        ({"size": {"shortest_edge": 32}}, "output size varies"),
-        ({"size": {"longest_edge": 32}}, "longest_edge"),
-        ({"do_pad": True}, "do_pad"),
+        ({"auto_map": {"AutoImageProcessor": "mine.Mine"}}, "code of its own"),
+        ({"size": {"longest_edge": 32}}, "image processor cannot run"),
         ({"image_std": [1, 0, 1]}, "deviation"),
         ({"size": 30}, "not a multiple"),
     ],

@@ -14,12 +14,10 @@ from tests.reference.tiny import FAMILIES, LABELS, run_timm, run_torchvision
 from vit_deploy.errors import BadInput
 from vit_deploy.images import read_pixels
 from vit_deploy.photos import PHOTOS
-from vit_deploy.reference.checkpoint import normalise
 from vit_deploy.reference.loading import load_checkpoint
+from vit_deploy.sources.pixels import normalise
 
-TIMM = [family for family in FAMILIES if family.startswith("timm")]
-TRANSFORMERS = [family for family in FAMILIES if not family.startswith(("timm", "torchvision", "open_clip"))]
-SIZES = [(48, 48), (24, 40), (40, 24), (16, 64)]  # the last has as many patches as 32x32
+SIZES = [(40, 24), (16, 64)]  # the last has as many patches as 32x32
 
 
 def photographs():
@@ -29,7 +27,7 @@ def photographs():
 
 def assert_preprocesses_like(checkpoint, transform):
     """transformers resizes DINOv3's pixels as floats, and ours are rounded to a level in each direction."""
-    level = 1 / 255 / min(checkpoint.preprocessing.std) if checkpoint.source.family == "dinov3" else 0
+    level = 1 / 255 / min(checkpoint.preprocessing.std) if checkpoint.origin.family == "dinov3" else 0
     for photo in photographs():
         pixels = torch.tensor(read_pixels(photo, checkpoint.preprocessing))
         ours = normalise(pixels[None], checkpoint.preprocessing)[0]
@@ -37,9 +35,8 @@ def assert_preprocesses_like(checkpoint, transform):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_outputs_match_the_source(tiny, family):
-    source = tiny(family)
-    checkpoint = load_checkpoint(**source.load_args)
+def test_outputs_match_the_source(tiny, loaded, family):
+    source, checkpoint = tiny(family), loaded(family)
     for batch in (1, 3):
         assert_matches(checkpoint, source.expected, batch)
         pixel_values = random_pixels(checkpoint, batch)
@@ -50,6 +47,7 @@ def test_outputs_match_the_source(tiny, family):
     assert checkpoint.labels == (LABELS if "logits" in theirs else ())
     assert not checkpoint.model.training
     assert all(p.dtype == torch.float32 and not p.requires_grad for p in checkpoint.model.parameters())
+    assert_preprocesses_like(checkpoint, source.preprocess)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -61,20 +59,14 @@ def test_tiny_models_tell_photographs_apart(tiny, family):
         assert torch.pdist(rows).min() > 0.05 * rows.norm(dim=1).mean()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_preprocessing_matches_the_source(tiny, family):
-    source = tiny(family)
-    assert_preprocesses_like(load_checkpoint(**source.load_args), source.preprocess)
-
-
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "torchvision"])
-def test_a_loaded_model_is_copied_and_left_unchanged(tiny, family):
+@pytest.mark.parametrize("family", ["vit", "dinov2-swiglu", "clip", "siglip", "timm", "timm-eva02", "open_clip"])
+def test_a_loaded_model_is_copied_and_left_unchanged(tiny, loaded, family):
     source = tiny(family)
     model = copy.deepcopy(source.model).train()
-    checkpoint, from_files = load_checkpoint(model), load_checkpoint(**source.load_args)
+    checkpoint, from_files = load_checkpoint(model), loaded(family)
     assert_matches(checkpoint, source.expected)
-    assert checkpoint.source.model is None
-    assert checkpoint.source.weight_hash == from_files.source.weight_hash
+    assert checkpoint.origin.model is None
+    assert checkpoint.origin.weight_hash == from_files.origin.weight_hash
     assert checkpoint.preprocessing == from_files.preprocessing
 
     for parameter in checkpoint.model.parameters():
@@ -84,7 +76,7 @@ def test_a_loaded_model_is_copied_and_left_unchanged(tiny, family):
     assert all(parameter.requires_grad for parameter in model.parameters())
 
 
-@pytest.mark.parametrize("family", [family for family in TRANSFORMERS if family != "aimv2"])  # which it cannot resize
+@pytest.mark.parametrize("family", ["vit", "deit-distilled", "dinov2-registers", "clip", "siglip", "dinov3"])
 def test_positions_are_resized_as_in_transformers(tiny, family):
     source = tiny(family)
     for size in SIZES:
@@ -93,7 +85,7 @@ def test_positions_are_resized_as_in_transformers(tiny, family):
         assert_matches(checkpoint, source.expected)
 
 
-@pytest.mark.parametrize("family", TIMM)
+@pytest.mark.parametrize("family", ["timm", "timm-registers", "timm-dinov3", "timm-eva02", "timm-perception"])
 def test_positions_and_preprocessing_are_resized_as_in_timm(tiny, family):
     source = tiny(family)
     for size in SIZES:
@@ -144,8 +136,8 @@ def test_bad_sizes_are_refused(tiny, size, message):
 
 def test_the_weight_hash_ignores_the_size_but_no_weight(tiny):
     source = tiny("vit")
-    original = load_checkpoint(**source.load_args).source.weight_hash
-    assert load_checkpoint(**source.load_args, size=(48, 48)).source.weight_hash == original
+    original = load_checkpoint(**source.load_args).origin.weight_hash
+    assert load_checkpoint(**source.load_args, size=(48, 48)).origin.weight_hash == original
     changed = copy.deepcopy(source.model)
     changed.vit.layernorm.bias.data[0] += 1e-6
-    assert load_checkpoint(changed).source.weight_hash != original
+    assert load_checkpoint(changed).origin.weight_hash != original

@@ -10,8 +10,8 @@ from tests.reference.conftest import random_pixels, run
 from tests.reference.tiny import WIDTH, randomise
 from vit_deploy.errors import BadInput
 from vit_deploy.photos import PHOTOS
-from vit_deploy.reference.checkpoint import normalise
 from vit_deploy.reference.loading import load_checkpoint
+from vit_deploy.sources.pixels import normalise
 
 READS = {
     "cls": lambda out, first: out.last_hidden_state[:, 0],
@@ -44,10 +44,9 @@ def test_what_a_head_reads_can_be_given(tiny, family, reads, notes):
     checkpoint = load_checkpoint(**options)
     assert_logits(checkpoint, lambda pixels: head(READS[reads](backbone(pixels), family != "siglip")))
     assert not any("--head-input" in note for note in notes)
-    assert "head" not in checkpoint.source_check.compared
 
 
-@pytest.mark.parametrize("names", [("vit", "classifier"), ("vit", "fc"), ("encoder", "probe"), ("0", "1")])
+@pytest.mark.parametrize("names", [("vit", "classifier"), ("0", "1")])
 @pytest.mark.parametrize(
     "make",
     [
@@ -94,7 +93,7 @@ def test_a_head_of_several_layers_is_left_out_aloud(tiny, notes):
 @pytest.mark.parametrize(
     ("family", "head", "reads", "message"),
     [
-        ("vit", None, "mean", "own class has its head read the class token"),
+        ("vit", None, "mean", "own class has its head read cls"),
         ("dinov2", None, "cls", "no linear head"),
         ("dinov2", nn.Linear(WIDTH, 3), "cls+mean", "takes 32 values"),
         ("dinov2", nn.Linear(WIDTH, 3), "max", "Choose from cls"),

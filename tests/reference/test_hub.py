@@ -15,6 +15,7 @@ from huggingface_hub import constants
 from tests.reference.conftest import assert_matches
 from tests.reference.test_lora import adapt, outputs_of
 from tests.reference.tiny import FAMILIES, randomise
+from vit_deploy.artefact.spec import Outputs
 from vit_deploy.errors import BadInput, MachineLacks
 from vit_deploy.reference.loading import load_checkpoint, reload_checkpoint
 
@@ -72,7 +73,10 @@ def hub(tmp_path, monkeypatch):
 
 
 def manifest_of(checkpoint):
-    return SimpleNamespace(**vars(checkpoint), architecture=checkpoint.model.arch, outputs=SimpleNamespace(module=None))
+    outputs = Outputs(names=("embedding",), judged=(), pool=checkpoint.model.arch.pool)
+    return SimpleNamespace(
+        **vars(checkpoint) | {"source": checkpoint.origin}, architecture=checkpoint.model.arch, outputs=outputs
+    )
 
 
 def test_only_the_needed_files_are_downloaded_and_only_once(hub, monkeypatch, capfd):
@@ -83,10 +87,10 @@ def test_only_the_needed_files_are_downloaded_and_only_once(hub, monkeypatch, ca
     checkpoint = load_checkpoint("me/vit")
     assert capfd.readouterr() == ("", "")
     assert_matches(checkpoint, source.expected)
-    assert (checkpoint.source.model, checkpoint.source.revision) == ("me/vit", FIRST)
+    assert (checkpoint.origin.model, checkpoint.origin.revision) == ("me/vit", FIRST)
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert load_checkpoint("me/vit").source == checkpoint.source
+    assert load_checkpoint("me/vit").origin == checkpoint.origin
     assert hub.downloads == ["config.json", "preprocessor_config.json", "model.safetensors"]
 
 
@@ -151,10 +155,10 @@ def test_reloading_takes_the_recorded_revision_size_and_labels(hub):
     manifest = manifest_of(load_checkpoint("me/vit", size=(24, 40), class_names=list("abcde")))
     newer = FAMILIES["vit"](hub.root / "me/vit" / SECOND)
     randomise(newer.model, seed=1).save_pretrained(hub.root / "me/vit" / SECOND)
-    assert load_checkpoint("me/vit").source.revision == SECOND
+    assert load_checkpoint("me/vit").origin.revision == SECOND
     for again in (reload_checkpoint(manifest), reload_checkpoint(manifest, model="me/vit")):
         assert_matches(again, source.expected)
-        assert (again.preprocessing.size, again.labels, again.source) == ((24, 40), tuple("abcde"), manifest.source)
+        assert (again.preprocessing.size, again.labels, again.origin) == ((24, 40), tuple("abcde"), manifest.source)
     with pytest.raises(BadInput, match="not the weights that the artefact was exported from"):
         reload_checkpoint(manifest, model=newer.model)
 

@@ -7,9 +7,9 @@ from tests.reference.conftest import run
 from tests.reference.tiny import run_transformers
 from vit_deploy.images import read_batch
 from vit_deploy.photos import PHOTOS
-from vit_deploy.reference.checkpoint import normalise
 from vit_deploy.reference.loading import load_checkpoint
-from vit_deploy.reference.presets import built_in_presets, read_preset
+from vit_deploy.sources.pixels import normalise
+from vit_deploy.sources.presets import built_in_presets, read_preset
 
 
 @pytest.mark.weights

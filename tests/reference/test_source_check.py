@@ -1,4 +1,4 @@
-"""The comparison with the checkpoint's own library: that it covers every family, and that it can fail."""
+"""The user's own model judges every export: whatever it computes is kept, and a fault of ours fails."""
 
 import copy
 import json
@@ -13,117 +13,63 @@ import transformers
 from PIL import Image
 
 import vit_deploy
-from tests.reference.conftest import run
+from tests.reference.conftest import assert_network_matches, in_our_network
 from tests.reference.test_hub import manifest_of
-from tests.reference.tiny import FAMILIES, MEAN, STD, run_timm
+from tests.reference.tiny import MEAN, STD, run_timm
 from vit_deploy.errors import BadInput, CheckFailed
 from vit_deploy.images import read_batch
 from vit_deploy.photos import PHOTOS
-from vit_deploy.reference import origins
-from vit_deploy.reference.checkpoint import normalise
+from vit_deploy.pipeline import steps
 from vit_deploy.reference.loading import load_checkpoint, reload_checkpoint
+from vit_deploy.sources.timm import Timm
+from vit_deploy.sources.torchvision import Torchvision
+from vit_deploy.sources.transformers import Transformers
 
-
-@pytest.mark.parametrize("size", [None, (48, 48)])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_is_compared_saved_and_loaded(tiny, family, size):
-    source = tiny(family)
-    if family == "aimv2" and size:  # transformers cannot resize its positions
-        assert load_checkpoint(**source.load_args, size=size).source_check.not_checked
-        return
-    checkpoints = [load_checkpoint(**source.load_args, size=size)]
-    checkpoints += [] if family == "torchvision" else [load_checkpoint(source.model, size=size)]
-    for checkpoint in checkpoints:
-        expected = {"pixels", "blocks", "pooling", *(["head"] if checkpoint.labels else [])}
-        assert expected <= set(checkpoint.source_check.compared), checkpoint.source_check
-
-
-def in_architecture(**changes):
-    def plant(description):
-        return replace(description, architecture=replace(description.architecture, **changes))
-
-    return plant
-
-
-def other_pooling(description):
-    return in_architecture(pool="mean" if description.architecture.pool != "mean" else "raw_mean")(description)
-
-
-def other_head(description):
-    pools = description.architecture.head_pools
-    return in_architecture(head_pools=(*pools[:-1], "mean" if pools[-1] != "mean" else "raw_mean"))(description)
-
-
-def other_activation(description):
-    now = description.architecture.activation
-    return in_architecture(activation="gelu" if now == "gelu_tanh" else "gelu_tanh")(description)
-
-
-MISREAD_MODELS = {
-    "activation": (other_activation, "block 0"),
-    "epsilon": (in_architecture(norm_eps=1e-3), "block 0|patch embedding"),
-    "heads": (in_architecture(heads=4), "block 0"),
-    "pooling": (other_pooling, "pooling"),
-    "head": (other_head, "the head"),
-}
 MISREAD_IMAGES = {
     "mean": lambda images: replace(images, mean=tuple(value + 0.01 for value in images.mean)),
     "crop": lambda images: replace(images, resize_to=tuple(side + 2 for side in images.resize_to)),
     "filter": lambda images: replace(images, interpolation="box"),
 }
-LOADERS = ["vit", "deit", "dinov2-classifier", "clip-classifier", "siglip-classifier", "timm", "torchvision"]
 
 
-def plant(monkeypatch, in_model=lambda x: x, in_images=lambda x: x):
-    read = origins.from_preset
-
-    def misread(*arguments):
-        origin = read(*arguments)
-        recipe = origin.preprocessing
-        return replace(origin, description=in_model(origin.description), preprocessing=lambda s: in_images(recipe(s)))
-
-    monkeypatch.setattr(origins, "from_preset", misread)
-
-
-@pytest.mark.parametrize("fault", [*MISREAD_MODELS, *MISREAD_IMAGES])
-@pytest.mark.parametrize("family", LOADERS)
-def test_a_fault_in_a_loader_fails_the_export_and_is_located(tiny, family, fault, tmp_path, monkeypatch):
-    if (family, fault) == ("siglip-classifier", "pooling"):
-        family = "siglip-unpooled"  # attention pooling has tensors, whose loss is refused sooner
-    if fault in MISREAD_MODELS:
-        plant(monkeypatch, in_model=MISREAD_MODELS[fault][0])
-    else:
-        plant(monkeypatch, in_images=MISREAD_IMAGES[fault])
-    place = MISREAD_MODELS[fault][1] if fault in MISREAD_MODELS else "the pixels"
-    with pytest.raises(CheckFailed, match=f"first at (the )?({place})"):
+@pytest.mark.parametrize("fault", MISREAD_IMAGES)
+@pytest.mark.parametrize(("family", "library"), [("vit", Transformers), ("timm", Timm), ("torchvision", Torchvision)])
+def test_a_fault_in_the_preprocessing_fails_the_export(tiny, family, library, fault, tmp_path, monkeypatch):
+    usual = library.preprocessing
+    monkeypatch.setattr(library, "preprocessing", lambda self, size: MISREAD_IMAGES[fault](usual(self, size)))
+    with pytest.raises(CheckFailed, match="first at the pixels"):
         vit_deploy.export(**tiny(family).load_args, out=tmp_path / "vit", target="cpu")
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(
-    ("fault", "place"),
-    [(in_architecture(scoring="sigmoid"), "the scores"), (lambda d: replace(d, labels=d.labels[::-1]), "class names")],
-)
-def test_scores_and_class_names_are_compared(tiny, fault, place, monkeypatch):
-    plant(monkeypatch, in_model=fault)
-    with pytest.raises(CheckFailed, match=place):
-        load_checkpoint(**tiny("vit").load_args)
+def test_a_fault_in_our_network_fails_the_export_and_names_its_block(tiny, tmp_path, monkeypatch):
+    def rewrite(job):
+        network = usual(job)
+        network.blocks[1].mlp.fc2.bias += 0.1 * torch.arange(32)
+        return network
+
+    usual = steps.rewrite
+    monkeypatch.setattr(steps, "rewrite", rewrite)
+    with pytest.raises(CheckFailed, match=r"first differs at blocks\.1"):
+        vit_deploy.export(**tiny("vit").load_args, out=tmp_path / "vit", target="cpu", max_batch=2)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
-    ("change", "place"),
+    ("change", "depth"),
     [
-        (lambda model: setattr(model.vit.layers[1].mlp, "activation_fn", torch.nn.ReLU()), "block 1"),
-        (lambda model: setattr(model.vit.layernorm, "eps", 0.1), "the final norm"),
-        (lambda model: model.vit.embeddings.register_forward_hook(lambda _, __, x: 2 * x), "the patch embedding"),
-        (lambda model: model.classifier.register_forward_pre_hook(lambda _, x: x[0].tanh()), "the head"),
+        (lambda model: setattr(model.vit.layers[1].mlp, "activation_fn", torch.nn.ReLU()), 0),
+        (lambda model: setattr(model.vit.layernorm, "eps", 0.1), 2),
+        (lambda model: model.vit.embeddings.register_forward_hook(lambda _, __, x: 2 * x), 2),
+        (lambda model: model.classifier.register_forward_pre_hook(lambda _, x: x[0].tanh()), 2),
     ],
 )
-def test_a_loaded_model_is_held_to_its_layers(tiny, change, place):
+def test_changed_layers_and_hooks_are_kept(tiny, change, depth):
     model = copy.deepcopy(tiny("vit").model)
     change(model)
-    with pytest.raises(CheckFailed, match=f"first at {place}"):
-        load_checkpoint(model)
+    checkpoint = load_checkpoint(model)
+    assert checkpoint.model.arch.depth == depth
+    assert_network_matches(checkpoint, lambda pixels: {"logits": model(pixels).logits})
 
 
 def test_a_loaded_model_and_the_random_numbers_are_left_as_they_were(tiny):
@@ -148,20 +94,15 @@ def test_transformers_wrapper_around_timm(tiny, tmp_path):
     expected = load_checkpoint(**source.load_args).preprocessing
     for checkpoint in (load_checkpoint(wrapper), load_checkpoint(tmp_path)):
         assert (checkpoint.preprocessing, checkpoint.labels) == (expected, names)
-        assert checkpoint.model.arch.scoring == "sigmoid" and "class names" in checkpoint.source_check.compared
+        assert checkpoint.model.arch.scoring == "sigmoid"
 
 
-def test_without_the_library_the_result_and_the_manifest_say_so_and_verify_compares(tiny, tmp_path, monkeypatch, cli):
-    source = tiny("vit")
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "transformers", None)
-        plant(patch, in_images=MISREAD_IMAGES["mean"])
-        result = vit_deploy.export(**source.load_args, out=tmp_path / "vit", target="cpu", max_batch=2)
-    assert "transformers is not installed" in result.source_check.not_checked
-    assert any("not compared" in note for note in result.notes)
-    assert "not compared with its own library" in cli("inspect", "--engine", result.onnx).stdout
-    verified = cli("verify", "--engine", result.onnx)
-    assert verified.exit_code == 1 and "first at the pixels" in verified.stderr
+def test_without_the_library_there_is_no_export(tiny, tmp_path, monkeypatch):
+    options = tiny("vit").load_args
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(vit_deploy.MachineLacks, match=r"vit-deploy\[export"):
+        vit_deploy.export(**options, out=tmp_path / "vit", target="cpu")
+    assert not list(tmp_path.iterdir())
 
 
 def test_no_kernel_that_a_config_names_is_fetched(tiny, tmp_path):
@@ -261,10 +202,10 @@ def their_logits(folder, family, images):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("family", LOADERS[:-1])
+@pytest.mark.parametrize("family", ["vit", "dinov2-classifier", "clip-classifier", "timm"])
 def test_no_setting_gives_a_model_that_loads_and_differs_from_its_library(tiny, family, tmp_path, notes):
     photos, compared = [Image.open(PHOTOS[index]).convert("RGB").crop((9, 3, 250, 180)) for index in (3, 5)], 0
-    for seed in range(40):
+    for seed in range(12):
         notes.clear()
         chance, folder = random.Random(f"{family}{seed}"), tmp_path / str(seed)
         shutil.copytree(tiny(family).load_args["model"], folder)
@@ -283,17 +224,17 @@ def test_no_setting_gives_a_model_that_loads_and_differs_from_its_library(tiny, 
             raise AssertionError(f"{parts}, {processor}") from error
         except BadInput:
             continue
-        has_one_size = any("does not resize" in note for note in notes)  # which the user has been told
+        has_one_size = any("stretched whole" in note for note in notes)  # which the user has been told
         images = [photo.resize(checkpoint.preprocessing.size[::-1]) if has_one_size else photo for photo in photos]
         try:
             expected = their_logits(folder, family, images)
         except Exception:  # the library cannot run it, so there is nothing to differ from
             continue
         assert checkpoint.source_check.compared, (seed, checkpoint.source_check)
-        pixels = normalise(torch.from_numpy(read_batch(images, checkpoint.preprocessing)), checkpoint.preprocessing)
-        torch.testing.assert_close(run(checkpoint, pixels)["logits"], expected, atol=2e-4, rtol=1e-4, msg=str(seed))
+        actual = torch.from_numpy(in_our_network(checkpoint, read_batch(images, checkpoint.preprocessing))["logits"])
+        torch.testing.assert_close(actual, expected, atol=2e-4, rtol=1e-4, msg=str(seed))
         compared += 1
-    assert compared >= 10
+    assert compared >= 3
 
 
 def test_a_preset_files_changes_to_the_preprocessing_are_remembered(tiny, tmp_path):

@@ -4,6 +4,7 @@ import argparse
 import collections
 import copy
 import datetime
+import json
 import shutil
 import types
 from functools import partial
@@ -11,11 +12,13 @@ from pathlib import Path, PureWindowsPath
 
 import numpy as np
 import pytest
+import timm
 import torch
 import transformers
+import yaml
 from safetensors.torch import load_file, save_file
 
-from tests.reference.conftest import assert_matches
+from tests.reference.conftest import assert_matches, assert_network_matches
 from tests.reference.tiny import FAMILIES, LABELS, randomise, run_timm, run_transformers
 from vit_deploy.errors import BadInput
 from vit_deploy.reference.checkpoint import torch_device
@@ -72,7 +75,7 @@ def test_wrappers_and_prefixes(base, tuned, tmp_path, wrapping):
     path = saved(tmp_path, WRAPPINGS[wrapping](tuned.state_dict()), "tuned.ckpt")
     checkpoint = load_checkpoint(base, weights=path)
     assert_matches(checkpoint, outputs_of(tuned))
-    assert checkpoint.source.weights_file == str(path)
+    assert checkpoint.origin.weights_file == str(path)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -169,6 +172,9 @@ def test_bookkeeping_objects_are_passed_over(base, tuned, tmp_path, zipped):
         "data": Path("/data"),
         "on windows": PureWindowsPath("C:/data"),
         "started": datetime.datetime(2020, 1, 1),
+        "version": torch.__version__,
+        "loss": torch.nn.CrossEntropyLoss(weight=torch.ones(5)),
+        "optimizer": partial(torch.optim.AdamW, lr=0.1),
         "history": collections.defaultdict(list, loss=[np.float32(1)]),
         "args": types.SimpleNamespace(epochs=range(3), rng=np.random.RandomState(0).get_state()),
     }
@@ -186,7 +192,7 @@ def test_a_state_dict_in_memory(base, tuned):
     for given in (tuned.state_dict(), {"epoch": 1, "model": tuned.state_dict()}):
         checkpoint = load_checkpoint(base, weights=given)
         assert_matches(checkpoint, outputs_of(tuned))
-        assert checkpoint.source.weights_in_memory and "head" in checkpoint.source_check.compared
+        assert checkpoint.origin.weights_in_memory and "head" in checkpoint.source_check.compared
     with pytest.raises(BadInput, match="Pass a state dict as weights"):
         load_checkpoint(tuned.state_dict())
 
@@ -208,12 +214,13 @@ def test_configs_beside_the_weights_are_never_taken_or_left_in_silence(base, tmp
     assert "Took config.json and preprocessor_config.json" in notes[0]
     renamed = (tmp_path / "model.safetensors").rename(tmp_path / "best.safetensors")
     assert load_checkpoint(base, weights=renamed).model.arch.activation == "gelu"
-    assert "not config.json" in notes[1] and f"--model {tmp_path}" in notes[1]
+    assert any("not config.json" in note and f"--model {tmp_path}" in note for note in notes)
     assert_matches(load_checkpoint(tmp_path, weights=renamed), source.expected)
 
 
 @pytest.mark.parametrize(
-    ("key", "cure"), [("vit.layers.0.attention.q_norm.weight", "with QK norms"), ("mlp.2.weight", "one linear layer")]
+    ("key", "cure"),
+    [("vit.layers.0.attention.q_norm.weight", "whose config fits"), ("mlp.2.weight", "one linear layer")],
 )
 def test_a_refusal_names_what_is_lacking(base, tuned, key, cure):
     with pytest.raises(BadInput, match=cure):
@@ -288,15 +295,15 @@ def test_names_from_the_training_code_of_dinov2(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("dropped", "named"),
     [
-        ("layers.1.mlp.fc2.bias", r"blocks\.1\.mlp\.fc2\.bias"),
-        ("layers.0.attention.k_proj.weight", r"blocks\.0\.attn\.k\.weight"),
+        ("layers.1.mlp.fc2.bias", r"layers\.1\.mlp\.fc2\.bias"),
+        ("layers.0.attention.k_proj.weight", r"layers\.0\.attention\.k_proj\.weight"),
         ("cls_token", "cls_token"),
-        ("classifier", r"classifier\.weight, classifier\.bias"),
+        ("classifier", "the head's"),
     ],
 )
 def test_an_unfilled_parameter_is_named(base, tuned, tmp_path, dropped, named):
     state = {key: value for key, value in tuned.state_dict().items() if dropped not in key}
-    with pytest.raises(BadInput, match=f"unfilled: {named}\\.\n"):
+    with pytest.raises(BadInput, match=f"unfilled: .*{named}\\.\n"):
         load_checkpoint(base, weights=saved(tmp_path, state))
 
 
@@ -306,7 +313,7 @@ def test_an_unfilled_parameter_is_named(base, tuned, tmp_path, dropped, named):
         ("vit.layers.0.attention.q_norm.weight", torch.ones(16), r"no place for: vit\.layers\.0\.attention\.q_norm"),
         ("vit.layers.2.mlp.fc1.bias", torch.ones(64), "no place for"),
         ("vit.layers.0.mlp.fc1.weight", torch.ones(32, 64), r"fc1\.weight has shape \(32, 64\) where"),
-        ("vit.layers.0.attention.k_proj.weight", torch.ones(32, 8), "differ in shape"),
+        ("vit.layers.0.attention.k_proj.weight", torch.ones(32, 8), r"k_proj\.weight has shape"),
         ("vit.layernorm.bias", torch.full([32], torch.nan), r"vit\.layernorm\.bias holds NaN"),
         ("vit.layernorm.bias", torch.ones(32, dtype=torch.int8), "unquantized"),
     ],
@@ -322,20 +329,19 @@ def test_weights_from_another_library_are_recognised(tiny, base, tmp_path, famil
         load_checkpoint(base, weights=saved(tmp_path, tiny(family).model.state_dict()))
 
 
-@pytest.mark.parametrize("deviation", [0, 0.02])
-def test_an_untrained_head_is_left_out(base, tuned, tmp_path, notes, deviation):
-    tuned.classifier.weight.data.normal_(generator=torch.Generator().manual_seed(0)).mul_(deviation)
+def test_an_untrained_head_is_left_out(base, tuned, tmp_path, notes):
+    tuned.classifier.weight.data.zero_()
     tuned.classifier.bias.data.zero_()
     checkpoint = load_checkpoint(base, weights=saved(tmp_path, tuned.state_dict()))
     assert (checkpoint.model.head, checkpoint.labels) == (None, ())
     assert "untrained" in notes[-1]
 
 
-def test_a_head_that_transformers_has_just_made_is_left_out(tiny):
-    model = transformers.ViTForImageClassification.from_pretrained(
-        tiny("vit-headless").load_args["model"], num_labels=2
-    )
-    assert load_checkpoint(model).model.head is None
+def test_a_head_that_only_looks_fresh_is_kept_with_a_caution(tiny, notes):
+    folder = tiny("vit-headless").load_args["model"]
+    model = transformers.ViTForImageClassification.from_pretrained(folder, num_labels=20)
+    assert_matches(load_checkpoint(model), outputs_of(model))
+    assert any("newly made" in note for note in notes)
 
 
 class _Marker:
@@ -348,8 +354,7 @@ class _Marker:
 
 def test_a_checkpoint_runs_no_code(base, tuned, tmp_path):
     path = saved(tmp_path, {"state_dict": tuned.state_dict(), "config": _Marker(tmp_path / "ran")})
-    with pytest.raises(BadInput, match="could run code"):
-        load_checkpoint(base, weights=path)
+    assert_matches(load_checkpoint(base, weights=path), outputs_of(tuned))
     assert not (tmp_path / "ran").exists()
 
 
@@ -392,8 +397,7 @@ def test_a_loaded_model_with_replaced_layers(tuned):
     tuned.classifier = torch.nn.Identity()
     assert load_checkpoint(tuned).model.head is None
     tuned.vit.layers[0].mlp.activation_fn = Doubled()
-    with pytest.raises(BadInput, match=r"activation_fn, a .*Doubled, is not supported"):
-        load_checkpoint(tuned)
+    assert_network_matches(load_checkpoint(tuned), lambda pixels: {"embedding": tuned(pixels).logits})
 
 
 def test_a_training_scripts_own_config_is_not_the_models(base, tuned, tmp_path):
@@ -416,3 +420,37 @@ def test_a_gpu_that_pytorch_has_no_kernels_for_is_named_and_left(monkeypatch, no
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch, "ones", no_kernel)
     assert torch_device.__wrapped__().type == "cpu" and "no kernel image" in notes[0]
+
+
+def test_a_timm_runs_folder_gives_its_model_and_preprocessing(tmp_path, notes):
+    shape = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 2, "num_heads": 2}
+    model = randomise(timm.create_model("vit_tiny_patch16_224", num_classes=3, **shape))
+    args = {
+        "model": "vit_tiny_patch16_224",
+        "num_classes": 3,
+        "model_kwargs": shape,
+        "mean": [0.1] * 3,
+        "crop_pct": 0.8,
+    }
+    (tmp_path / "args.yaml").write_text(yaml.safe_dump(args))
+    saved(tmp_path, {"state_dict": model.state_dict(), "args": argparse.Namespace(**args)}, "model_best.pth.tar")
+    checkpoint = load_checkpoint(tmp_path)
+    assert_matches(checkpoint, partial(run_timm, model))
+    assert (checkpoint.preprocessing.mean, checkpoint.preprocessing.resize_to) == ((0.1,) * 3, (40, 40))
+    assert any("model_best.pth.tar" in note for note in notes)
+
+
+def test_a_sentence_transformers_folder(tiny, tmp_path):
+    source = tiny("clip")
+    shutil.copytree(source.load_args["model"], tmp_path / "0_CLIPModel")
+    modules = [{"idx": 0, "path": "0_CLIPModel", "type": "sentence_transformers.models.CLIPModel"}]
+    (tmp_path / "modules.json").write_text(json.dumps(modules))
+    assert_matches(load_checkpoint(tmp_path), source.expected)
+    (tmp_path / "modules.json").write_text(json.dumps([*modules, {"type": "sentence_transformers.models.Dense"}]))
+    with pytest.raises(BadInput, match="Dense module after the model"):
+        load_checkpoint(tmp_path)
+
+
+def test_a_pickle_protocol_that_the_safe_loader_lacks_is_named(base, tuned, tmp_path):
+    with pytest.raises(BadInput, match="pickle protocol 4"):
+        load_checkpoint(base, weights=saved(tmp_path, tuned.state_dict(), pickle_protocol=4))

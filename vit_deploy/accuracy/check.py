@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,8 @@ from vit_deploy.errors import BadInput
 from vit_deploy.graph.storage import Arrays
 from vit_deploy.images import read_batch, to_model_input
 from vit_deploy.network.vit import Network
-from vit_deploy.reference.checkpoint import Checkpoint, normalise, torch_device
+from vit_deploy.reference.checkpoint import Checkpoint, torch_device
+from vit_deploy.sources.pixels import normalise
 
 Run = Callable[[NDArray[Any]], Arrays]
 Comparisons = dict[str, Comparison]
@@ -75,16 +75,6 @@ class AccuracyCheck:
                 raise BadInput(f"The original model's {name} holds NaN or infinity even in FP32. Check its weights.")
         return answers
 
-    @cached_property
-    def stream_peak(self) -> float:
-        """The largest value that leaves any block."""
-        peak = 0.0
-        for row in range(len(self)):
-            taps: list[torch.Tensor] = []
-            self._remembered[row] = {name: rows[0] for name, rows in self.reference(self.pixels([row]), taps).items()}
-            peak = max(peak, *(float(tokens.abs().max()) for tokens in taps))
-        return peak
-
     def expected(self, rows: Sequence[int], pixels: Pixels) -> Arrays:
         answers = {row: self._remembered[row] for row in rows if row in self._remembered}
         missing = [index for index, row in enumerate(rows) if row not in answers]
@@ -118,7 +108,7 @@ class AccuracyCheck:
         return found
 
     def new_comparisons(self) -> Comparisons:
-        return {name: Comparison(name) for name in self.outputs.names}
+        return {name: Comparison(name, is_map=name in self.outputs.maps) for name in self.outputs.names}
 
     def misses(self, comparisons: Comparisons, min_cosine: float, *, confident: bool = False) -> list[str]:
         misses = [
@@ -147,7 +137,8 @@ class AccuracyCheck:
 
     def errors(self, comparisons: Comparisons) -> NDArray[np.float64]:
         """1 - cosine for each image, of the judged output that is worst on average."""
-        judged = [comparisons[name] for name in self.outputs.judged if not comparisons[name].few_classes]
+        judged = [comparisons[name] for name in self.outputs.judged]
+        judged = [comparison for comparison in judged if not comparison.few_classes] or judged
         return 1 - min(judged, key=lambda comparison: comparison.cosines.mean()).cosines
 
 
@@ -175,7 +166,7 @@ class RecordedRun:
 
 
 def in_torch(network: Network) -> Run:
-    device = network.patch_embed.weight.device
+    device = network.device
     network.to(device)  # a user's own layers are shared with other networks, whose tracing moves them to the CPU
 
     def run(batch: NDArray[Any]) -> Arrays:

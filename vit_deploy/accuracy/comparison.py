@@ -14,7 +14,10 @@ from vit_deploy.artefact.metrics import (
     allowed_relative_error,
     as_rows,
     cosines,
+    is_integer,
     relative_errors,
+    shares_changed,
+    without_means,
 )
 
 TAIL_FACTOR = 10  # one image in a hundred may have more than this many times the allowed 1 - cosine
@@ -32,10 +35,13 @@ def lower_bound(values: Floats) -> float:
 
 
 class Comparison:
-    """Accumulates one output's differences batch by batch, keeping a few numbers per image."""
+    """Accumulates one output's differences batch by batch, keeping a few numbers per image.
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    For an integer output, such as an argmax, `errors` is the share of values that differ, and `cosines` is the rest.
+    """
+
+    def __init__(self, name: str, *, is_map: bool = False) -> None:
+        self.name, self.is_map, self.is_integer = name, is_map, False
         self.cosines: Floats = np.empty(0)
         self.errors: Floats = np.empty(0)
         self.top1: list[int] = []
@@ -44,17 +50,21 @@ class Comparison:
         self._margins: list[Floats] = []  # rows of expected and actual
         self._vectors: list[Floats] = []  # likewise
         self._max_abs_error = 0.0
+        self._width = 1
         self._finite = True
         self._squared_error = 0.0
         self._actual_spread = _Spread()
         self._expected_spread = _Spread()
 
     def add(self, actual: Array, expected: Array) -> None:
+        self.is_integer = is_integer(expected)
+        self._finite &= bool(np.isfinite(actual).all())
+        actual, expected = self._compared(np.nan_to_num(actual, nan=0, posinf=0, neginf=0), expected)
         a, b = as_rows(actual), as_rows(expected)
-        self._finite &= bool(np.isfinite(a).all())
-        a = np.nan_to_num(a, nan=0, posinf=0, neginf=0)
-        self.cosines = np.append(self.cosines, cosines(a, b))
-        self.errors = np.append(self.errors, relative_errors(a, b))
+        errors = shares_changed(a, b) if self.is_integer else relative_errors(a, b)
+        self.errors = np.append(self.errors, errors)
+        self.cosines = np.append(self.cosines, 1 - errors if self.is_integer else cosines(a, b))
+        self._width = a.shape[1]
         self._max_abs_error = max(self._max_abs_error, float(np.abs(a - b).max()))
         self._squared_error += float(np.square(a - b).sum())
         self._actual_spread.add(a)
@@ -68,9 +78,18 @@ class Comparison:
         if self.name == "embedding" and len(self._vectors) < agreement.MOST_IMAGES:
             self._vectors += list(np.stack([b, a], axis=1))
 
+    def errors_of(self, actual: Array, expected: Array) -> Floats:
+        """Returns what `add` would append to `errors`."""
+        return (shares_changed if is_integer(expected) else relative_errors)(*self._compared(actual, expected))
+
+    def _compared(self, actual: Array, expected: Array) -> tuple[Array, Array]:
+        return without_means(actual, expected) if self.is_map and not is_integer(expected) else (actual, expected)
+
     @property
     def agreement(self) -> float | None:
-        """The share of top classes, or of an embedding's nearest neighbours, that are unchanged."""
+        """The share of top classes, of integers, or of an embedding's nearest neighbours, that are unchanged."""
+        if self.is_integer:
+            return float(self.cosines.mean())
         if self.top1:
             return float(np.equal(self.top1, self.expected_top1).mean())
         return agreement.neighbours_kept(*np.stack(self._vectors, axis=1)) if self._vectors else None
@@ -86,11 +105,17 @@ class Comparison:
     def budget_used(self, min_cosine: float, min_agreement: float | None = None) -> float:
         """The share of the budget that is used, in proportion to the squared error. It guides a search to its limit."""
         shares = [0.0]
-        if not self.few_classes:
+        if self.is_integer:
+            shares.append((self.errors.mean() / self._changes_allowed(min_cosine)) ** 2)
+        elif not self.few_classes:
             shares.append((1 - max(lower_bound(self.cosines), 0)) / max(1 - min_cosine, 1e-12))
         if min_agreement and (share := self._agreement_to_hold(min_agreement, confident=True)) < 1:
             shares.append(((1 - share) / (1 - min_agreement)) ** 2)
         return max(shares)
+
+    def _changes_allowed(self, min_cosine: float) -> float:
+        """Near ties flip in proportion to the error: 1.4% of values may at a cosine of 0.999, and always one."""
+        return max(allowed_relative_error(min_cosine) / 4, 1.001 / (len(self.errors) * self._width))
 
     def _agreement_to_hold(self, min_agreement: float, *, confident: bool) -> float:
         """Returns the count of unchanged answers or, for a search, what the errors and margins predict.
@@ -114,14 +139,16 @@ class Comparison:
             worst_image=image_names[int(self.cosines.argmin())],
             relative_error=self.relative_error,
             max_abs_error=self._max_abs_error,
-            top1_agreement=self.agreement if self.top1 else None,
-            neighbour_agreement=None if self.top1 else self.agreement,
+            top1_agreement=self.agreement if self.top1 or self.is_integer else None,
+            neighbour_agreement=None if self.top1 or self.is_integer else self.agreement,
         )
 
     def defects(self) -> list[str]:
         """What fails an output whatever the budget, even one that the budget does not bind."""
         if not self._finite:
             return [f"{self.name} holds NaN or infinity"]
+        if self.is_integer and self.few_classes:  # a few images may all be of one class
+            return []
         if self._actual_spread.total == 0 and self._expected_spread.total > 1e-9 * self._expected_spread.size:
             return [f"{self.name} is the same for every image"]
         if not self.few_classes and self.cosines.min() < WORST_COSINE:
@@ -133,6 +160,9 @@ class Comparison:
         if defects := self.defects():
             return defects
         allowed = allowed_relative_error(min_cosine)
+        if self.is_integer:
+            kept, least = self.cosines.mean(), 1 - self._changes_allowed(min_cosine)
+            return [f"{self.name} keeps {kept:.2%} of its values, under {least:.2%}"] if kept < least else []
         if self.few_classes:
             return self._spread_misses(allowed)
         misses = []

@@ -7,7 +7,7 @@ import numpy as np
 from vit_deploy import progress
 from vit_deploy.accuracy.check import BATCH, AccuracyCheck, Comparisons, Run, chunks
 from vit_deploy.accuracy.comparison import TAIL_FACTOR
-from vit_deploy.artefact.metrics import Parity, allowed_relative_error, relative_errors
+from vit_deploy.artefact.metrics import Parity, allowed_relative_error
 from vit_deploy.artefact.precisions import FloatType
 from vit_deploy.artefact.targets import CPU, TARGETS
 from vit_deploy.runtime.model import Model
@@ -20,12 +20,18 @@ SIMULATED_IMAGES = 128  # rounding is simulated on this many at most: it doubles
 
 
 def measure_parity(
-    model: Model, check: AccuracyCheck, min_cosine: float, labels: Sequence[int] | None = None, run: Run | None = None
+    model: Model,
+    check: AccuracyCheck,
+    min_cosine: float,
+    labels: Sequence[int] | None = None,
+    run: Run | None = None,
+    comparisons: Comparisons | None = None,
 ) -> Parity:
-    comparisons, fillers = check.new_comparisons(), check.new_comparisons()
+    """A caller that wants each image's figures passes empty `comparisons`, which are filled."""
+    comparisons, fillers = comparisons or check.new_comparisons(), check.new_comparisons()
     errors_by_size: dict[int, list[float]] = {}
     batches = list(_batches(len(check), model.max_batch))
-    with progress.task(f"Comparing with PyTorch on {model.backend}", sum(map(len, batches))) as advance:
+    with progress.task(f"Comparing with the original on {model.backend}", sum(map(len, batches))) as advance:
         for rows in batches:
             shown = rows if TARGETS[model.backend].on_gpu else _repeating(rows, len(check))
             pixels = check.pixels(shown)
@@ -36,8 +42,8 @@ def measure_parity(
                     if chosen.any():
                         group[name].add(actual[name][chosen], expected[name][chosen])
             vectors = [name for name in check.outputs.judged if not comparisons[name].few_classes]
-            errors = np.max([relative_errors(actual[name], expected[name]) for name in vectors], axis=0)
-            errors_by_size.setdefault(len(rows), []).extend(errors)
+            errors = [comparisons[name].errors_of(actual[name], expected[name]) for name in vectors]
+            errors_by_size.setdefault(len(rows), []).extend(np.max(errors, axis=0) if errors else ())
             advance(len(rows))
 
     failures = check.misses(comparisons, min_cosine) or [

@@ -3,6 +3,7 @@
 LINEARS = ("attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2")
 ATTENTION = "attn.scores"
 RESIDUAL = "residual"
+WHOLE_MODEL = "model"  # starts the name of each layer of a model that is traced whole
 
 
 def in_block(index: int, part: str) -> str:

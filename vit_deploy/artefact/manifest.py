@@ -8,12 +8,13 @@ import msgspec
 
 from vit_deploy.artefact.metrics import Parity
 from vit_deploy.artefact.precisions import PRECISIONS, FloatType, PrecisionName
-from vit_deploy.artefact.spec import Architecture, BatchProfile, Outputs, Preprocessing, Source, TensorSpec
+from vit_deploy.artefact.spec import Architecture, BatchProfile, Origin, Outputs, Preprocessing, TensorSpec
 from vit_deploy.artefact.targets import TARGETS, TargetName
 from vit_deploy.errors import BadInput, writing
 from vit_deploy.system.files import sha256_of
 
-FORMAT_VERSION = 2  # the newest that is read; see `oldest_format`
+FORMAT_VERSION = 3  # the newest that is read; see `oldest_format`
+_FIRST_ACTIVATIONS = ("gelu", "gelu_tanh", "quick_gelu", "swiglu")
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class Manifest:
     written_by: str  # the vit-deploy version
     checksum: Checksum
     external_data: dict[str, Checksum] = field(default_factory=dict)  # weight files beside a graph over 2 GB
-    source: Source
+    source: Origin
     source_check: SourceCheck | None = None
     architecture: Architecture
     preprocessing: Preprocessing
@@ -142,6 +143,9 @@ class Manifest:
 
 def oldest_format(arch: Architecture, outputs: Outputs, quantization: Quantization | None) -> int:
     """The oldest format that holds it: an older runtime then opens what it can, and asks for an upgrade if not."""
+    is_traced = arch.traced_patches is not None
+    if is_traced or arch.head_size or arch.head_reads_projection or arch.activation not in _FIRST_ACTIVATIONS:
+        return 3
     newer = {"raw_cls", "pooler"} & set(arch.head_pools) or arch.zero_shot or outputs.token_blocks or outputs.module
     return 2 if newer or (quantization and quantization.for_vnni) else 1
 

@@ -23,7 +23,7 @@ class OutputParity:
     worst_image: str
     relative_error: float  # root mean square, over images, of |difference| / |reference|
     max_abs_error: float
-    top1_agreement: float | None = None
+    top1_agreement: float | None = None  # also the share of an integer output's values that are the same
     neighbour_agreement: float | None = None  # of an embedding
 
 
@@ -70,6 +70,24 @@ def relative_errors(actual: Array, expected: Array) -> Floats:
     with np.errstate(all="ignore"):
         result = np.linalg.norm(a - b, axis=1) / np.maximum(np.linalg.norm(b, axis=1), 1e-30)
     return np.where(np.isfinite(result), result, np.inf)
+
+
+def without_means(actual: Array, expected: Array) -> tuple[Floats, Floats]:
+    """Takes each expected map's mean off both, or a depth map with the right mean and wrong edges would look right.
+
+    A hundredth of the mean stays, so that a flat map is not judged by its rounding alone.
+    """
+    mean = 0.99 * np.mean(expected, axis=(-2, -1), keepdims=True, dtype=np.float64)
+    return np.subtract(actual, mean), np.subtract(expected, mean)
+
+
+def is_integer(values: Array) -> bool:
+    return values.dtype.kind in "biu"
+
+
+def shares_changed(actual: Array, expected: Array) -> Floats:
+    """For each image, the share of an integer output's values that differ. Class 3 is no nearer to 4 than to 90."""
+    return (as_rows(actual) != as_rows(expected)).mean(1)
 
 
 def scores_of(logits: Array, scoring: Scoring) -> Floats:

@@ -1,13 +1,29 @@
 """What a model is, without its weights: architecture, preprocessing and origin. Stored in every manifest."""
 
+import os
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, Literal, TypeGuard
 
-Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "swiglu"]
+Activation = Literal[
+    "gelu", "gelu_tanh", "quick_gelu", "relu", "squared_relu", "silu", "mish", "hardswish", "sigmoid",
+    "swiglu", "geglu", "geglu_tanh", "reglu", "glu",
+]  # fmt: skip
+# A gated activation multiplies one half of fc1's output by this function of the other.
+GATED: dict[Activation, Activation] = {
+    "swiglu": "silu",
+    "geglu": "gelu",
+    "geglu_tanh": "gelu_tanh",
+    "reglu": "relu",
+    "glu": "sigmoid",
+}
 Scoring = Literal["softmax", "sigmoid", "raw"]  # of a head for one label, for several, and for regression
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
+
+# What a map's rows and columns span evenly: the whole original image, or the centre crop of `Preprocessing`.
+Covers = Literal["image", "crop"]
 
 # Ways to turn the last block's tokens into one vector.
 Pool = Literal[
@@ -39,14 +55,25 @@ class Rotary:
     interleaved: bool = False  # neighbouring channels are paired; otherwise the halves of a head
 
 
+@dataclass(frozen=True)
+class TracedLayer:
+    """A matrix product in a model that is traced whole."""
+
+    name: str
+    multiply_adds: int  # per image
+    quantizable: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
+    """The ViT that was recognised in a model. One that is traced whole has a depth of 0, and only `traced_layers`."""
+
     image_size: tuple[int, int]  # height, width
     patch_size: int
     width: int
     depth: int
     heads: int
-    mlp_width: int  # the input width of fc2; with SwiGLU, fc1 is twice as wide: gate first, then value
+    mlp_width: int  # the input width of fc2; with a gated activation, fc1 is twice as wide: gate first, then value
     activation: Activation = "gelu"
     norm_eps: float = 1e-6
     prefix_tokens: int = 1  # class token, then distillation token, then registers
@@ -70,6 +97,25 @@ class Architecture:
     pool_mlp_width: int | None = None  # likewise; 0 for no MLP
     projection_bias: bool = False
     zero_shot: bool = False  # what the head reads is first projected, and brought to unit length
+    head_reads_projection: bool = False  # the head follows the projection, as a probe on CLIP's embedding does
+    head_size: int | None = None  # of attention's heads, if not width / heads
+    traced_patches: int | None = None  # how many patch tokens the stem makes, where that is traced
+    traced_layers: tuple[TracedLayer, ...] = ()
+
+    @property
+    def head(self) -> int:
+        """The size of one attention head."""
+        return self.head_size or self.width // self.heads
+
+    @property
+    def attention_width(self) -> int:
+        return self.heads * self.head
+
+    @property
+    def head_width(self) -> int:
+        """How many values the classifier reads."""
+        projected = self.projection if self.zero_shot or self.head_reads_projection else None
+        return projected or self.width * len(self.head_pools)
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -77,7 +123,7 @@ class Architecture:
 
     @property
     def patches(self) -> int:
-        return self.grid[0] * self.grid[1]
+        return self.grid[0] * self.grid[1] if self.traced_patches is None else self.traced_patches
 
     @property
     def tokens(self) -> int:
@@ -100,9 +146,13 @@ class Preprocessing:
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
 
+    @property
+    def crops(self) -> bool:
+        return self.keep_aspect or self.resize_to != self.size
+
 
 @dataclass(frozen=True, kw_only=True)
-class Source:
+class Origin:
     """Enough to find the original model again and to know that it is the same one."""
 
     model: str | None  # what `model` takes to find it; None for a model that was passed in as a Python object
@@ -114,7 +164,8 @@ class Source:
     preprocessor_changes: dict[str, Any] | None = None  # a preset file's; None where a release did not record them
     templates: tuple[str, ...] = ()  # that made a zero-shot head of the labels
     own_preprocessing: bool = False  # the user gave it, so no library has it
-    weight_hash: str  # SHA-256 of the FP32 parameters as loaded, before positions are resized
+    projector: bool = False  # the outputs are what a vision-language model's language model reads
+    weight_hash: str  # see reference.recognise.weight_hash
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,7 +177,8 @@ class Outputs:
     pool: Pool  # of the embedding
     token_block: int | None = None  # `tokens` is this block's raw output; None for the source's own last tokens
     token_blocks: tuple[int, ...] = ()  # the same for several, whose outputs are `tokens_2` and so on
-    module: "ModuleReads | None" = None  # set where the user's own module makes the outputs
+    module: "ModuleReads | None" = None  # set where the outputs are traced from the source's module
+    maps: dict[str, Covers] = field(default_factory=dict)  # the outputs whose last two axes lie over the image
 
     @property
     def tapped(self) -> dict[int, str]:
@@ -137,7 +189,7 @@ class Outputs:
 
 @dataclass(frozen=True, kw_only=True)
 class ModuleReads:
-    """What a user's module takes from its backbone."""
+    """What the traced remainder of a module takes from our blocks."""
 
     blocks: tuple[int, ...]
     prefix: bool  # of the last of those
@@ -158,6 +210,13 @@ class BatchProfile:
     max: int = 32
 
 
+def is_map(name: str, shape: Sequence[int], image_size: tuple[int, int]) -> bool:
+    """Returns whether an output's last two axes lie over the image, as a depth map's do: they have its proportions."""
+    if len(shape) < 2 or name.startswith("tokens") or min(shape[-2:]) < 2:
+        return False
+    return abs(shape[-2] * image_size[1] - shape[-1] * image_size[0]) < max(image_size)
+
+
 def is_whole_number(value: object) -> TypeGuard[int]:
     """NumPy's too, and not True."""
     return isinstance(value, Integral) and not isinstance(value, bool)
@@ -166,3 +225,8 @@ def is_whole_number(value: object) -> TypeGuard[int]:
 def names_code(model: object) -> bool:
     """Whether it is `module:name`. A Windows drive has one letter."""
     return isinstance(model, str) and bool(re.fullmatch(r"[^\W\d][\w.]+:[^\W\d][\w.]*", model))
+
+
+def names_graph(model: object) -> bool:
+    """Whether it is the path of an ONNX file."""
+    return isinstance(model, str | os.PathLike) and str(model).lower().endswith(".onnx")

@@ -13,7 +13,7 @@ from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.cli.flags import prose_with_flags, with_flags
 from vit_deploy.cli.output import echo, inert, whole_stdout
 from vit_deploy.errors import VitDeployError, naming_lack_of_memory
-from vit_deploy.pipeline.arguments import as_flag, flags
+from vit_deploy.pipeline.arguments import Flag, as_flag, flags
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -156,6 +156,8 @@ def _option(arguments: type, name: str) -> Callable[[Any], Any]:
         settings["is_flag"] = True
     else:
         settings["type"] = click.Choice(flag.choices) if flag.choices else kinds.get(flag.type, flag.type)
+    if flag.repeatable:
+        settings["callback"] = functools.partial(_combined, flag)
     return click.option(
         as_flag(name),
         required=not hasattr(arguments, name),
@@ -164,3 +166,10 @@ def _option(arguments: type, name: str) -> Callable[[Any], Any]:
         help=f"{flag.help}  [default: {flag.default}]" if flag.default and not default else flag.help,
         **settings,
     )
+
+
+def _combined(flag: Flag, context: click.Context, option: click.Parameter, values: tuple[Any, ...]) -> object:
+    try:
+        return flag.combine(values) if values else None
+    except ValueError as error:
+        raise click.BadParameter(str(error), context, option) from error

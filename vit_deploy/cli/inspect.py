@@ -74,7 +74,8 @@ def _model_rows(manifest: Manifest) -> Rows:
     )
     yield "Source check", str(manifest.source_check or "not made by the release that exported it")
     shape = f"{model.depth} blocks, width {model.width}, {model.heads} heads, patch {model.patch_size}"
-    yield "Model", f"{shape}, {model.tokens} tokens" + (f", {model.classes} classes" if model.classes else "")
+    shape = f"{shape}, {model.tokens} tokens" if model.depth else "traced whole"
+    yield "Model", shape + (f", {model.classes} classes" if model.classes else "")
     resize = f"{images.interpolation} resize to {'cover ' * images.keep_aspect}{_size(images.resize_to)}"
     crop = f", centre crop to {_size(images.size)}" if images.keep_aspect or images.size != images.resize_to else ""
     yield "Images", f"{resize}{crop}, mean {list(images.mean)}, deviation {list(images.std)}"

@@ -10,7 +10,7 @@ from vit_deploy.cli.common import PATH, Reply, command, print_table
 @click.argument("preset_files", nargs=-1, type=PATH)
 def models(preset_files: tuple[Path, ...]) -> Reply:
     """List the built-in presets, and any of your own PRESET_FILES."""
-    from vit_deploy.reference.presets import built_in_presets, read_preset
+    from vit_deploy.sources.presets import built_in_presets, read_preset
 
     files = built_in_presets() | {str(path): path for path in preset_files}
     listed = [{"name": name, **read_preset(path).summary()} for name, path in files.items()]

@@ -25,6 +25,12 @@ if TYPE_CHECKING:
 @engine_option
 @click.option("--images", type=PATH, help="Folder of images.  [default: the built-in photographs]")
 @declared_options(ExportArguments, "labels")
+@click.option(
+    "--max-top1-drop",
+    type=float,
+    metavar="POINTS",
+    help="With --labels, fail if more top-1 accuracy than this is lost.",
+)
 @click.option("--per-block", is_flag=True, help="Show where drift from the original starts, block by block.")
 @reference_options
 @run_options
@@ -41,10 +47,14 @@ def _show(result: "Verified") -> None:
     outcome = "FAILED" if error is None else f"passed, with a relative error of at most {error:.2g}"
     echo(f"Self-check on {result.backend} ({result.device}): {outcome}\n")
     if result.source_check:
-        echo(f"Our reading of the model: {result.source_check}.\n")
+        echo(f"Source: {result.source_check}.\n")
     show_parity(result.parity)
     if result.parity_not_measured:
-        echo(f"Parity with PyTorch: not measured. {with_flags(result.parity_not_measured)}\n")
+        echo(f"Parity with the original: not measured. {with_flags(result.parity_not_measured)}\n")
+    if result.changed:
+        rows = [(each.image, each.label, each.original, each.artefact) for each in result.changed]
+        print_table(("image whose answer changed", "its label", "the original says", "the artefact says"), rows)
+        echo()
     if result.blocks:
         before = [0.0, *(block.relative_error for block in result.blocks)]
         print_table(

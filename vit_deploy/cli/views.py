@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from vit_deploy.pipeline.exported import Exported
 
 
+_MOST_NAMES = 6  # of layers outside our blocks; the manifest lists them all
+
+
 def show_export(result: "Exported") -> None:
     show_parity(result.parity)
     rows = [("Source", str(result.source_check)), ("Precision", f"{result.precision}, for {result.target}")]
@@ -41,13 +44,14 @@ def work_rows(made: "Exported | Manifest") -> Iterator[tuple[str, str]]:
     if made.merge_schedule:
         yield "Merged tokens", f"{sum(made.merge_schedule)}, by block: {','.join(map(str, made.merge_schedule))}"
     ours, original = made.multiply_adds / 1e9, made.stock_multiply_adds / 1e9
-    yield "Work", f"{ours:.3g} G multiply-adds for each image; the original takes {original:.3g} G"
+    if original:  # it is not counted in another tool's graph
+        yield "Work", f"{ours:.3g} G multiply-adds for each image; the original takes {original:.3g} G"
 
 
 def show_parity(reports: Sequence["Parity"]) -> None:
     for parity in reports:
         how = f"{parity.backend} ({parity.device})" + (", rounding simulated" if parity.simulated_fp16 else "")
-        echo(f"Parity with PyTorch FP32 on {how}: {'FAILED' if parity.failures else 'passed'}")
+        echo(f"Parity with the original on {how}: {'FAILED' if parity.failures else 'passed'}")
         echo(f"{parity.image_set}: {parity.images} images, at batch {', '.join(map(str, parity.batch_sizes))}")
         print_table(
             ("output", "budget", "mean cosine", "worst cosine", "relative error", "max error", "same answers"),
@@ -109,4 +113,6 @@ def _by_block(layers: Sequence[str]) -> str:
         found.sort()
         consecutive = len(found) > 1 and found == list(range(found[0], found[-1] + 1))
         names += [f"blocks.[{found[0]}-{found[-1]}].{kind}"] if consecutive else [f"blocks.{i}.{kind}" for i in found]
-    return ", ".join([*names, *(layer for layer in layers if block_and_part(layer)[0] < 0)])
+    others = [layer for layer in layers if block_and_part(layer)[0] < 0]
+    more = f" and {len(others) - _MOST_NAMES} more" if len(others) > _MOST_NAMES else ""
+    return ", ".join([*names, *others[:_MOST_NAMES]]) + more

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from vit_deploy.artefact.layer_names import ATTENTION, LINEARS, block_and_part, in_block
+from vit_deploy.artefact.layer_names import ATTENTION, LINEARS, WHOLE_MODEL, block_and_part, in_block
 from vit_deploy.artefact.manifest import Kernel
 from vit_deploy.artefact.precisions import FLOAT32
 
-_NODE = re.compile(r"(blocks\.[\w.]+)/([A-Za-z]*)")
+_NODE = re.compile(rf"((?:blocks|{WHOLE_MODEL})\.[\w.]+)/([A-Za-z]*)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +35,7 @@ def summarize(kernels: Sequence[Kernel]) -> EngineLayers | None:
             for kernel in kernels
             if kernel.kind == "product" and kernel.precision
             for name, operator in _nodes(kernel)
-            if block_and_part(name)[1] in LINEARS and operator in ("MatMul", "Gemm")
+            if (block_and_part(name)[1] in LINEARS or name.startswith(WHOLE_MODEL)) and operator in ("MatMul", "Gemm")
         },
         fused_attention=len(fused),
         fused_blocks=tuple(sorted(_blocks(fused))),

@@ -10,7 +10,7 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
-from vit_deploy.artefact.layer_names import ATTENTION
+from vit_deploy.artefact.layer_names import ATTENTION, WHOLE_MODEL
 from vit_deploy.graph.storage import tensor_of
 from vit_deploy.graph.trace import layer_of
 
@@ -23,9 +23,21 @@ def attention_softmaxes(model: ir.Model, dtype: ir.DataType) -> list[ir.Node]:
     return [
         node
         for node in model.graph
-        if node.op_type == "Softmax" and layer_of(node).endswith(ATTENTION) and node.outputs[0].dtype == dtype
+        if node.op_type == "Softmax" and node.outputs[0].dtype == dtype
+        if layer_of(node).endswith(ATTENTION) or (layer_of(node).startswith(WHOLE_MODEL) and _is_attention(node))
         if node.successors()[0].op_type != "QuantizeLinear"
     ]
+
+
+def _is_attention(softmax: ir.Node) -> bool:
+    """In a model that is taken whole no name says so, but the products on either side do."""
+    scores, before = softmax.inputs[0], softmax.predecessors()[0]
+    while before.op_type in ("Add", "Mul", "Div") and before.predecessors():
+        before = before.predecessors()[0]
+    readers = [(node.op_type, index) for node, index in softmax.outputs[0].uses()]
+    is_sized = all(value and value.shape and value.shape.is_static(-1) for value in (scores, *before.inputs[:1]))
+    is_last_axis = scores and scores.shape and softmax.attributes.get_int("axis", -1) in (-1, len(scores.shape) - 1)
+    return bool(before.op_type == "MatMul" and readers == [("MatMul", 0)] and is_sized and is_last_axis)
 
 
 def linear_products(model: ir.Model, dtype: ir.DataType) -> list[ir.Node]:

@@ -11,6 +11,7 @@ from vit_deploy.graph.storage import read, tensor_of
 from vit_deploy.graph.trace import layer_of, name_nodes
 
 FLOAT = ir.DataType.FLOAT
+_ALWAYS_FP32 = ("Constant", "ConstantOfShape", "Range")  # an attribute sets their type, or they have no narrow form
 
 
 def narrowed(model: ir.Model, float_type: FloatType, keep_fp32: Collection[str]) -> ir.Model:
@@ -19,7 +20,7 @@ def narrowed(model: ir.Model, float_type: FloatType, keep_fp32: Collection[str])
     graph = model.graph
     narrow, converter = ir.DataType[float_type.onnx_type], _Converter(graph, float_type)
     for node in list(graph):
-        dtype = FLOAT if layer_of(node) in keep_fp32 else narrow
+        dtype = FLOAT if layer_of(node) in keep_fp32 or node.op_type in _ALWAYS_FP32 else narrow
         if node.op_type == "Cast":  # takes either float type as it comes
             if dtype == ir.DataType.BFLOAT16 and node.inputs[0] in graph.inputs:
                 continue  # TensorRT converts uint8 only to FP32 or FP16
@@ -82,8 +83,9 @@ class _Converter:
 
     def convert_inputs(self, node: ir.Node, dtype: ir.DataType) -> None:
         for index, value in enumerate(node.inputs):
-            if value is not None and value.dtype in self._names and value.dtype != dtype:
-                node.replace_input_with(index, self.converted(value, dtype, node))
+            wanted = FLOAT if node.op_type == "Resize" and index else dtype  # its scales have no other type
+            if value is not None and value.dtype in self._names and value.dtype != wanted:
+                node.replace_input_with(index, self.converted(value, wanted, node))
 
     def converted(self, value: ir.Value, dtype: ir.DataType, reader: ir.Node | None = None) -> ir.Value:
         if value not in self._copies:

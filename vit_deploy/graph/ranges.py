@@ -34,7 +34,7 @@ def measure_ranges(model: ir.Model, batches: Iterable[NDArray[Any]], scratch: Sc
 
     largest = np.zeros(len(tensors))
     for outputs in map(scratch.open(probed), batches):
-        largest = np.maximum(largest, np.nan_to_num(list(outputs.values()), nan=np.inf))
+        largest = np.maximum(largest, np.nan_to_num([peak.max() for peak in outputs.values()], nan=np.inf))
     by_name = {value.name: float(peak) for value, peak in zip(tensors, largest, strict=True)}
     by_name |= {n: largest_magnitude(v) for n, v in model.graph.initializers.items() if v.dtype == ir.DataType.FLOAT}
 

@@ -65,9 +65,13 @@ class Runner:
     def __init__(self, session: Any) -> None:
         self._session = session
         self._input = session.get_inputs()[0].name
+        self._takes_one_image = session.get_inputs()[0].shape[0] == 1
         self._outputs = [output.name for output in session.get_outputs()]
 
     def __call__(self, batch: NDArray[Any]) -> Arrays:
+        if self._takes_one_image and len(batch) > 1:
+            rows = [self(row[None]) for row in batch]
+            return {name: np.concatenate([np.atleast_1d(row[name]) for row in rows]) for name in self._outputs}
         values = self._session.run(None, {self._input: batch})
         # Copies, so that the session's memory goes when the session does.
         return {name: value.copy() for name, value in zip(self._outputs, values, strict=True)}

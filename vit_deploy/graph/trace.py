@@ -46,7 +46,7 @@ def trace(network: Network) -> ir.Model:
         program.optimize()
     model = program.model
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    _forget_the_tracer(model)
+    forget_the_tracer(model)
     name_nodes(model)
     return model
 
@@ -80,7 +80,7 @@ def _require_layer_names(network: Network, model: ir.Model) -> None:
         )
 
 
-def _forget_the_tracer(model: ir.Model) -> None:
+def forget_the_tracer(model: ir.Model) -> None:
     """Stack traces would put this machine's paths in the artefact, and make equal exports differ."""
     passes.ClearMetadataAndDocStringPass()(model)
     graph = model.graph

@@ -7,7 +7,7 @@ are fitted to published times by `benchmarks/cost_model.py`, which prints the er
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from vit_deploy.artefact.layer_names import ATTENTION, LINEARS, block_and_part
+from vit_deploy.artefact.layer_names import ATTENTION, LINEARS, WHOLE_MODEL, block_and_part
 from vit_deploy.artefact.manifest import Manifest
 from vit_deploy.engine.library import version_numbers
 from vit_deploy.network.work import layer_work
@@ -40,6 +40,7 @@ class Work:
         """Counts it from each layer's multiply-adds, and the names of those that are in 8 bits."""
         kernels = _KERNELS_IN_A_BLOCK * sum(name.endswith(ATTENTION) for name in layers)
         kernels += _MORE_IN_8_BITS * sum(name.endswith(LINEARS) for name in quantized) // len(LINEARS)
+        kernels += 2 * sum(name.startswith(WHOLE_MODEL) for name in layers)  # a product, and what follows it
         kernels += _KERNELS_TO_MERGE * sum(block_and_part(name)[1] == "merge" for name in layers)
         in_8_bits = sum(layers[name] for name in quantized)
         return cls(kernels, sum(layers.values()) - in_8_bits, in_8_bits)

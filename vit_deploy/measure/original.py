@@ -1,5 +1,6 @@
 """The PyTorch original as a contender: on the artefact's own device, and in FP16 on a GPU."""
 
+import copy
 from collections.abc import Callable
 
 import torch
@@ -16,7 +17,9 @@ class Original:
             raise MachineLacks("This build of PyTorch cannot use the GPU.")
         self._device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
         self._dtype = torch.float32 if gpu is None else torch.float16
-        self._model = checkpoint.original.to(self._device, self._dtype)
+        self._model = (
+            checkpoint.original if gpu is None else copy.deepcopy(checkpoint.original).to(self._device, self._dtype)
+        )
         self._preprocessing, self._outputs = checkpoint.preprocessing, outputs
         self.description = f"PyTorch {torch.__version__}, {'FP32 on the CPU' if gpu is None else 'FP16 on the GPU'}"
 

@@ -1,37 +1,29 @@
 """A transformer block as it is exported, and what it tells quantization and lowering about its layers."""
 
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from vit_deploy.artefact.layer_names import ATTENTION, LINEARS
-from vit_deploy.artefact.spec import Architecture
+from vit_deploy.artefact.spec import GATED, Architecture
 from vit_deploy.network.layers import (
     Activate,
     Linear,
+    LinearInput,
     Norm,
     Residual,
     Scores,
-    Trail,
+    TokenState,
     leading_tokens,
     norm_like,
 )
 from vit_deploy.network.merging import Merge
-from vit_deploy.network.rotary import Aim, channel_order
+from vit_deploy.network.rotary import QkNormAndRotary, channel_order
 from vit_deploy.reference import vit
 
 QKV, PROJ, FC1, FC2 = LINEARS
 QUERY = "attn.query"
-
-
-class Feed(NamedTuple):
-    """Where a linear layer's input comes from, and what can be folded into that layer without changing an answer."""
-
-    source: str  # a norm, or a linear layer whose last columns make the input
-    takes_factor: bool = True
-    takes_offset: bool = True
-    other_readers: tuple[str, ...] = ()
 
 
 class Block(nn.Module):
@@ -49,26 +41,30 @@ class Block(nn.Module):
         self.mlp = Mlp(block.mlp, getattr(block.ls2, "gamma", None))
         self.residual = Residual()
 
-    def linears(self) -> dict[str, Feed]:
+    def linears(self) -> dict[str, LinearInput]:
         """The layers that can be quantized, in order."""
-        centred = self.norm1.bias is not None
-        feeds = {
-            QKV: Feed("norm1", takes_offset=centred, other_readers=(QUERY,) if self.attn.query else ()),
-            PROJ: Feed(QKV),  # attention's weights sum to one, so an offset passes through it
-            FC1: Feed("norm2", takes_offset=centred),
-            FC2: Feed(FC1, takes_factor=self.mlp.act.activation == "swiglu", takes_offset=False),
+        inputs = {
+            QKV: LinearInput(
+                "norm1", takes_offset=self._has_bias("norm1"), other_readers=(QUERY,) if self.attn.query else ()
+            ),
+            PROJ: LinearInput(QKV),  # attention's weights sum to one, so an offset passes through it
+            FC1: LinearInput("norm2", takes_offset=self._has_bias("norm2")),
+            FC2: LinearInput(FC1, takes_factor=self.mlp.act.activation in GATED, takes_offset=False),
         }
         inner = {PROJ: "attn.norm", FC2: "mlp.norm"}
         normed = {name: norm for name, norm in inner.items() if isinstance(self.get_submodule(norm), Norm)}
-        return feeds | {name: Feed(norm, takes_offset=centred) for name, norm in normed.items()}
+        return inputs | {name: LinearInput(norm, takes_offset=self._has_bias(norm)) for name, norm in normed.items()}
 
-    def forward(self, x: Tensor, trail: Trail) -> tuple[Tensor, Trail]:
+    def _has_bias(self, norm: str) -> bool:
+        return self.get_submodule(norm).bias is not None
+
+    def forward(self, x: Tensor, state: TokenState) -> tuple[Tensor, TokenState]:
         # Normalised again, because a slice of the norm's result would split TensorRT's kernel in two.
-        asking = self.norm1(leading_tokens(x, self.rows, self.token_axis)) if self.rows else None
-        x = self.residual(x, self.attn(self.norm1(x), asking, trail))
+        queries = self.norm1(leading_tokens(x, self.rows, self.token_axis)) if self.rows else None
+        x = self.residual(x, self.attn(self.norm1(x), queries, state))
         if self.merge is not None:
-            x, trail = self.merge(x, trail)
-        return self.residual(x, self.mlp(self.norm2(x))), trail
+            x, state = self.merge(x, state)
+        return self.residual(x, self.mlp(self.norm2(x))), state
 
 
 class Attention(nn.Module):
@@ -76,23 +72,26 @@ class Attention(nn.Module):
 
     def __init__(self, attn: vit.Attention, arch: Architecture, layer_scale: Tensor | None, rows: int | None) -> None:
         super().__init__()
-        scale, columns = torch.ones(3 * arch.width), torch.arange(3 * arch.width).reshape(3, arch.heads, -1)
-        scale[: arch.width] = 1 if arch.qk_norm else (arch.width // arch.heads) ** -0.5
+        scale, columns = (
+            torch.ones(3 * arch.attention_width),
+            torch.arange(3 * arch.attention_width).reshape(3, arch.heads, -1),
+        )
+        scale[: arch.attention_width] = 1 if arch.qk_norm else arch.head**-0.5
         columns[:2] = columns[:2, :, channel_order(arch)]
         weight, bias = attn.qkv.weight[columns.flatten()].T * scale, attn.qkv.bias[columns.flatten()] * scale
-        first = arch.width if rows else 0
+        first = arch.attention_width if rows else 0
         self.query = Linear(weight[:, :first], bias[:first]) if rows else None
         self.qkv: nn.Module = Linear(weight[:, first:], bias[first:])
-        self.aim = Aim(attn, arch) if arch.rotary or arch.qk_norm else None
+        self.aim = QkNormAndRotary(attn, arch) if arch.rotary or arch.qk_norm else None  # users type this layer's name
         self.scores: nn.Module = Scores(arch.heads)
         self.norm = norm_like(attn.norm)
         self.proj: nn.Module = Linear.of(attn.proj, layer_scale)
 
-    def forward(self, x: Tensor, asking: Tensor | None, trail: Trail) -> Tensor:
-        packed, query = self.qkv(x), self.query(asking) if self.query else None
+    def forward(self, x: Tensor, queries: Tensor | None, state: TokenState) -> Tensor:
+        packed, query = self.qkv(x), self.query(queries) if self.query else None
         if self.aim:
-            packed, query = self.aim(packed, query, trail.turns)
-        return self.proj(self.norm(self.scores(packed, query, trail.sizes)))
+            packed, query = self.aim(packed, query, state.rotary)
+        return self.proj(self.norm(self.scores(packed, query, state.sizes)))
 
 
 class Mlp(nn.Module):

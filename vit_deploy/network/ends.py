@@ -7,8 +7,11 @@ from torch.nn import functional as F
 from vit_deploy.artefact.spec import Architecture, TensorSpec
 from vit_deploy.network.block import Mlp
 from vit_deploy.network.layers import Linear, Norm, norm_like
+from vit_deploy.network.traced import Traced
 from vit_deploy.reference import vit
+from vit_deploy.reference.capture import batch_axes
 from vit_deploy.reference.checkpoint import Checkpoint
+from vit_deploy.sources.pixels import normalise
 
 
 class PatchEmbed(nn.Module):
@@ -24,7 +27,7 @@ class PatchEmbed(nn.Module):
         assert model.patch_embed.bias is not None
         weight, bias = model.patch_embed.weight.double(), model.patch_embed.bias.double()
         if self.takes_bytes:
-            # The graph feeds (pixel - 128) / 128: exact in FP16, and it keeps the weights clear of FP16's subnormals.
+            # The graph inputs (pixel - 128) / 128: exact in FP16, and it keeps the weights clear of FP16's subnormals.
             mean, std = (torch.tensor(v, dtype=torch.float64) for v in (preprocessing.mean, preprocessing.std))
             weight = weight.permute(0, 2, 3, 1)  # [width, row, column, colour], as the pixels come
             bias = bias + (weight * (128 / 255 - mean) / std).sum((1, 2, 3))
@@ -47,12 +50,28 @@ class PatchEmbed(nn.Module):
         x = x.reshape(-1, rows * columns, 3 * size * size) @ self.weight
         if self.bias is not None:
             x = self.norm(x + self.bias)
-        if self.arch.prefix_tokens:  # padding makes room for them without asking for the batch size
+        if self.arch.prefix_tokens:  # padding makes room for them without queries for the batch size
             x = F.pad(x, (0, 0, self.arch.prefix_tokens, 0))
         return x + self.table
 
     def scaled(self, pixels: Tensor) -> Tensor:
         return (pixels.float() - 128) * (1 / 128)
+
+
+class TracedStem(nn.Module):
+    """What a module does before its blocks, where that is more than a patch convolution and positions."""
+
+    def __init__(self, checkpoint: Checkpoint, input: TensorSpec) -> None:
+        super().__init__()
+        assert checkpoint.found is not None
+        stream = checkpoint.found.streams[0]
+        self.preprocessing = checkpoint.preprocessing if input.dtype == "uint8" else None
+        self.stem, self.batch_axis = Traced([checkpoint.found.capture.pixels], [stream]), batch_axes(stream)[0]
+        self.rescale: nn.Module = nn.Identity()
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        (tokens,) = self.stem(normalise(pixels, self.preprocessing) if self.preprocessing else pixels)
+        return self.rescale(tokens.transpose(0, 1) if self.batch_axis else tokens)
 
 
 class PatchTokens(nn.Module):
@@ -71,9 +90,9 @@ class Unmerge(nn.Module):
         super().__init__()
         self.tokens = tokens
 
-    def forward(self, x: Tensor, homes: Tensor | None) -> Tensor:
-        if homes is not None and homes.shape[1] == x.shape[1]:
-            return homes.transpose(1, 2) @ x
+    def forward(self, x: Tensor, assignment: Tensor | None) -> Tensor:
+        if assignment is not None and assignment.shape[1] == x.shape[1]:
+            return assignment.transpose(1, 2) @ x
         return F.pad(x, (0, 0, 0, self.tokens - x.shape[1])) if x.shape[1] < self.tokens else x
 
 
@@ -86,12 +105,12 @@ class Mean(nn.Module):
         return (x * sizes)[:, first:].sum(1) / sizes[:, first:].sum(1)
 
 
-class Restore(nn.Module):
-    """Gives back the residual stream's own scale, for what reads it with no norm of ours between."""
+class Rescale(nn.Module):
+    """Converts between the residual stream's own scale and ours, where no weight or norm of ours can."""
 
     needs_fp32 = True
 
-    def __init__(self, scale: int) -> None:
+    def __init__(self, scale: float) -> None:
         super().__init__()
         self.scale = float(scale)
 

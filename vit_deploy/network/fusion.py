@@ -26,7 +26,9 @@ def block_obstacles(
     arch: Architecture, outputs: Outputs, schedule: Sequence[int], precision: Precision
 ) -> dict[int, str | None]:
     """For each block in which every token asks, the limit that it breaks."""
-    limits, head = precision.attention, arch.width // arch.heads
+    if not arch.depth:
+        return {-1: "the model is traced whole, so its attention stays in float"}
+    limits, head = precision.attention, arch.head
     assert limits is not None
 
     def obstacle(tokens: int) -> str | None:

@@ -12,12 +12,21 @@ from vit_deploy.reference.vit import activate
 Packed = Tensor | tuple[Tensor, ...]  # side by side in one tensor, or apart
 
 
-class Trail(NamedTuple):
+class TokenState(NamedTuple):
     """What travels beside the tokens, so that merging loses track of nothing."""
 
     sizes: Tensor | None = None  # [batch, tokens, 1], the patches in each; None until the first merge
-    turns: tuple[Tensor, ...] = ()  # rotary cosines and sines, [batch or 1, tokens, head]
-    homes: Tensor | None = None  # [batch, tokens, original tokens], where an output needs the originals back
+    rotary: tuple[Tensor, ...] = ()  # rotary cosines and sines, [batch or 1, tokens, head]
+    assignment: Tensor | None = None  # [batch, tokens, original tokens], where an output needs the originals back
+
+
+class LinearInput(NamedTuple):
+    """Where a linear layer's input comes from, and what can be folded into that layer without changing an answer."""
+
+    source: str | None  # a norm, or a linear layer whose last columns make the input; None if there is neither
+    takes_factor: bool = True
+    takes_offset: bool = True
+    other_readers: tuple[str, ...] = ()
 
 
 class Linear(nn.Module):

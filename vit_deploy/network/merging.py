@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from vit_deploy.artefact.spec import Architecture
-from vit_deploy.network.layers import Linear, Trail, image_first, leading_tokens, onnx_op
+from vit_deploy.network.layers import Linear, TokenState, image_first, leading_tokens, onnx_op
 from vit_deploy.network.work import compared_channels
 from vit_deploy.reference import vit
 
@@ -36,14 +36,16 @@ class Merge(nn.Module):
         self.blend = Product()
         self.reversible, self.token_axis = reversible, 1
 
-    def forward(self, x: Tensor, trail: Trail) -> tuple[Tensor, Trail]:
-        scores, x = self.weigh(x.detach(), trail.sizes), image_first(x, self.token_axis)
+    def forward(self, x: Tensor, state: TokenState) -> tuple[Tensor, TokenState]:
+        scores, x = self.weigh(x.detach(), state.sizes), image_first(x, self.token_axis)
         features = self.describe(x.detach())
-        shares, sizes, kept, belongs = self.choose(self.match(features, features.transpose(1, 2)), scores, trail.sizes)
+        shares, sizes, kept, belongs = self.choose(self.match(features, features.transpose(1, 2)), scores, state.sizes)
         # A merged token is where the token that the others joined was.
-        turns = [F.embedding(kept, table[0]) if trail.sizes is None else rows(table, kept) for table in trail.turns]
-        homes = None if not self.reversible else belongs if trail.homes is None else belongs @ trail.homes
-        return image_first(self.blend(shares, x), self.token_axis), Trail(sizes, tuple(turns), homes)
+        rotary = [F.embedding(kept, table[0]) if state.sizes is None else rows(table, kept) for table in state.rotary]
+        assignment = (
+            None if not self.reversible else belongs if state.assignment is None else belongs @ state.assignment
+        )
+        return image_first(self.blend(shares, x), self.token_axis), TokenState(sizes, tuple(rotary), assignment)
 
 
 class Product(nn.Module):
@@ -77,7 +79,7 @@ class Weigh(nn.Module):
     def __init__(self, block: vit.Block, arch: Architecture, by_class_token: bool) -> None:
         super().__init__()
         self.by_class_token, self.token_axis = by_class_token, 1
-        norm, qkv, width = block.norm1, block.attn.qkv, arch.width
+        norm, qkv, width = block.norm1, block.attn.qkv, arch.attention_width
         weights, bias = qkv.weight[: 2 * width] * norm.weight, qkv.bias[: 2 * width]
         if isinstance(norm, nn.LayerNorm):
             weights, bias = weights - weights.mean(1, True), bias + qkv.weight[: 2 * width] @ norm.bias

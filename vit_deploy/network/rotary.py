@@ -8,7 +8,7 @@ from vit_deploy.network.layers import Norm, Packed, image_first, norm_like, scal
 from vit_deploy.reference import vit
 
 
-def turn_tables(arch: Architecture) -> tuple[Tensor, Tensor]:
+def rotary_tables(arch: Architecture) -> tuple[Tensor, Tensor]:
     """Factors for a head's channels and for their partners', which are half a head away."""
     angles = vit.rotary_angles(arch)[None]
     return angles.cos().repeat(1, 1, 2), torch.cat([-angles.sin(), angles.sin()], dim=2)
@@ -16,14 +16,14 @@ def turn_tables(arch: Architecture) -> tuple[Tensor, Tensor]:
 
 def channel_order(arch: Architecture) -> Tensor:
     """Of a head's Q and K. Reordering both changes no score, and halves swap more cheaply than neighbours."""
-    order = torch.arange(arch.width // arch.heads)
+    order = torch.arange(arch.head)
     return torch.cat([order[::2], order[1::2]]) if arch.rotary and arch.rotary.interleaved else order
 
 
-class Aim(nn.Module):
+class QkNormAndRotary(nn.Module):
     def __init__(self, attn: vit.Attention, arch: Architecture) -> None:
         super().__init__()
-        self.heads, self.head, self.token_axis = arch.heads, arch.width // arch.heads, 1
+        self.heads, self.head, self.token_axis = arch.heads, arch.head, 1
         self.q_norm, self.k_norm = norm_like(attn.q_norm), norm_like(attn.k_norm)
         for norm in (self.q_norm, self.k_norm):
             for name, values in list(norm.named_buffers()):
@@ -31,17 +31,17 @@ class Aim(nn.Module):
         if isinstance(self.q_norm, Norm):  # which would undo a scale in Q's weights
             scale_output(self.q_norm, self.head**-0.5)
 
-    def forward(self, packed: Packed, query: Tensor | None, turns: tuple[Tensor, ...]) -> tuple[Packed, Tensor | None]:
+    def forward(self, packed: Packed, query: Tensor | None, rotary: tuple[Tensor, ...]) -> tuple[Packed, Tensor | None]:
         *rest, k, v = packed.split(self.heads * self.head, dim=-1) if isinstance(packed, Tensor) else packed
-        k = self.aimed(k, self.k_norm, turns)
+        k = self.prepared(k, self.k_norm, rotary)
         if query is not None:  # only the prefix asks, and it does not turn
-            return (k, v), self.aimed(query, self.q_norm, ())
-        return (self.aimed(rest[0], self.q_norm, turns), k, v), None
+            return (k, v), self.prepared(query, self.q_norm, ())
+        return (self.prepared(rest[0], self.q_norm, rotary), k, v), None
 
-    def aimed(self, x: Tensor, norm: nn.Module, turns: tuple[Tensor, ...]) -> Tensor:
+    def prepared(self, x: Tensor, norm: nn.Module, rotary: tuple[Tensor, ...]) -> Tensor:
         leading = (-1, x.shape[1]) if self.token_axis else (x.shape[0], -1)
         x = norm(x.reshape(*leading, self.heads, self.head))
-        if turns:
-            cos, sin = (image_first(table, self.token_axis)[:, :, None] for table in turns)
+        if rotary:
+            cos, sin = (image_first(table, self.token_axis)[:, :, None] for table in rotary)
             x = x * cos + torch.cat([x[..., self.head // 2 :], x[..., : self.head // 2]], dim=-1) * sin
         return x.reshape(*leading, self.heads * self.head)

@@ -9,6 +9,8 @@ from vit_deploy.network.work import blocks_needed, rows_needed
 
 
 def merging_obstacle(arch: Architecture, target: Target) -> str | None:
+    if not arch.depth:
+        return "The model is traced whole, so it has no blocks of ours in which to merge tokens."
     if target.most_ranked and arch.tokens > target.most_ranked:
         return f"Merging ranks all {arch.tokens:,} tokens, and {target.title} can rank {target.most_ranked:,} at most."
     return None

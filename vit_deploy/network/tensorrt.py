@@ -33,13 +33,13 @@ def arrange_for_tensorrt(network: Network) -> Network:
         if not isinstance(qkv, Linear) or qkv.bias is None:  # an 8-bit product needs a kernel after it anyway
             continue
         if not qkv.bias.any():
-            block.attn.qkv = SeparateProducts(qkv.weight, len(qkv.weight))
+            block.attn.qkv = SeparateProducts(qkv.weight, network.arch.attention_width)
         elif block.norm1.bias is not None:
-            _fold_biases_into_weights(block, qkv)
+            _fold_biases_into_weights(block, qkv, network.arch.attention_width)
     return network
 
 
-def _fold_biases_into_weights(block: Block, qkv: Linear) -> None:
+def _fold_biases_into_weights(block: Block, qkv: Linear, width: int) -> None:
     """A normalised token sums to zero, so one channel follows from the others. It is freed to hold a constant 1."""
     norm = block.norm1
     assert norm.bias is not None
@@ -56,7 +56,7 @@ def _fold_biases_into_weights(block: Block, qkv: Linear) -> None:
         weight[spare] = linear.bias + (ratios @ offset) * row
         return weight.float()
 
-    block.attn.qkv = SeparateProducts(folded(qkv), len(gain))
+    block.attn.qkv = SeparateProducts(folded(qkv), width)
     if block.attn.query is not None:
         block.attn.query = Linear(folded(block.attn.query), None)
     norm.weight, norm.bias = norm.weight.clone(), norm.bias.clone()

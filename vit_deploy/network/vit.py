@@ -6,6 +6,8 @@
 4. The last block computes only the tokens that an output reads, and blocks that none reads are dropped.
 5. Attention pooling reads the tokens directly instead of projecting each to a key and a value.
 6. A residual stream that would overflow FP16 is divided by a power of two.
+
+A stem or ends that were not recognised are traced, and a model with no recognised blocks is all traced ends.
 """
 
 import copy
@@ -14,16 +16,29 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from vit_deploy.artefact.layer_names import in_block
+from vit_deploy.artefact.layer_names import WHOLE_MODEL, in_block
 from vit_deploy.artefact.spec import Outputs, Pool, TensorSpec
 from vit_deploy.network.block import Block
-from vit_deploy.network.ends import AttentionPool, Mean, PatchEmbed, PatchTokens, Restore, UnitLength, Unmerge
-from vit_deploy.network.layers import Linear, Norm, Trail, image_first, norm_like, scale_output
+from vit_deploy.network.ends import (
+    AttentionPool,
+    Mean,
+    PatchEmbed,
+    PatchTokens,
+    Rescale,
+    TracedStem,
+    UnitLength,
+    Unmerge,
+)
+from vit_deploy.network.layers import Linear, LinearInput, Norm, TokenState, image_first, norm_like, scale_output
 from vit_deploy.network.merging import Merge
-from vit_deploy.network.rotary import turn_tables
+from vit_deploy.network.remainder import remainder
+from vit_deploy.network.rotary import rotary_tables
+from vit_deploy.network.traced import Traced
 from vit_deploy.network.work import blocks_needed, reads_class_token, rows_needed
 from vit_deploy.reference import vit
-from vit_deploy.reference.checkpoint import Checkpoint, normalise
+from vit_deploy.reference.capture import batch_axes
+from vit_deploy.reference.checkpoint import Checkpoint
+from vit_deploy.sources.pixels import normalise
 
 
 class Network(nn.Module):
@@ -33,7 +48,8 @@ class Network(nn.Module):
         self.arch, self.input, self.outputs = model.arch, input, outputs
         self.preprocessing = checkpoint.preprocessing
         depth = blocks_needed(self.arch, outputs)
-        self.patch_embed = PatchEmbed(checkpoint, input)
+        stem = PatchEmbed if self.arch.traced_patches is None else TracedStem
+        self.patch_embed = stem(checkpoint, input) if depth else None
         self.norm_pre = norm_like(model.norm_pre)
         self.blocks = nn.ModuleList(
             Block(block, self.arch, rows_needed(self.arch, outputs) if index == depth - 1 else None)
@@ -49,19 +65,44 @@ class Network(nn.Module):
         self.head = Linear.of(model.head) if model.head else None
         self.unit = UnitLength()
         self.unmerge = Unmerge(self.arch.tokens)
-        self.own = checkpoint.own.tail if checkpoint.own else None
-        self.turns = nn.Module()
-        for name, table in zip(("cos", "sin"), turn_tables(self.arch) if self.arch.rotary else (), strict=False):
-            self.turns.register_buffer(name, table)
+        self._traced_name, self._batch_axis = "own" if self.arch.depth else WHOLE_MODEL, 0
+        if outputs.module and (found := checkpoint.found):
+            self.add_module(self._traced_name, remainder(found, outputs.module))
+            self._batch_axis = batch_axes(found.streams[0])[0] if found.streams else 0
+        self.rotary = nn.Module()
+        for name, table in zip(("cos", "sin"), rotary_tables(self.arch) if self.arch.rotary else (), strict=False):
+            self.rotary.register_buffer(name, table)
         self.stream_scale = 1
         self._originals = [block for block in model.blocks if isinstance(block, vit.Block)]  # not submodules
         self.schedule: tuple[int, ...] = ()
         self.token_axis = 1  # of the tensors between the blocks
         self.eval()
 
+    @property
+    def device(self) -> torch.device:
+        return next(self.buffers()).device
+
+    @property
+    def traced(self) -> Traced | None:
+        """The source's own layers that make the outputs, if ours do not."""
+        return getattr(self, self._traced_name, None)
+
+    def linears(self) -> dict[str, LinearInput]:
+        """Returns the layers that can be quantized, in order, with where their inputs come from."""
+        holders = {f"blocks.{index}": block for index, block in enumerate(self.blocks)} or {WHOLE_MODEL: self.traced}
+        return {
+            f"{holder}.{name}": input._replace(
+                source=input.source and f"{holder}.{input.source}",
+                other_readers=tuple(f"{holder}.{reader}" for reader in input.other_readers),
+            )
+            for holder, layers in holders.items()
+            if isinstance(layers, Block | Traced)
+            for name, input in layers.linears().items()
+        }
+
     def with_layers(self, layers: Mapping[str, nn.Module | None]) -> "Network":
         """A copy that shares this one's tensors, with these layers in place of its own."""
-        network = copy.deepcopy(self, {id(shared): shared for shared in (*self.buffers(), self._originals, self.own)})
+        network = copy.deepcopy(self, {id(shared): shared for shared in (*self.buffers(), self._originals)})
         for name, layer in layers.items():
             holder, _, attribute = name.rpartition(".")
             setattr(network.get_submodule(holder), attribute, layer)
@@ -76,7 +117,7 @@ class Network(nn.Module):
         for index, count in enumerate(schedule):
             if count:
                 merge = Merge(self._originals[index], self.arch, count, **options)
-                merges[index] = merge.to(self.patch_embed.weight.device)
+                merges[index] = merge.to(self.device)
         network = self.with_layers({in_block(index, "merge"): merge for index, merge in merges.items()})
         network.schedule = tuple(schedule) if any(schedule) else ()
         return network
@@ -85,9 +126,12 @@ class Network(nn.Module):
         """A copy whose residual stream is smaller by this power of two. No norm can tell, so no answer changes."""
         if scale == 1:
             return self
-        network = self.with_layers({"restore": Restore(scale)})
+        network = self.with_layers({"restore": Rescale(scale)})
         embed, network.stream_scale = network.patch_embed, scale
-        if self.arch.pre_norm:
+        assert embed is not None
+        if isinstance(embed, TracedStem):
+            embed.rescale = Rescale(1 / scale)
+        elif self.arch.pre_norm:
             scale_output(network.norm_pre, 1 / scale)
         elif self.arch.patch_norm:
             scale_output(embed.norm, 1 / scale)
@@ -106,42 +150,44 @@ class Network(nn.Module):
         return network
 
     def always_fp32(self) -> frozenset[str]:
-        """Of a user's own layers, which may do anything, all but the matrix products."""
-        own = self.own.named_modules(prefix="own") if self.own else ()
-        names = {name for name, layer in own if not isinstance(layer, nn.Linear | nn.Conv2d | nn.ConvTranspose2d)}
-        names |= {name for name, layer in self.named_modules() if getattr(layer, "needs_fp32", False)}
+        names = {name for name, layer in self.named_modules() if getattr(layer, "needs_fp32", False)}
+        names |= {name for name, layer in self.named_modules() if isinstance(layer, TracedStem)}
         return frozenset(names | ({"head"} if self.arch.zero_shot else set()))  # it multiplies cosines by about 100
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        results, given = self.backbone(pixels)
-        if self.own:
-            assert self.outputs.module is not None
-            values = normalise(pixels, self.preprocessing) if self.patch_embed.takes_bytes else pixels
-            results |= dict(zip(self.outputs.module.names, self.own(values, given), strict=True))
+        results = self.results(pixels)[0]
         return tuple(results[name] for name in self.outputs.names)
 
     def guides(self, pixels: Tensor) -> list[Tensor]:
-        """What calibration should keep true. A user's layers may stop gradients, so for them it is what they read."""
-        results, given = self.backbone(pixels)
-        if not (module := self.outputs.module):
-            return [results[name] for name in self.outputs.judged]
-        *earlier, last = (self.norm(tokens / self.stream_scale) for tokens in given.values())
-        prefix, patches = last[:, :1], last[:, self.arch.prefix_tokens :]
-        return [*earlier, *[prefix] * module.prefix, *[patches, patches.mean(1)] * module.patches]
+        """Returns what calibration should keep true. An output such as an argmax has no gradient to follow."""
+        results, given = self.results(pixels)
+        judged = [results[name] for name in self.outputs.judged if results[name].requires_grad]
+        return judged or list(given.values())
 
-    def backbone(self, pixels: Tensor) -> tuple[dict[str, Tensor], dict[int, Tensor]]:
-        """Our own outputs, and the blocks' tokens that a user's module reads."""
-        x = self.norm_pre(image_first(self.patch_embed(pixels), self.token_axis))
-        trail, module = Trail(turns=tuple(self.turns.buffers())), self.outputs.module
+    def results(self, pixels: Tensor) -> tuple[dict[str, Tensor], dict[int, Tensor]]:
+        """Returns the outputs, and the blocks' tokens that traced ends read."""
+        results, given = self._backbone(pixels) if self.patch_embed else ({}, {})
+        if self.traced and self.outputs.module:
+            values = normalise(pixels, self.preprocessing) if self.input.dtype == "uint8" else pixels
+            values = values.requires_grad_() if torch.is_grad_enabled() and not self.arch.depth else values
+            streams = [tokens.transpose(0, 1) if self._batch_axis else tokens for tokens in given.values()]
+            results |= dict(zip(self.outputs.module.names, self.traced(values, *streams), strict=True))
+        return results, given
+
+    def _backbone(self, pixels: Tensor) -> tuple[dict[str, Tensor], dict[int, Tensor]]:
+        assert self.patch_embed is not None
+        x = self.patch_embed(pixels)
+        x = self.norm_pre(image_first(x.requires_grad_() if torch.is_grad_enabled() else x, self.token_axis))
+        state, module = TokenState(rotary=tuple(self.rotary.buffers())), self.outputs.module
         results, given = {}, {}
         for index, block in enumerate(self.blocks):
-            x, trail = block(x, trail)
+            x, state = block(x, state)
             if index in self.outputs.tapped:
                 results[self.outputs.tapped[index]] = self.restore(self.tokens(image_first(x, self.token_axis)))
             if module and index in module.blocks:
-                given[index] = self.restore(self.unmerge(image_first(x, self.token_axis), trail.homes))
+                given[index] = self.restore(self.unmerge(image_first(x, self.token_axis), state.assignment))
         names = set(self.outputs.names) - {*results, *(module.names if module else ())}
-        return results | self._ends(image_first(x, self.token_axis), trail.sizes, names), given
+        return results | self._ends(image_first(x, self.token_axis), state.sizes, names), given
 
     def _ends(self, x: Tensor, sizes: Tensor | None, names: set[str]) -> dict[str, Tensor]:
         results = {}
@@ -157,14 +203,13 @@ class Network(nn.Module):
         if self.head is not None and head_pools:
             parts = [pooled[kind] for kind in head_pools]
             features = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
-            results["logits"] = self.head(self.unit(self.projection(features)) if self.arch.zero_shot else features)
+            features = self.projection(features) if self.arch.zero_shot or self.arch.head_reads_projection else features
+            results["logits"] = self.head(self.unit(features) if self.arch.zero_shot else features)
         return results
 
     def _pooled(self, x: Tensor, sizes: Tensor | None, kind: Pool) -> Tensor:
-        first, restore = (
-            self.arch.prefix_tokens,
-            self.restore if self.arch.final_norm else self.norm,
-        )  # which then does nothing
+        first = self.arch.prefix_tokens
+        restore = self.restore if self.arch.final_norm else nn.Identity()  # with no norm, `x` is restored already
         match kind:
             case "cls":
                 return self.norm(x[:, 0])

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from vit_deploy.artefact.layer_names import ATTENTION, LINEARS, in_block
-from vit_deploy.artefact.spec import Architecture, Outputs
+from vit_deploy.artefact.spec import GATED, Architecture, Outputs
 
 _ROWS_READ = {"cls": 1, "raw_cls": 1, "pooler": 1, "dist": 2, "cls_dist_mean": 2}
 _COMPARED_CHANNELS = 256  # more find hardly better matches
@@ -17,7 +17,7 @@ def _pools(arch: Architecture, outputs: Outputs) -> list[str]:
 def blocks_needed(arch: Architecture, outputs: Outputs) -> int:
     made = (*outputs.tapped.values(), *(outputs.module.names if outputs.module else ()))
     if set(outputs.names) <= set(made):
-        return max([*outputs.tapped, *(outputs.module.blocks if outputs.module else ())]) + 1
+        return max([*outputs.tapped, *(outputs.module.blocks if outputs.module else ())], default=-1) + 1
     return arch.depth
 
 
@@ -46,8 +46,10 @@ def compared_channels(arch: Architecture) -> int:
 def layer_work(
     arch: Architecture, outputs: Outputs, schedule: Sequence[int] = (), neuron_copies: Mapping[str, int] | None = None
 ) -> dict[str, int]:
-    """Multiply-adds of each matrix product in the rewritten network, merging's included and a user's layers not."""
+    """Multiply-adds of each matrix product in the rewritten network, merging's included and traced ends not."""
     width, depth = arch.width, blocks_needed(arch, outputs)
+    if not arch.depth:
+        return {layer.name: layer.multiply_adds for layer in arch.traced_layers}
     work = {"patch_embed": arch.patches * 3 * arch.patch_size**2 * width}
     tokens = arch.tokens
     for index in range(depth):
@@ -59,7 +61,7 @@ def layer_work(
         tokens -= merged
     if "attention" in (pools := _pools(arch, outputs)):
         work["attn_pool"] = 2 * tokens * (arch.pool_heads or arch.heads) * width + _pool_work(arch)
-    if pools and arch.projection and ("embedding" in outputs.names or arch.zero_shot):
+    if pools and arch.projection and ("embedding" in outputs.names or arch.zero_shot or arch.head_reads_projection):
         work["projection"] = width * arch.projection
     if "logits" in outputs.names and not outputs.module:
         work["head"] = _head_work(arch)
@@ -74,11 +76,15 @@ def block_work(arch: Architecture, outputs: Outputs, index: int, tokens: int, me
 
 def linear_work(arch: Architecture, outputs: Outputs, schedule: Sequence[int] = ()) -> dict[str, int]:
     """The part of `layer_work` that can be quantized."""
+    if not arch.depth:
+        return {layer.name: layer.multiply_adds for layer in arch.traced_layers if layer.quantizable}
     return {name: count for name, count in layer_work(arch, outputs, schedule).items() if name.endswith(LINEARS)}
 
 
 def stock_work(arch: Architecture) -> int:
     """Multiply-adds of the unmodified model."""
+    if not arch.depth:
+        return sum(layer.multiply_adds for layer in arch.traced_layers)
     width = arch.width
     total = arch.patches * 3 * arch.patch_size**2 * width + _head_work(arch) + width * (arch.projection or 0)
     if "attention" in (arch.pool, *arch.head_pools):
@@ -87,13 +93,13 @@ def stock_work(arch: Architecture) -> int:
 
 
 def _block_work(arch: Architecture, keys: int, queries: int, mlp_rows: int) -> dict[str, int]:
-    width = arch.width
+    width, inner = arch.width, arch.attention_width
     qkv, proj, fc1, fc2 = LINEARS
     return {
-        qkv: (2 * keys + queries) * width * width,
-        ATTENTION: 2 * keys * queries * width,
-        proj: queries * width * width,
-        fc1: mlp_rows * width * arch.mlp_width * (2 if arch.activation == "swiglu" else 1),
+        qkv: (2 * keys + queries) * width * inner,
+        ATTENTION: 2 * keys * queries * inner,
+        proj: queries * inner * width,
+        fc1: mlp_rows * width * arch.mlp_width * (2 if arch.activation in GATED else 1),
         fc2: mlp_rows * width * arch.mlp_width,
     }
 
@@ -107,6 +113,4 @@ def _pool_work(arch: Architecture) -> int:
 
 
 def _head_work(arch: Architecture) -> int:
-    if arch.zero_shot:
-        return (arch.projection or arch.width) * (arch.classes or 0)
-    return arch.width * (len(arch.head_pools) * (arch.classes or 0) + arch.width * ("pooler" in arch.head_pools))
+    return arch.head_width * (arch.classes or 0) + arch.width**2 * ("pooler" in arch.head_pools)

@@ -25,6 +25,7 @@ Result = TypeVar("Result")
 
 StrPath = str | os.PathLike[str]
 Weights = StrPath | Mapping[str, Any] | None
+ClassNames = StrPath | Sequence[str] | Mapping[str, StrPath | Sequence[str]] | None
 Listed = str | int | float | Sequence[str] | Sequence[int] | None
 
 
@@ -38,11 +39,21 @@ class Flag:
     choices: tuple[str, ...] = ()
     repeatable: bool = False
     default: str | None = None  # says what None stands for
+    combine: Callable[[tuple[Any, ...]], object] = tuple  # makes the option's value of a repeatable flag's
+
+
+def _files_by_output(files: tuple[Path, ...]) -> Path | dict[str, Path]:
+    """A file that is given for no output in particular is for `logits`."""
+    pairs = [str(file).split("=", 1) if "=" in str(file) and not file.exists() else ["logits", file] for file in files]
+    by_output = {str(output): Path(file) for output, file in pairs}  # type: ignore[arg-type]
+    if len(by_output) < len(files):
+        raise ValueError("one output is given names twice")
+    return by_output["logits"] if list(by_output) == ["logits"] else by_output
 
 
 @dataclass(frozen=True)
 class ExportArguments:
-    model: Annotated[Any, Flag("A preset, a preset file, a folder, a Hugging Face id or module:name.")]
+    model: Annotated[Any, Flag("A preset, a preset file, a folder, a Hugging Face id, module:name or an .onnx file.")]
     out: Annotated[StrPath, Flag("Writes OUT.onnx and, for TensorRT, OUT.plan.")] = "vit"
     _: KW_ONLY
     precision: Annotated[
@@ -70,13 +81,27 @@ class ExportArguments:
     head_input: Annotated[
         str | None, Flag("What a head in your own weights reads.", choices=HEAD_INPUTS, default="assumed, and said")
     ] = None
-    class_names: Annotated[StrPath | Sequence[str] | None, Flag("A file that names the classes.", Path)] = None
+    class_names: Annotated[
+        ClassNames,
+        Flag(
+            "A file that names the classes. With several heads, repeat it for each.",
+            Path,
+            "[OUTPUT=]FILE",
+            repeatable=True,
+            combine=_files_by_output,
+        ),
+    ] = None
     size: Annotated[Listed, Flag("Input size, such as 224 or 224x336.", metavar="H[xW]", default="the model's")] = None
     input: Annotated[
         str, Flag("uint8 takes pixels as they are; float takes normalised NCHW.", choices=("uint8", "float"))
     ] = "uint8"
     outputs: Annotated[
-        Listed, Flag("Any of logits, embedding and tokens.", metavar="NAMES", default="logits,embedding")
+        Listed,
+        Flag(
+            "Any of logits, embedding and tokens, or of the model's own outputs.",
+            metavar="NAMES",
+            default="logits,embedding",
+        ),
     ] = None
     pool: Annotated[str | None, Flag("How to make the embedding.", choices=("cls", "mean"), default="the model's")] = (
         None
@@ -108,6 +133,9 @@ class ExportArguments:
     min_agreement: Annotated[
         float | None, Flag("The share of top classes, or of nearest neighbours, that must stay the same.", float)
     ] = None
+    projector: Annotated[
+        bool, Flag("Export a vision-language model's tokens as its language model reads them.", bool)
+    ] = False
 
 
 @dataclass(frozen=True)
@@ -124,7 +152,7 @@ class TuneArguments:
     target: str = "auto"
     weights: Weights = None
     head_input: str | None = None
-    class_names: StrPath | None = None
+    class_names: ClassNames = None
     size: Listed = None
     compute_capability: Listed = None
     preprocessing: Mapping[str, Any] | None = None
@@ -186,7 +214,11 @@ def _words(name: str, value: Any) -> Iterator[str]:
     if flag.type is bool:
         yield as_flag(name)
         return
-    for item in value if flag.repeatable and isinstance(value, list | tuple) else [value]:
+    if flag.repeatable and isinstance(value, Mapping):
+        value = [f"{key}={item if isinstance(item, str | os.PathLike) else 'FILE'}" for key, item in value.items()]
+    elif flag.type is Path or not (flag.repeatable and isinstance(value, list | tuple)):
+        value = [value]
+    for item in value:
         yield as_flag(name)
         if flag.type is json.loads:
             yield json.dumps(dict(item))

@@ -101,7 +101,7 @@ def _original(opened: Model, model: Any, weights: Weights, device: int) -> tuple
     if opened.manifest is None:
         return None, "A file with no manifest does not say which model it came from."
     try:
-        checkpoint = load_reference(opened.manifest, model, weights, check=False)
+        checkpoint = load_reference(opened.manifest, model, weights)
         from vit_deploy.measure.original import Original
 
         return Original(checkpoint, opened.manifest.outputs, device if TARGETS[opened.backend].on_gpu else None), None

@@ -29,10 +29,13 @@ def export(arguments: ExportArguments) -> Exported:
 def run_steps(job: "ExportJob") -> Exported:
     from vit_deploy.pipeline import steps  # only now, as it needs PyTorch
 
-    network = steps.rewrite(job)
-    network, quantization = steps.quantize(network, job)
-    graph = steps.trace(network, job)
-    del network  # the next steps need its memory
+    if job.checkpoint.is_graph:
+        graph, quantization = steps.adopt(job), None
+    else:
+        network = steps.rewrite(job)
+        network, quantization = steps.quantize(network, job)
+        graph = steps.trace(network, job)
+        del network  # the next steps need its memory
     graph = steps.simplify(graph, job)
     graph = steps.lower(graph, job)
     saved = steps.save(graph, quantization, job)

@@ -44,9 +44,9 @@ class ExportJob:
     @property
     def stream_scale(self) -> int:
         """The power of two that brings the residual stream inside the float type, with room for other images."""
-        if not self.float_type.limits:
+        if not self.float_type.limits or self.checkpoint.found is None:
             return 1
-        excess = 2 * self.check(ImageSet.of(None)).stream_peak / self.float_type.limits[0]
+        excess = 2 * self.checkpoint.found.stream_peak / self.float_type.limits[0]
         return 2 ** math.ceil(math.log2(excess)) if excess > 1 else 1
 
     @property

@@ -30,13 +30,13 @@ def require_export_extra() -> None:
         require(module, "export")
 
 
-def load_reference(manifest: Manifest, model: Any, weights: Weights, *, check: bool = True) -> "Checkpoint":
+def load_reference(manifest: Manifest, model: Any, weights: Weights) -> "Checkpoint":
     """The model that an artefact was exported from."""
     require_export_extra()
     from vit_deploy.reference.loading import reload_checkpoint
 
     with progress.task("Loading the original model"):
-        return reload_checkpoint(manifest, model=model, weights=weights, check=check)
+        return reload_checkpoint(manifest, model=model, weights=weights)
 
 
 def listed(value: Listed) -> list[str]:

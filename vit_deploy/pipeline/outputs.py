@@ -4,16 +4,25 @@ import math
 import re
 from collections.abc import Collection
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from vit_deploy import progress
+from vit_deploy.artefact.layer_names import WHOLE_MODEL
 from vit_deploy.artefact.metrics import FEW_CLASSES
-from vit_deploy.artefact.spec import OUTPUT_NAMES, Architecture, Outputs, Pool
+from vit_deploy.artefact.spec import OUTPUT_NAMES, Architecture, Covers, ModuleReads, Outputs, Pool, is_map
 from vit_deploy.errors import BadInput
+from vit_deploy.network.remainder import module_reads, remainder
 from vit_deploy.pipeline.options import Listed, check_choice, listed
+from vit_deploy.reference.checkpoint import Checkpoint
 
-if TYPE_CHECKING:
-    from vit_deploy.reference.own_module import OwnModule
+
+def outputs_for(
+    checkpoint: Checkpoint, asked: Collection[str] = (), pool: str | None = None, token_block: Listed = None
+) -> Outputs:
+    """Returns the outputs. For a model that is traced whole, its architecture then lists the layers that they need."""
+    if not checkpoint.has_traced_outputs:
+        return choose_outputs(checkpoint.model.arch, asked, pool, token_block)
+    if pool is not None or token_block is not None:
+        raise BadInput("`pool` and `token_block` are not for this model, whose own forward makes the outputs.")
+    return _traced_outputs(checkpoint, asked)
 
 
 def choose_outputs(
@@ -48,23 +57,34 @@ def choose_outputs(
     )
 
 
-def outputs_of_module(arch: Architecture, own: "OwnModule", asked: Collection[str]) -> Outputs:
-    """`asked` chooses among the tensors that it returns, or names the only one."""
-    reads = own.reads
-    if own.unnamed and len(asked) == 1:
-        reads = replace(reads, names=tuple(asked))
-        if len(own.shapes[0]) > 1:
-            check_choice("outputs", reads.names[0], ("output", "tokens"))
-        else:
-            check_choice("outputs", reads.names[0], ("logits", "embedding", "output"))
-    elif own.unnamed and not asked:
-        progress.note(f"The module returns one tensor, which is exported as {reads.names[0]}. `outputs` renames it.")
+def _traced_outputs(checkpoint: Checkpoint, asked: Collection[str]) -> Outputs:
+    """`asked` chooses among the tensors that the source returns. A library's `tokens` come only when asked for."""
+    source, found, arch = checkpoint.source, checkpoint.found, checkpoint.model.arch
+    assert source is not None
     for name in asked:
-        check_choice("outputs", name, reads.names)
-    shapes = {name: shape for name, shape in zip(reads.names, own.shapes, strict=True) if not asked or name in asked}
-    if all(math.prod(shape) < FEW_CLASSES for shape in shapes.values()):  # as for a classifier with few classes
-        shapes.setdefault("embedding", (arch.width,))
-    return Outputs(names=tuple(shapes), judged=tuple(shapes), pool=arch.pool, module=reads)
+        check_choice("outputs", name, tuple(source.shapes))
+    is_encoder = not source.is_own and "embedding" in source.shapes
+    usual = {"logits", "embedding"} & source.shapes.keys() if is_encoder else source.shapes.keys()
+    names = {*(asked or usual)}
+    judged = {"logits"} if is_encoder and not asked and "logits" in names else set(names)
+    if "embedding" in source.shapes and (
+        source.origin.templates or all(math.prod(source.shapes[name]) < FEW_CLASSES for name in judged)
+    ):
+        judged.add("embedding")
+    in_order = tuple(name for name in source.shapes if name in names | judged)
+    reads = ModuleReads(blocks=(), prefix=False, patches=False, names=in_order)
+    if found:
+        reads = module_reads(found, in_order)
+    if found and not arch.depth:
+        checkpoint.model.arch = replace(arch, traced_layers=remainder(found, reads).products(WHOLE_MODEL))
+    covers: Covers = "crop" if source.preprocessing.crops else "image"
+    return Outputs(
+        names=in_order,
+        judged=tuple(name for name in in_order if name in judged),
+        pool=arch.pool,
+        module=reads,
+        maps={name: covers for name in in_order if is_map(name, source.shapes[name], source.preprocessing.size)},
+    )
 
 
 def _blocks(arch: Architecture, token_block: Listed) -> tuple[int, ...]:

@@ -1,6 +1,5 @@
 """The start of `export` and `tune`: checks everything that can be checked before any long step."""
 
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,7 +12,7 @@ from vit_deploy.accuracy.agreement import images_needed
 from vit_deploy.accuracy.images import MIN_IMAGES, ImageSet, Split, check_count, split_images
 from vit_deploy.accuracy.labels import labelled_folder, read_labels
 from vit_deploy.artefact.precisions import PRECISIONS
-from vit_deploy.artefact.spec import OUTPUT_NAMES, Outputs, names_code
+from vit_deploy.artefact.spec import BatchProfile, names_graph
 from vit_deploy.engine.builder import batch_profile, check_target
 from vit_deploy.engine.capabilities import normalised
 from vit_deploy.errors import BadInput
@@ -21,13 +20,11 @@ from vit_deploy.network.fusion import block_obstacles, target_obstacle
 from vit_deploy.network.schedule import merging_obstacle, resolve_schedule
 from vit_deploy.pipeline import options as parse
 from vit_deploy.pipeline.arguments import ExportArguments, flags
-from vit_deploy.pipeline.outputs import choose_outputs, outputs_of_module
 from vit_deploy.runtime.choice import choose_target
 from vit_deploy.system.files import protect_inputs, staging
 
 if TYPE_CHECKING:
     from vit_deploy.pipeline.job import ExportJob
-    from vit_deploy.reference.checkpoint import Checkpoint
 
 _WRITTEN = (".onnx", ".onnx.json", ".onnx.data", ".plan", ".plan.json", ".html")
 
@@ -49,9 +46,15 @@ def prepare(options: ExportArguments, *, search_images: int | None = None) -> It
     check_target(target, precision, capabilities)
     if options.attention == "quantized":
         _require_fusion([target_obstacle(target, precision)])
+    if names_graph(options.model) and (precision.quantized_type or search_images or any(counts)):
+        raise BadInput(
+            f"{options.model} is a finished graph, and 8 bits, token merging and tune need the model's layers.\n"
+            "Give `model` the module that it was exported from, or its folder."
+        )
     parse.require_export_extra()
 
     from vit_deploy.pipeline.job import ExportJob
+    from vit_deploy.pipeline.outputs import outputs_for
     from vit_deploy.reference.loading import load_checkpoint
 
     labels, least = None if options.labels is None else Path(options.labels), search_images or MIN_IMAGES
@@ -62,7 +65,8 @@ def prepare(options: ExportArguments, *, search_images: int | None = None) -> It
     given_images, to_search = images or calibration, least if calibration and not images else 0
     _require_enough(len(given_images.paths) if given_images else 0, to_judge, to_search, min_agreement)
     destination = parse.graph_path(options.out)
-    given = options.model, options.weights, options.class_names, options.labels, options.zero_shot
+    names = options.class_names.values() if isinstance(options.class_names, Mapping) else [options.class_names]
+    given = options.model, options.weights, *names, options.labels, options.zero_shot
     protect_inputs(given, map(destination.with_suffix, _WRITTEN))
     with staging(destination) as staged:
         with progress.task("Loading the checkpoint"):
@@ -75,11 +79,16 @@ def prepare(options: ExportArguments, *, search_images: int | None = None) -> It
                 preprocessing=options.preprocessing,
                 zero_shot=options.zero_shot,
                 templates=options.template,
+                projector=options.projector,
+                outputs=parse.listed(options.outputs),
             )
+        outputs = outputs_for(checkpoint, parse.listed(options.outputs), options.pool, options.token_block)
         arch = checkpoint.model.arch
-        outputs = _outputs(checkpoint, options)
+        if checkpoint.source and getattr(checkpoint.source.module.module, "takes_one_image", False):
+            progress.note(f"{options.model} has a fixed batch of 1, and so has this export.")
+            batch = BatchProfile(opt=1, max=1)
         if any(counts) and (obstacle := merging_obstacle(arch, target)):
-            raise BadInput(f"{obstacle} Use a smaller `size`, or leave out `merge_tokens`.")
+            raise BadInput(f"{obstacle} Leave out `merge_tokens`{', or use a smaller `size`' * bool(arch.depth)}.")
         schedule = resolve_schedule(arch, outputs, counts)
         if (most := target.merging.most_points) and (points := sum(map(bool, schedule))) > most:
             progress.note(
@@ -129,24 +138,12 @@ def _check_choices(options: ExportArguments) -> None:
     for name, flag in flags(ExportArguments).items():
         if flag.choices and (value := getattr(options, name)) != getattr(ExportArguments, name):
             parse.check_choice(name, value, flag.choices)
-    if isinstance(options.model, str | os.PathLike) and not names_code(options.model):  # a module names its own
-        for name in parse.listed(options.outputs):
-            parse.check_choice("outputs", name, OUTPUT_NAMES)
     if options.preprocessing is not None and not isinstance(options.preprocessing, Mapping):
         raise BadInput('`preprocessing` takes keys and values, such as {"size": 224, "mean": 0.5, "std": 0.5}.')
     if options.template and options.zero_shot is None:
         raise BadInput("`template` words the labels of `zero_shot`. Add those, or leave it out.")
     if options.zero_shot is not None and options.class_names is not None:
         raise BadInput("The labels of `zero_shot` are the class names. Leave `class_names` out.")
-
-
-def _outputs(checkpoint: "Checkpoint", options: ExportArguments) -> Outputs:
-    arch, asked = checkpoint.model.arch, parse.listed(options.outputs)
-    if checkpoint.own is None:
-        return choose_outputs(arch, asked, options.pool, options.token_block)
-    if options.pool is not None or options.token_block is not None:
-        raise BadInput("`pool` and `token_block` are not for a module of your own, whose forward makes the outputs.")
-    return outputs_of_module(arch, checkpoint.own, asked)
 
 
 def _check_calibration(options: ExportArguments) -> None:

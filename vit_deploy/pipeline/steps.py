@@ -1,8 +1,8 @@
 """The steps of an export, in order. Each returns what it made; `tune` runs the same ones for each finalist."""
 
 from collections.abc import Collection
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from itertools import repeat
 from pathlib import Path
 from time import perf_counter
 
@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from vit_deploy import __version__, progress
 from vit_deploy.accuracy.check import RecordedRun, Run, chunks
+from vit_deploy.accuracy.drift import measure_drift
 from vit_deploy.accuracy.images import ImageSet
 from vit_deploy.accuracy.parity import measure_parity, measure_rounded_parity
 from vit_deploy.accuracy.simulated import simulated_model
@@ -21,6 +22,7 @@ from vit_deploy.artefact.spec import TensorSpec
 from vit_deploy.artefact.targets import CPU, Target
 from vit_deploy.engine.layers import summarize
 from vit_deploy.errors import BadInput, CheckFailed
+from vit_deploy.graph import adopt as adopting
 from vit_deploy.graph import lower as lowering
 from vit_deploy.graph import simplify as simplifying
 from vit_deploy.graph import storage
@@ -39,11 +41,12 @@ from vit_deploy.pipeline.plans import Plan, compile_plan, run_plan
 from vit_deploy.quantize.calibration import Calibration, calibrate, quantized
 from vit_deploy.quantize.formats import VNNI_INT8, format_for
 from vit_deploy.quantize.search import least_to_keep_float
-from vit_deploy.reference import own_module
+from vit_deploy.reference.capture import CANNOT_TRACE
 from vit_deploy.reference.checkpoint import torch_device
 from vit_deploy.runtime import selfcheck
 from vit_deploy.runtime.loading import open_model
 from vit_deploy.runtime.model import Model
+from vit_deploy.sources.source import blaming
 from vit_deploy.system import files
 
 _MAX_TOLERANCE = 0.7  # an unrelated answer has a relative error of about 1.4
@@ -123,10 +126,21 @@ def trace(network: Network, job: ExportJob) -> Graph:
         network = arrange_for_tensorrt(network)
     elif job.precision.quantized_type and job.target.integer_operators:
         network = fuse_for_cpu(network)
-    with progress.task("Tracing"), own_module.tracing(network.own.module) if network.own else nullcontext():
+    with progress.task("Tracing"), blaming("The model", "be traced to ONNX", CANNOT_TRACE):
         model = tracing.trace(network)
         storage.Scratch(job.folder).store(model)
     return Graph(model, _kept_in_fp32(network, job))
+
+
+def adopt(job: ExportJob) -> Graph:
+    """Stands for the three steps above, where the model is another tool's graph already."""
+    source = job.checkpoint.source
+    assert source is not None and source.graph is not None
+    with progress.task("Reading the graph"):
+        model = adopting.adopt(source.graph, job.input, source.preprocessing, source.shapes, job.outputs.names)
+        storage.Scratch(job.folder).store(model)
+    layers = list(map(tracing.layer_of, model.graph))
+    return Graph(model, adopting.fp32_layers(model) | select_layers("keep_fp32", job.keep_fp32, layers))
 
 
 def simplify(graph: Graph, job: ExportJob) -> Graph:
@@ -159,19 +173,18 @@ def save(graph: Graph, quantization: Quantization | None, job: ExportJob) -> Sav
     with progress.task("Saving"):
         external = storage.save(graph.model, path)
     storage.Scratch(job.folder).clear()
-    shapes = {value.name: tuple(value.shape or ())[1:] for value in graph.model.graph.outputs}
     copies = quantization.neuron_copies if quantization else None
     manifest = Manifest(
         format_version=oldest_format(arch, job.outputs, quantization),
         written_by=__version__,
         checksum=Checksum.of(path),
         external_data={file.name: Checksum.of(file) for file in external},
-        source=job.checkpoint.source,
+        source=job.checkpoint.origin,
         source_check=job.checkpoint.source_check,
         architecture=arch,
         preprocessing=job.checkpoint.preprocessing,
         input=job.input,
-        output_tensors=tuple(TensorSpec(name, "float32", shapes[name]) for name in job.outputs.names),  # type: ignore[arg-type]
+        output_tensors=tuple(map(_tensor_spec, graph.model.graph.outputs, repeat(job))),
         outputs=job.outputs,
         batch=job.batch,
         target=job.target.name,
@@ -186,6 +199,9 @@ def save(graph: Graph, quantization: Quantization | None, job: ExportJob) -> Sav
         min_cosine=job.min_cosine,
         min_agreement=job.min_agreement,
         labels=job.labels,
+        output_labels={
+            name: names for name, names in job.checkpoint.output_labels.items() if name in job.outputs.names
+        },
     )
     return Saved(job, path, manifest)
 
@@ -203,7 +219,7 @@ def prove(saved: Saved, backend: Target | None = None) -> Proof:
         else simulated_model(saved.path, saved.manifest, job.folder)
     ) as model:
         run = RecordedRun(model.run, photos.inputs(rows))
-        parity, answers = [_parity(model, job, run)], [run.answers()]
+        parity, answers = [_parity(model, job, run, saved)], [run.answers()]
     if job.float_type.is_narrow and opens and not backend.on_gpu:
         with storage.reopened(saved.path, job.folder) as (graph, scratch):
             run = RecordedRun(scratch.open(with_rounding(graph, job.float_type)), photos.inputs(rows))
@@ -271,6 +287,13 @@ def _caution_against_8_bits(plan: Plan, manifest: Manifest) -> None:
         )
 
 
+def _tensor_spec(output: ir.Value, job: ExportJob) -> TensorSpec:
+    """The shape of a traced output is the source's, as ONNX cannot always infer it."""
+    name, source = str(output.name), job.checkpoint.source
+    shape = source.shapes[name] if source and job.outputs.module else tuple(output.shape or ())[1:]
+    return TensorSpec(name, (output.dtype or ir.DataType.FLOAT).numpy().name, shape)  # type: ignore[arg-type]
+
+
 def _quantizable(job: ExportJob) -> list[str]:
     arch = job.checkpoint.model.arch
     linears = linear_work(arch, job.outputs)
@@ -299,14 +322,25 @@ def _layer_precisions(graph: Graph, quantization: Quantization | None, job: Expo
     return precisions | dict.fromkeys([*sorted(linears), *attention], job.precision.name)
 
 
-def _parity(model: Model, job: ExportJob, run: Run | None = None) -> Parity:
-    return _passing(measure_parity(model, job.check(job.split.judge), job.min_cosine, job.classes, run), job)
+def _parity(model: Model, job: ExportJob, run: Run | None = None, saved: Saved | None = None) -> Parity:
+    """With the `saved` graph, a miss that no approximation explains is traced to its block."""
+    parity = measure_parity(model, job.check(job.split.judge), job.min_cosine, job.classes, run)
+    is_exact = not (job.precision.quantized_type or job.schedule)
+    if parity.failures and saved and is_exact and job.checkpoint.model.arch.depth:
+        with storage.reopened(saved.path, job.folder) as (graph, scratch):
+            blocks = measure_drift(graph, saved.manifest, scratch, job.check(ImageSet.of(None)))
+        first = next((each.block for each in blocks if each.mean_cosine < job.min_cosine), None)
+        where = f"it first differs at {first}" if first else "every block agrees, so it differs after them"
+        parity = replace(parity, failures=(*parity.failures, where))
+    return _passing(parity, job)
 
 
 def _tolerance(answers: list[storage.Arrays], expected: storage.Arrays, job: ExportJob) -> float:
     """Another device rounds its own way, so it may differ from this graph by about as much as both do from FP32."""
     own_error = max(
-        float(selfcheck.errors(name, actual[name], expected[name]).max()) for actual in answers for name in actual
+        float(selfcheck.errors(name, actual[name], expected[name], is_map=name in job.outputs.maps).max())
+        for actual in answers
+        for name in actual
     )
     usual_error = allowed_relative_error(MERGED_MIN_COSINE if job.schedule else job.precision.min_cosine)
     return round(min(max(2 * own_error, usual_error), _MAX_TOLERANCE), 4)

@@ -1,12 +1,15 @@
 """`verify`: proves an artefact on this machine, by its self-check and against the original model."""
 
 import math
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vit_deploy import progress
+from vit_deploy.accuracy.comparison import Comparison
 from vit_deploy.accuracy.images import ImageSet
 from vit_deploy.accuracy.labels import labelled_folder, read_labels
 from vit_deploy.artefact.manifest import Manifest, SourceCheck, read_manifest
@@ -21,10 +24,20 @@ from vit_deploy.pipeline.options import Weights, load_reference, require_export_
 from vit_deploy.runtime import selfcheck
 from vit_deploy.runtime.loading import backend_named, open_model
 from vit_deploy.runtime.model import Model
-from vit_deploy.system.files import StrPath
+from vit_deploy.system.files import StrPath, printable
 
 if TYPE_CHECKING:
     from vit_deploy.reference.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChangedAnswer:
+    """A labelled image whose top class is not the original model's."""
+
+    image: str
+    label: str
+    original: str
+    artefact: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +54,7 @@ class Verified:
     parity_not_measured: str | None = None  # why `parity` is empty
     source_check: SourceCheck | None = None
     blocks: tuple[BlockDrift, ...] = ()
+    changed: tuple[ChangedAnswer, ...] = ()  # with `labels`
 
     def __bool__(self) -> bool:
         return self.passed
@@ -57,8 +71,16 @@ def verify(
     weights: Weights = None,
     backend: str | None = None,
     device: int = 0,
+    max_top1_drop: float | None = None,
 ) -> Verified:
-    """Check `engine` against the budget that it was exported with. A miss is reported in the result, not raised."""
+    """Check `engine` against the budget that it was exported with. A miss is reported in the result, not raised.
+
+    With `labels`, it also fails if its top-1 accuracy is more than `max_top1_drop` points under the original's.
+    """
+    if max_top1_drop is not None and labels is None:
+        raise BadInput("`max_top1_drop` compares accuracies, which needs `labels`.")
+    if max_top1_drop is not None and not (isinstance(max_top1_drop, Real) and 0 <= max_top1_drop <= 100):
+        raise BadInput(f"`max_top1_drop` is in percentage points, from 0 to 100, not {max_top1_drop!r}.")
     path = Path(engine)
     manifest = read_manifest(path)
     table = None if labels is None else Path(labels)
@@ -73,7 +95,18 @@ def verify(
             if per_block or any(option is not None for option in (folder, model, weights)):
                 raise
             return replace(result, parity_not_measured=str(error))
-        return _compared(result, opened, manifest, checkpoint, folder, classes, per_block)
+        result = _compared(result, opened, manifest, checkpoint, folder, classes, per_block)
+    return result if max_top1_drop is None else _held_to_accuracy(result, max_top1_drop)
+
+
+def _held_to_accuracy(result: Verified, max_drop: float) -> Verified:
+    for parity in result.parity:
+        if parity.accuracy is not None and parity.reference_accuracy is not None:
+            drop = 100 * (parity.reference_accuracy - parity.accuracy)
+            if drop > max_drop + 1e-9:
+                failure = f"top-1 accuracy is {drop:.2f} points under the original's, and {max_drop:g} are allowed"
+                return replace(result, passed=False, failures=(*result.failures, failure))
+    return result
 
 
 def _open(path: Path, manifest: Manifest, backend: str | None, device: int) -> AbstractContextManager[Model]:
@@ -121,13 +154,18 @@ def _compared(
     outputs = manifest.outputs if folder else _outputs_for_the_photographs(manifest)
     check = AccuracyCheck(checkpoint, manifest.input, outputs, ImageSet.of(folder), manifest.min_agreement)
     budget = manifest.min_cosine if folder else _budget_for_the_photographs(manifest)
+    if per_block and not manifest.architecture.depth:
+        raise BadInput("This model was traced whole, so it has no blocks for `per_block` to compare. Leave it out.")
     parity, failures = [], list(result.failures)
     if (source := checkpoint.source_check) and source.mismatch:
         failures.append(f"The model that was exported {source}. Export it again")
     result = replace(result, source_check=source)
     blocks: tuple[BlockDrift, ...] = ()
     try:
-        parity.append(measure_parity(model, check, budget, classes))
+        comparisons = check.new_comparisons()
+        parity.append(measure_parity(model, check, budget, classes, comparisons=comparisons))
+        if classes:
+            result = replace(result, changed=_changed(check.images, classes, comparisons["logits"], manifest.labels))
     except CheckFailed as failure:  # the runtime refuses to return NaN
         failures.append(str(failure))
     hides_rounding = (
@@ -142,6 +180,16 @@ def _compared(
                 blocks = measure_drift(graph, manifest, scratch, check)
     failures += [failure for report in parity for failure in report.failures]
     return replace(result, passed=not failures, failures=tuple(failures), parity=tuple(parity), blocks=blocks)
+
+
+def _changed(
+    images: ImageSet, classes: Sequence[int], logits: Comparison, names: Sequence[str]
+) -> tuple[ChangedAnswer, ...]:
+    return tuple(
+        ChangedAnswer(image=printable(str(path)), label=names[label], original=names[was], artefact=names[now])
+        for path, label, was, now in zip(images.paths, classes, logits.expected_top1, logits.top1, strict=True)
+        if was != now
+    )
 
 
 def _outputs_for_the_photographs(manifest: Manifest) -> Outputs:

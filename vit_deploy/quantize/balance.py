@@ -61,7 +61,7 @@ def balance_linear_input(weight: Tensor, seen: Statistics, format: Format, *, ce
     return Balance(centre, best[1], InputGrid(input_scale(best[2] / HIGHEST_CODE, format)))
 
 
-def balance_gelu_output(weight: Tensor, seen: Statistics, format: Format) -> Balance:
+def balance_gelu_output(weight: Tensor, seen: Statistics, format: Format, *, may_copy: bool = True) -> Balance:
     """GELU's output lies in [-0.17, max] and nothing can be folded through it: shift the grid, and copy outliers."""
     ones, zeros = torch.ones_like(seen.mean), torch.zeros_like(seen.mean)
     if not format.is_integer:
@@ -83,7 +83,7 @@ def balance_gelu_output(weight: Tensor, seen: Statistics, format: Format) -> Bal
             options += [
                 (error + float(worth[count:].sum()) + _COPY_PRICE * count, scale, zero_code, neurons[:count].tolist())
                 for count in _COPY_COUNTS
-                if count <= len(weight) // 8
+                if count <= may_copy * len(weight) // 8
             ]
     _, scale, zero_code, copies = min(options)
     return Balance(zeros, ones, InputGrid(scale, zero_code, tuple(sorted(copies))))

@@ -1,4 +1,4 @@
-"""Prepares an 8-bit form of each block's linear layers, from which `quantized` makes a network."""
+"""Prepares an 8-bit form of each linear layer, from which `quantized` makes a network."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from vit_deploy import progress
 from vit_deploy.accuracy.check import full_fp32
 from vit_deploy.artefact.layer_names import ATTENTION, block_and_part, in_block
-from vit_deploy.network.block import PROJ, Block, Feed
-from vit_deploy.network.layers import Linear, Norm
+from vit_deploy.network.block import PROJ
+from vit_deploy.network.layers import Linear, LinearInput, Norm
 from vit_deploy.network.vit import Network
 from vit_deploy.quantize.attention import AttentionScales, QuantizedScores, calibrate_attention
 from vit_deploy.quantize.balance import Balance, balance_gelu_output, balance_linear_input
@@ -46,29 +46,29 @@ def calibrate(
     network: Network, paths: Sequence[Path], format: Format, attention_blocks: Sequence[int] = ()
 ) -> Calibration:
     """The result takes `network` over: a copy would double the memory."""
-    feeds = _feeds(network)
-    statistics = gather(network, {name: _linear(network, name) for name in feeds}, paths)
+    inputs = network.linears()
+    statistics = gather(network, {name: _linear(network, name) for name in inputs}, paths)
     rounded = {}
     with torch.no_grad(), full_fp32():
         # Backwards, because smoothing a layer may rescale the outputs of the layer before it.
-        for name in progress.track(list(feeds)[::-1], "Rounding the weights"):
-            linear, seen, feed = _linear(network, name), statistics.pop(name), feeds[name]
-            if feed.takes_factor:
-                balance = balance_linear_input(linear.weight, seen, format, centred=feed.takes_offset)
-                _fold_into_source(network, feed, balance, statistics)
+        for name in progress.track(list(inputs)[::-1], "Rounding the weights"):
+            linear, seen, input = _linear(network, name), statistics.pop(name), inputs[name]
+            if input.takes_factor:
+                balance = balance_linear_input(linear.weight, seen, format, centred=input.takes_offset)
+                _fold_into_source(network, input, balance, statistics)
             else:
-                balance = balance_gelu_output(linear.weight, seen, format)
-            for reader in (name, *feed.other_readers):
+                balance = balance_gelu_output(linear.weight, seen, format, may_copy=input.source is not None)
+            for reader in (name, *input.other_readers):
                 _read_balanced(_linear(network, reader), balance)
             rounded[name] = _rounded(linear, seen, balance, format)
     attention = calibrate_attention(network, [in_block(index, ATTENTION) for index in attention_blocks], paths, format)
-    return Calibration(network, {name: rounded[name] for name in feeds}, attention, format)
+    return Calibration(network, {name: rounded[name] for name in inputs}, attention, format)
 
 
 def quantized(calibration: Calibration, kept_float: Collection[str]) -> Network:
     """A network with every layer but these in 8 bits."""
-    network, feeds = calibration.network, _feeds(calibration.network)
-    repeated = {feeds[reader].source: copies for reader, copies in calibration.neuron_copies(kept_float).items()}
+    network, inputs = calibration.network, calibration.network.linears()
+    repeated = {inputs[reader].source: copies for reader, copies in calibration.neuron_copies(kept_float).items()}
     layers: dict[str, nn.Module] = {}
     for name, rounded in calibration.rounded.items():
         linear, copies = _linear(network, name), repeated.get(name, ())
@@ -79,7 +79,7 @@ def quantized(calibration: Calibration, kept_float: Collection[str]) -> Network:
             layers[name] = QuantizedLinear(rounded.with_output_copies(copies))
     for name in calibration.attention_in_8_bits(kept_float):
         scores = QuantizedScores(network.arch.heads, calibration.attention[name], calibration.format)
-        layers[name] = scores.to(network.patch_embed.weight.device)
+        layers[name] = scores.to(network.device)
     return network.with_layers(layers)
 
 
@@ -99,17 +99,6 @@ def layer_sensitivities(calibration: Calibration, paths: Sequence[Path]) -> dict
     return sensitivity | {name: scales.sensitivity for name, scales in calibration.attention.items()}
 
 
-def _feeds(network: Network) -> dict[str, Feed]:
-    """What the blocks declare, under the network's names."""
-    feeds = {}
-    for index, block in enumerate(network.blocks):
-        assert isinstance(block, Block)
-        for part, feed in block.linears().items():
-            readers = tuple(in_block(index, reader) for reader in feed.other_readers)
-            feeds[in_block(index, part)] = feed._replace(source=in_block(index, feed.source), other_readers=readers)
-    return feeds
-
-
 def _rounded(linear: Linear, seen: Statistics, balance: Balance, format: Format) -> Rounded:
     covariance = seen.covariance().div_(balance.divisor).div_(balance.divisor[:, None])
     codes, weight_scale = round_weights(linear.weight, covariance, format)
@@ -119,14 +108,16 @@ def _rounded(linear: Linear, seen: Statistics, balance: Balance, format: Format)
     return Rounded(format, balance.grid, codes, weight_scale, bias)
 
 
-def _fold_into_source(network: Network, feed: Feed, balance: Balance, statistics: Mapping[str, Statistics]) -> None:
-    source, columns = network.get_submodule(feed.source), slice(-len(balance.divisor), None)
+def _fold_into_source(
+    network: Network, input: LinearInput, balance: Balance, statistics: Mapping[str, Statistics]
+) -> None:
+    source, columns = network.get_submodule(str(input.source)), slice(-len(balance.divisor), None)
     assert isinstance(source, Norm | Linear)
     source.weight[..., columns] /= balance.divisor
     if source.bias is not None:
         source.bias[columns] = (source.bias[columns] - balance.centre) / balance.divisor
-    if feed.source in statistics:
-        statistics[feed.source].sensitivity[columns] *= balance.divisor.square()
+    if input.source in statistics:
+        statistics[input.source].sensitivity[columns] *= balance.divisor.square()
 
 
 def _read_balanced(linear: Linear, balance: Balance) -> None:

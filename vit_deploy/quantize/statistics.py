@@ -16,6 +16,7 @@ from vit_deploy import progress
 from vit_deploy.accuracy.check import full_fp32
 from vit_deploy.images import stream_batches, to_model_input
 from vit_deploy.network.vit import Network
+from vit_deploy.network.work import stock_work
 
 # Gets a layer's input, output and output gradient, each [image, token, channel], and then its other inputs.
 Observer = Callable[..., None]
@@ -24,6 +25,7 @@ _GRADIENT_IMAGES = 48  # moments settle soon and cost three times as much as ext
 _TAIL = 16  # images whose extremes are kept, for each channel
 _AT_REST = 0.005  # an input this close to zero is not changed by rounding in any way that matters
 _ACTIVATION_BYTES = 1 << 30
+_WORK_PER_BYTE = 32  # multiply-adds for each byte of activations, as in a narrow transformer
 _BAND = 384
 
 
@@ -92,11 +94,15 @@ def gather(network: Network, layers: Mapping[str, nn.Module], paths: Sequence[Pa
     statistics = {name: Statistics(len(w), w.shape[1], w.device) for name, w in weights.items()}
     observers = {layers[name]: found.add for name, found in statistics.items()}
     observe(network, observers, paths[:_GRADIENT_IMAGES], "Calibrating")
+
+    def see_extremes(found: Statistics, _: nn.Module, inputs: tuple[Tensor]) -> None:
+        found.add_extremes(_by_image(inputs[0], len(batch)))
+
     with ExitStack() as hooks, torch.no_grad(), full_fp32():
         for name, found in statistics.items():
-            hooks.enter_context(layers[name].register_forward_pre_hook(partial(_see_extremes, found)))
+            hooks.enter_context(layers[name].register_forward_pre_hook(partial(see_extremes, found)))
         for batch in _batches(network, paths[_GRADIENT_IMAGES:], "Calibrating on the remaining images"):
-            network.backbone(batch)
+            network(batch)
     return statistics
 
 
@@ -104,11 +110,10 @@ def observe(network: Network, observers: Mapping[nn.Module, Observer], paths: Se
     def on_forward(observer: Observer, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         (first, *others), y = inputs, output.detach()
         x = first.detach() if isinstance(first, Tensor) else torch.cat(first, dim=2).detach()
-        output.register_hook(lambda gradient: observer(x, y, gradient, *others))
+        output.register_hook(lambda grad: observer(*(_by_image(each, len(batch)) for each in (x, y, grad)), *others))
 
     generator = torch.Generator().manual_seed(0)
     with ExitStack() as hooks, torch.enable_grad(), full_fp32():
-        hooks.enter_context(network.patch_embed.register_forward_hook(lambda _, __, tokens: tokens.requires_grad_()))
         for layer, observer in observers.items():
             hooks.enter_context(layer.register_forward_hook(partial(on_forward, observer)))
         for batch in _batches(network, paths, description):
@@ -124,15 +129,17 @@ def first_order_error(error: Tensor, gradient: Tensor) -> float:
     return float(by_token.sum(1).square().sum() + by_token.square().sum()) / 2
 
 
-def _see_extremes(found: Statistics, _: nn.Module, inputs: tuple[Tensor]) -> None:
-    found.add_extremes(inputs[0])
+def _by_image(values: Tensor, images: int) -> Tensor:
+    """A traced layer may see an image as a grid or as several windows, which are all its tokens here."""
+    return values.reshape(images, -1, values.shape[-1])
 
 
 def _batches(network: Network, paths: Sequence[Path], description: str) -> Iterator[Tensor]:
     if not paths:
         return
-    arch, device = network.arch, network.patch_embed.weight.device
+    arch, device = network.arch, network.device
     bytes_per_image = 4 * arch.depth * arch.tokens * (30 * arch.width + 2 * arch.heads * arch.tokens)
+    bytes_per_image = bytes_per_image or stock_work(arch) // _WORK_PER_BYTE + 1
     with progress.task(description, len(paths)) as advance:
         for pixels in stream_batches(
             paths, network.preprocessing, max(1, min(4, _ACTIVATION_BYTES // bytes_per_image))

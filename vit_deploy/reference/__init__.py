@@ -1,1 +1,1 @@
-"""The PyTorch ViT, and one loader per checkpoint family."""
+"""The plain PyTorch ViT, and recognising one in a source's module."""

@@ -1,11 +1,10 @@
-"""A loaded model with everything that belongs to it."""
+"""A source, what was recognised in it, and the judge that every artefact is held to."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -13,33 +12,66 @@ from torch import Tensor, nn
 
 from vit_deploy import progress
 from vit_deploy.artefact.manifest import SourceCheck
-from vit_deploy.artefact.spec import Preprocessing, Source
+from vit_deploy.artefact.spec import Origin, Outputs, Preprocessing
 from vit_deploy.errors import writing
+from vit_deploy.reference.recognise import Recognised
 from vit_deploy.reference.vit import ViT
+from vit_deploy.sources.source import Source, quietly
 from vit_deploy.system.cpus import available_cpus
 from vit_deploy.system.driver import driver_cuda
 from vit_deploy.system.packages import install_command
 
-if TYPE_CHECKING:
-    from vit_deploy.reference.own_module import OwnModule
-
 _LARGE_BYTES = 1 << 30
+
+
+class Judge(nn.Module):
+    """The source's own module, called as the reference ViT is."""
+
+    def __init__(self, source: Source, model: ViT, found: Recognised | None) -> None:
+        super().__init__()
+        self.module, self.vit, self.found = source.module, model, found
+
+    def forward(self, pixel_values: Tensor, outputs: Outputs, taps: list[Tensor] | None = None) -> dict[str, Tensor]:
+        """An output that the module lacks, such as another pooling, is made from the tokens of its own blocks."""
+        derived = {
+            *outputs.tapped.values(),
+            *["embedding"] * (not outputs.module and outputs.pool != self.vit.arch.pool),
+        }
+        with quietly():
+            results = self.module(pixel_values) if set(outputs.names) - derived else {}
+        if self.found and (derived or taps is not None):
+            blocks = self.found.block_outputs(pixel_values)
+            results |= {name: blocks[index][:, self.vit.arch.prefix_tokens :] for index, name in outputs.tapped.items()}
+            if "embedding" in derived:
+                results["embedding"] = self.vit.ends(blocks[-1], outputs)["embedding"]
+            if taps is not None:
+                taps += blocks
+        return {name: results[name] for name in outputs.names}
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    model: ViT  # FP32, on the CPU, in evaluation mode, with no gradients
+    model: ViT  # what was recognised: FP32, on the CPU, in evaluation mode, with no gradients
     preprocessing: Preprocessing
     labels: tuple[str, ...]  # one per class; empty without a head
-    source: Source
+    origin: Origin
     source_check: SourceCheck | None = None
-    grey: bool = False  # the source takes one channel, which `model` makes of three
-    own: "OwnModule | None" = None  # the user's module, whose backbone `model` is
+    output_labels: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of the heads other than `logits`
+    source: Source | None = None  # None only for a reference ViT that stands for itself, as in a benchmark
+    found: Recognised | None = None  # None there too, and for another tool's graph
 
     @property
+    def is_graph(self) -> bool:
+        return self.source is not None and self.source.graph is not None
+
+    @property
+    def has_traced_outputs(self) -> bool:
+        return self.is_graph or (self.found is not None and not self.found.has_ends)
+
+    @cached_property
     def original(self) -> nn.Module:
         """What artefacts are judged against. It is called as `ViT` is."""
-        return self.own.judge if self.own else self.model
+        return Judge(self.source, self.model, self.found) if self.source else self.model
 
     @cached_property
     def accelerated(self) -> nn.Module:
@@ -48,15 +80,24 @@ class Checkpoint:
 
     def page_out(self, folder: Path) -> None:
         """Moves a large model's weights to a nameless file, from which they come back if they are read again."""
-        weights = list(self.model.parameters())
-        if sum(weight.nbytes for weight in weights) < _LARGE_BYTES:
+        tensors = [*self.original.parameters(), *(self.found.capture.constants() if self.found else ())]
+        sharing: dict[int, list[Tensor]] = {}
+        for tensor in tensors:
+            sharing.setdefault(tensor.untyped_storage().data_ptr(), []).append(tensor)
+        wholes = [torch.empty(0, dtype=torch.uint8).set_(views[0].untyped_storage()) for views in sharing.values()]
+        if (self.source and self.source.borrowed) or sum(map(len, wholes)) < _LARGE_BYTES:
             return
         with writing(folder), TemporaryFile(dir=folder) as file:
-            file.writelines(weight.contiguous().numpy().data for weight in weights)
+            starts = []
+            for whole in wholes:
+                starts.append(file.seek(-(-file.tell() // 64) * 64))  # aligned for any type
+                file.write(whole.numpy().data)
             file.flush()
-            mapped = torch.from_numpy(np.memmap(file, np.float32, "c"))
-        for weight, values in zip(weights, mapped.split([weight.numel() for weight in weights]), strict=True):
-            weight.data = values.view(weight.shape)
+            mapped = np.memmap(file, np.uint8, "c")
+        for views, whole, start in zip(sharing.values(), wholes, starts, strict=True):
+            storage = torch.from_numpy(mapped[start : start + len(whole)]).untyped_storage()
+            for view in views:
+                view.data = view.new_empty(0).set_(storage, view.storage_offset(), view.shape, view.stride())  # type: ignore[call-overload]
 
 
 @cache
@@ -79,9 +120,3 @@ def limit_threads() -> None:
     """PyTorch counts the machine's cores, not the container's share of them."""
     if torch.get_num_threads() > available_cpus():
         torch.set_num_threads(available_cpus())
-
-
-def normalise(pixels: Tensor, preprocessing: Preprocessing) -> Tensor:
-    """uint8 [batch, height, width, 3] to the float32 [batch, 3, height, width] that the reference takes."""
-    mean, std = (torch.tensor(values, device=pixels.device) for values in (preprocessing.mean, preprocessing.std))
-    return ((pixels.float() / 255 - mean) / std).permute(0, 3, 1, 2).contiguous()

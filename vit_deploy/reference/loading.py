@@ -1,6 +1,6 @@
-"""From what the user names to a `Checkpoint`: a library's model, or a module of their own around one."""
+"""From what the user names, or what a manifest records, to a `Checkpoint`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -9,47 +9,45 @@ import torch
 from torch import nn
 
 from vit_deploy import progress
-from vit_deploy.artefact.manifest import Manifest, SourceCheck
-from vit_deploy.artefact.spec import names_code
-from vit_deploy.errors import BadInput, MachineLacks
-from vit_deploy.reference import own_module
-from vit_deploy.reference.backbones import bare_backbone, find_backbone, has_own_layers
-from vit_deploy.reference.checkpoint import Checkpoint
-from vit_deploy.reference.class_names import read_class_names
-from vit_deploy.reference.imported import imported, load_weights
-from vit_deploy.reference.library_loading import (
-    GivenWeights,
-    existing_weights,
-    load_from_library,
-    reload_from_library,
-    require_same_weights,
-)
-from vit_deploy.reference.loaded import unwrapped
-from vit_deploy.reference.repository import Folder
-from vit_deploy.reference.source_check import image_files, prepared
-from vit_deploy.reference.weights import in_memory, read_file, read_repository
-from vit_deploy.system.files import StrPath, printable
+from vit_deploy.artefact.manifest import Manifest
+from vit_deploy.artefact.spec import Architecture, names_code
+from vit_deploy.errors import BadInput, CheckFailed, MachineLacks
+from vit_deploy.reference.checkpoint import Checkpoint, limit_threads
+from vit_deploy.reference.recognise import no_vit, recognise, weight_hash
+from vit_deploy.sources.opening import Request, open_source
+from vit_deploy.sources.pixels import sample_pixels
+from vit_deploy.sources.repository import NotFound
+from vit_deploy.sources.source import Source, blaming, name_of, quietly
+from vit_deploy.system.files import StrPath
+
+_READS = {"cls": {"cls", "raw_cls"}, "mean": {"mean", "raw_mean"}}
 
 
 def load_checkpoint(model: StrPath | nn.Module, **options: Any) -> Checkpoint:
-    """The options are those of `load_from_library`."""
-    name = str(model) if names_code(model) else None
-    model = imported(name) if name else model
-    if isinstance(model, nn.Module) and has_own_layers(model):
-        checkpoint = _load_own(model, **options)
-    else:
-        checkpoint = load_from_library(model, **options)
-    return replace(checkpoint, source=replace(checkpoint.source, model=name)) if name else checkpoint
+    """The options are those of `Request`. Raises if the model cannot be run, or our pixels are not its own."""
+    checkpoint = _load(Request(model=model, **options))
+    assert checkpoint.source and checkpoint.source_check
+    if checkpoint.source_check.mismatch:
+        raise CheckFailed(
+            f"Our reading of this model {checkpoint.source_check}. Nothing was exported.\n"
+            "Say how images are prepared with `preprocessing`, and please report this with the model's configs."
+        )
+    if checkpoint.origin.head_input and not checkpoint.source.module.head:
+        _require_head_input(checkpoint.model.arch, checkpoint.origin.head_input)
+    if checkpoint.found and checkpoint.found.obstacle:
+        progress.note(
+            f"The model is traced whole, because {checkpoint.found.obstacle}. It gets every precision and check, but "
+            "no token merging, 8-bit attention or exact rewrites."
+        )
+    return checkpoint
 
 
 def reload_checkpoint(
-    manifest: Manifest, *, model: StrPath | nn.Module | None = None, weights: GivenWeights = None, check: bool = True
+    manifest: Manifest, *, model: StrPath | nn.Module | None = None, weights: StrPath | Mapping[str, Any] | None = None
 ) -> Checkpoint:
-    """The model that an artefact was exported from. `model` and `weights` say where it is, if it has moved.
-
-    With `check`, its `source_check` says whether its own library agrees with the manifest's reading of it.
-    """
-    recorded = manifest.source
+    """Returns the model that an artefact was exported from. `model` and `weights` say where it is, if it has moved."""
+    recorded, arch = manifest.source, manifest.architecture
+    cure = "Say where it is with `model`, and `weights` if it had its own."
     if model is None and names_code(recorded.model):
         raise MachineLacks(
             f"This artefact was exported from {recorded.model}, and code is never run because a manifest names it.\n"
@@ -57,77 +55,100 @@ def reload_checkpoint(
         )
     if weights is None and recorded.weights_in_memory:
         raise MachineLacks("This artefact was exported from weights in memory.\nGive them with `weights`.")
-    if weights is None and recorded.weights_file:
-        if Path(recorded.weights_file).exists():
-            weights = recorded.weights_file
-        elif model is None:
-            raise MachineLacks(
-                f"The original weights, {recorded.weights_file}, are not here.\nGive them with `weights`."
-            )
-    model = imported(str(model)) if names_code(model) else model
-    if model is None or not manifest.outputs.module:
-        return reload_from_library(manifest, model=model, weights=weights, check=check)
-    if not isinstance(model, nn.Module) or not has_own_layers(model):
-        raise BadInput("This artefact was exported from a module of your own.\nGive that as `model`, or module:name.")
-    checkpoint = _load_own(model, weights=weights, preprocessing=asdict(manifest.preprocessing), quiet=True)
-    require_same_weights(checkpoint.source, recorded)
-    assert checkpoint.own is not None
-    if len(checkpoint.own.shapes) != len(manifest.outputs.module.names):
-        raise BadInput(f"The module has changed since the export, when it gave {', '.join(manifest.outputs.names)}.")
-    return replace(checkpoint, labels=manifest.labels)
-
-
-def _load_own(
-    module: nn.Module,
-    *,
-    weights: GivenWeights = None,
-    class_names: StrPath | Sequence[str] | None = None,
-    size: tuple[int, int] | None = None,
-    preprocessing: Mapping[str, Any] | None = None,
-    quiet: bool = False,
-    **for_library_models: Any,
-) -> Checkpoint:
-    if given := [option for option, value in for_library_models.items() if value]:
-        raise BadInput(f"`{given[0]}` is not for a module of your own, whose forward makes the outputs. Leave it out.")
-    names = None if class_names is None else read_class_names(class_names)
-    module, own = own_module.private_copy(unwrapped(module)), existing_weights(weights)
-    if isinstance(own, Path):
-        load_weights(module, read_file(own) if own.is_file() else read_repository(Folder(own)))
-    elif own is not None:
-        load_weights(module, in_memory(own))
-    path = find_backbone(module)
-    checkpoint = load_from_library(bare_backbone(module, path), size=size, preprocessing=preprocessing)
-    recipe = checkpoint.preprocessing
-    with progress.task("Finding what the module reads"):
-        pixel_values = torch.stack([prepared(file, recipe) for file in image_files(recipe, grey=checkpoint.grey)])
-        cut = own_module.cut(module, path, checkpoint.model, pixel_values, grey=checkpoint.grey)
-    if names and cut.unnamed:
-        cut = replace(cut, reads=replace(cut.reads, names=("logits",)))
-    checkpoint.model.arch = replace(checkpoint.model.arch, scoring="raw" if cut.gives_scores else "softmax")
-    checked = checkpoint.source_check or SourceCheck()
-    return replace(
-        checkpoint,
-        own=cut,
-        labels=() if quiet else _labels(cut, names),
-        source=replace(
-            checkpoint.source,
-            weights_file=printable(str(own)) if isinstance(own, Path) else None,
-            weights_in_memory=isinstance(own, Mapping),
-            weight_hash=own_module.weight_hash(module),
-        ),
-        source_check=SourceCheck(
-            library=" and ".join(filter(None, (checked.library, f"{type(module).__name__} itself"))),
-            compared=(*checked.compared, "outputs"),
-        ),
+    if weights is None and recorded.weights_file and Path(recorded.weights_file).exists():
+        weights = recorded.weights_file
+    elif weights is None and recorded.weights_file and model is None:
+        raise MachineLacks(f"The original weights, {recorded.weights_file}, are not here.\nGive them with `weights`.")
+    if model is None and recorded.model is None:
+        raise MachineLacks(f"This artefact was exported from a model in memory.\n{cure}")
+    request = Request(
+        model=str(recorded.model) if model is None else model,
+        weights=weights,
+        size=manifest.preprocessing.size,
+        head_input=recorded.head_input,
+        preprocessing=asdict(manifest.preprocessing) if recorded.own_preprocessing else None,
+        zero_shot=manifest.labels if recorded.templates and manifest.labels else None,
+        templates=recorded.templates,
+        projector=recorded.projector,
+        outputs=manifest.outputs.names,
+        recorded=recorded,
+        exported_with=manifest.preprocessing,
+        with_head=bool(arch.classes or manifest.outputs.module),
     )
+    try:
+        with progress.muted():  # the export has said all that there is to say
+            checkpoint = _load(request)
+    except NotFound as error:
+        if model is not None:
+            raise
+        raise MachineLacks(f"The original model, {recorded.model}, is not to be had here.\n{cure}") from error
+    return _as_exported(checkpoint, manifest)
 
 
-def _labels(own: own_module.OwnModule, given: tuple[str, ...] | None) -> tuple[str, ...]:
-    shape = own.shapes[0] if own.unnamed else dict(zip(own.reads.names, own.shapes, strict=True)).get("logits", ())
-    classes = shape[0] if len(shape) == 1 else 0
-    if given is not None and len(given) != classes:
-        found = f"its logits have {classes} classes" if classes else "it returns no row of logits"
-        raise BadInput(f"{len(given)} `class_names` were given for the module, and {found}.")
-    if given is None and "logits" in own.reads.names:
-        progress.note(f"The module's {classes} classes have no names, so they are numbered. See `class_names`.")
-    return given or tuple(map(str, range(classes)))
+def _load(request: Request) -> Checkpoint:
+    limit_threads()
+    source = open_source(request)
+    if source.graph:
+        _require_one_answer_each(source)
+        model, found, compared, digest = no_vit(source), None, ["outputs"], source.module_hash()
+    else:
+        with progress.task("Recognising the model's blocks"):
+            found = recognise(source)
+            if not found.has_ends or found.model.arch.traced_patches:
+                _require_one_answer_each(source)
+        model, compared, digest = found.model, ["blocks"] * (not found.obstacle), weight_hash(source, found)
+        compared += ["pooling", *["head"] * bool(source.labels)] if found.has_ends else ["outputs"]
+        compared += ["zero-shot logits"] * bool(source.origin.templates)
+    model.arch = replace(model.arch, scoring=source.scoring, classes=len(source.labels) or None)
+    check, origin = source.check, replace(source.origin, weight_hash=digest)
+    check = check if check.mismatch else replace(check, compared=(*check.compared, *compared))
+    return Checkpoint(model, source.preprocessing, source.labels, origin, check, source.output_labels, source, found)
+
+
+@torch.no_grad()
+def _require_one_answer_each(source: Source) -> None:
+    """Code that is traced may do anything, so it is tried on a batch, twice, and on one of its images."""
+    name, pixel_values = name_of(source.module.module), sample_pixels(source.preprocessing, 2)
+    with blaming(name, "run on two images"), quietly():
+        first, again, alone = (source.module(batch) for batch in (pixel_values, pixel_values, pixel_values[:1]))
+    for key, value in first.items():
+        if not value.equal(again[key]):
+            raise BadInput(f"{name} answers at random, even in evaluation mode.\nTurn off the dropout in its forward.")
+        is_row = len(value) == 2 and alone[key].shape == value[:1].shape
+        if not is_row or (
+            value.is_floating_point() and (alone[key] - value[:1]).norm() > 1e-3 * value[:1].norm() + 1e-6
+        ):
+            raise BadInput(f"{name}'s {key} is not one row for each image, whatever the others are.")
+
+
+def _require_head_input(arch: Architecture, head_input: str) -> None:
+    asked = [_READS.get(part, {arch.pool}) for part in head_input.split("+")]
+    if len(asked) != len(arch.head_pools) or not all(map(set.__contains__, asked, arch.head_pools)):
+        raise BadInput(
+            f"This model's own class has its head read {' and '.join(arch.head_pools)}, not {head_input}.\n"
+            "Leave `head_input` out: it is for a head of your own, in `weights`."
+        )
+
+
+def _as_exported(checkpoint: Checkpoint, manifest: Manifest) -> Checkpoint:
+    assert checkpoint.source and checkpoint.source_check
+    now, recorded, check = checkpoint.origin.weight_hash, manifest.source, checkpoint.source_check
+    # A later release may recognise more of a model than the one that exported it, and so hash other tensors.
+    if recorded.weight_hash != now and recorded.weight_hash != checkpoint.source.module_hash():
+        raise BadInput(
+            f"These are not the weights that the artefact was exported from: their hash is {now[:12]}, "
+            f"and the manifest has {recorded.weight_hash[:12]}.\nGive the original with `model` and `weights`."
+        )
+    for setting in ("heads", "activation", "norm_eps") if manifest.architecture.depth else ():  # no hash shows these
+        is_now, was = getattr(checkpoint.model.arch, setting), getattr(manifest.architecture, setting)
+        if is_now != was and checkpoint.model.arch.depth:
+            raise BadInput(f"The model's config has changed since the export: {setting} is {is_now}, and was {was}.")
+    if lacking := set(manifest.outputs.names) - {*checkpoint.source.shapes, *manifest.outputs.tapped.values()}:
+        raise BadInput(f"The model has changed since the export, when it gave {', '.join(sorted(lacking))}.")
+    if check.mismatch and recorded.preprocessor_changes is None:
+        reason = (
+            f"it {check}. That is a fault unless a preset file changed its preprocessing, which the release that "
+            "exported it did not record. Export it again to know"
+        )
+        check = replace(check, mismatch=None, not_checked=reason)
+    return replace(checkpoint, labels=manifest.labels, source_check=check)

@@ -1,4 +1,4 @@
-"""The reference Vision Transformer: every checkpoint family loads into it, and every artefact is judged against it.
+"""The reference Vision Transformer: the plain statement of what we recognise in a module, and then optimise.
 
 Parameter names are timm's wherever timm has one.
 """
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from vit_deploy.artefact.spec import Activation, Architecture, Outputs, Pool
+from vit_deploy.artefact.spec import GATED, Activation, Architecture, Outputs, Pool
 
 
 class ViT(nn.Module):
@@ -18,11 +18,12 @@ class ViT(nn.Module):
         super().__init__()
         self.arch = arch
         pools = {arch.pool, *(arch.head_pools if arch.classes else ())}
-        self.patch_embed = nn.Conv2d(3, arch.width, arch.patch_size, stride=arch.patch_size)
-        self.patch_norm = _norm(arch) if arch.patch_norm else nn.Identity()
-        # The class, distillation and register tokens, each with its position (if it has one) already added.
-        self.prefix = nn.Parameter(torch.zeros(1, arch.prefix_tokens, arch.width))
-        self.pos_embed = nn.Parameter(torch.zeros(1, arch.patches, arch.width))
+        if arch.traced_patches is None:
+            self.patch_embed = nn.Conv2d(3, arch.width, arch.patch_size, stride=arch.patch_size)
+            self.patch_norm = _norm(arch) if arch.patch_norm else nn.Identity()
+            # The class, distillation and register tokens, each with its position (if it has one) already added.
+            self.prefix = nn.Parameter(torch.zeros(1, arch.prefix_tokens, arch.width))
+            self.pos_embed = nn.Parameter(torch.zeros(1, arch.patches, arch.width))
         self.norm_pre = _norm(arch) if arch.pre_norm else nn.Identity()
         self.blocks = nn.ModuleList(Block(arch) for _ in range(arch.depth))
         self.norm = _norm(arch) if arch.final_norm else nn.Identity()
@@ -31,30 +32,40 @@ class ViT(nn.Module):
         self.projection = (
             nn.Linear(arch.width, arch.projection, bias=arch.projection_bias) if arch.projection else nn.Identity()
         )
-        self.head = nn.Linear(arch.width * len(arch.head_pools), arch.classes) if arch.classes else None
+        self.head = nn.Linear(arch.head_width, arch.classes) if arch.classes else None
 
     def forward(self, pixel_values: Tensor, outputs: Outputs, taps: list[Tensor] | None = None) -> dict[str, Tensor]:
         """Normalised [batch, 3, height, width] pixels to the named outputs. `taps` collects each block's output."""
-        x = self.patch_norm(self.patch_embed(pixel_values).flatten(2).transpose(1, 2)) + self.pos_embed
-        x = self.norm_pre(torch.cat([self.prefix.expand(x.shape[0], -1, -1), x], dim=1))
-        results = {}
+        x, results = self.embed(pixel_values), {}
         for index, block in enumerate(self.blocks):
             x = block(x)
             if taps is not None:
                 taps.append(x)
             if index in outputs.tapped:
                 results[outputs.tapped[index]] = x[:, self.arch.prefix_tokens :]
+        results |= self.ends(x, outputs)
+        return {name: results[name] for name in outputs.names}
+
+    def embed(self, pixel_values: Tensor) -> Tensor:
+        x = self.patch_norm(self.patch_embed(pixel_values).flatten(2).transpose(1, 2)) + self.pos_embed
+        return self.norm_pre(torch.cat([self.prefix.expand(x.shape[0], -1, -1), x], dim=1))
+
+    def ends(self, x: Tensor, outputs: Outputs) -> dict[str, Tensor]:
+        """Returns the outputs that are made from the last block's tokens."""
+        results = {}
         if outputs.token_block is None and "tokens" in outputs.names:
             results["tokens"] = (self.norm(x) if self.arch.norm_tokens else x)[:, self.arch.prefix_tokens :]
         if "embedding" in outputs.names:
             results["embedding"] = self.projection(self.pool(x, outputs.pool))
         if self.head is not None:
             results["logits"] = self.head(self.head_input(x))
-        return {name: results[name] for name in outputs.names}
+        return results
 
     def head_input(self, x: Tensor) -> Tensor:
         features = torch.cat([self.pool(x, kind) for kind in self.arch.head_pools], dim=1)
-        return F.normalize(self.projection(features), dim=1) if self.arch.zero_shot else features
+        if self.arch.zero_shot:
+            return F.normalize(self.projection(features), dim=1)
+        return self.projection(features) if self.arch.head_reads_projection else features
 
     def pool(self, x: Tensor, kind: Pool) -> Tensor:
         patches = x[:, self.arch.prefix_tokens :]
@@ -99,18 +110,15 @@ class Block(nn.Module):
 class Attention(nn.Module):
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        self.arch, head = arch, arch.width // arch.heads
-        self.qkv = nn.Linear(arch.width, 3 * arch.width)
-        self.q_norm, self.k_norm = (_norm(arch, head) if arch.qk_norm else nn.Identity() for _ in range(2))
-        self.norm = _norm(arch) if arch.attention_norm else nn.Identity()
-        self.proj = nn.Linear(arch.width, arch.width)
+        self.arch = arch
+        self.qkv = nn.Linear(arch.width, 3 * arch.attention_width)
+        self.q_norm, self.k_norm = (_norm(arch, arch.head) if arch.qk_norm else nn.Identity() for _ in range(2))
+        self.norm = _norm(arch, arch.attention_width) if arch.attention_norm else nn.Identity()
+        self.proj = nn.Linear(arch.attention_width, arch.width)
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = (_by_head(part, self.arch.heads) for part in self.qkv(x).chunk(3, dim=-1))
-        q, k = self.q_norm(q), self.k_norm(k)
-        if rotary := self.arch.rotary:
-            angles = rotary_angles(self.arch, x.device)
-            q, k = (_turned(part, angles, rotary.interleaved) for part in (q, k))
+        q, k = rotated(self.q_norm(q), self.arch), rotated(self.k_norm(k), self.arch)
         return self.proj(self.norm(_attend(q, k, v)))
 
 
@@ -118,7 +126,7 @@ class Mlp(nn.Module):
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
         self.activation = arch.activation
-        self.fc1 = nn.Linear(arch.width, arch.mlp_width * (2 if arch.activation == "swiglu" else 1))
+        self.fc1 = nn.Linear(arch.width, arch.mlp_width * (2 if arch.activation in GATED else 1))
         self.norm = _norm(arch, arch.mlp_width) if arch.mlp_norm else nn.Identity()
         self.fc2 = nn.Linear(arch.mlp_width, arch.width)
 
@@ -155,6 +163,9 @@ class AttentionPool(nn.Module):
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:
+    if activation in GATED:
+        gate, value = x.chunk(2, dim=-1)
+        return activate(gate, GATED[activation]) * value
     match activation:
         case "gelu":
             return F.gelu(x)
@@ -162,14 +173,15 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
             return F.gelu(x, approximate="tanh")
         case "quick_gelu":
             return x * torch.sigmoid(1.702 * x)
-        case "swiglu":
-            gate, value = x.chunk(2, dim=-1)
-            return F.silu(gate) * value
+        case "squared_relu":
+            return F.relu(x) * x
+        case _:
+            return getattr(F, activation)(x)
 
 
 def rotary_angles(arch: Architecture, device: torch.device | None = None) -> Tensor:
     """[tokens, half a head], and zero for the prefix."""
-    rotary, bands = arch.rotary, arch.width // arch.heads // 4
+    rotary, bands = arch.rotary, arch.head // 4
     assert rotary is not None
     axes = []
     for size, span in zip(arch.grid, rotary.grid or arch.grid, strict=True):
@@ -181,7 +193,11 @@ def rotary_angles(arch: Architecture, device: torch.device | None = None) -> Ten
     return F.pad(angles.flatten(1), (0, 0, arch.prefix_tokens, 0))
 
 
-def _turned(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+def rotated(x: Tensor, arch: Architecture) -> Tensor:
+    """Returns Q or K, as [batch, heads, tokens, head], with the rotary positions if the model has any."""
+    if arch.rotary is None:
+        return x
+    angles, interleaved = rotary_angles(arch, x.device), arch.rotary.interleaved
     axis, cos, sin = -1 if interleaved else -2, angles.cos().to(x.dtype), angles.sin().to(x.dtype)
     first, second = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
     return torch.stack([first * cos - second * sin, second * cos + first * sin], axis).flatten(-2)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vit_deploy.artefact.manifest import SelfCheck
-from vit_deploy.artefact.metrics import FEW_CLASSES, Floats, relative_errors
+from vit_deploy.artefact.metrics import FEW_CLASSES, Floats, is_integer, relative_errors, shares_changed, without_means
 from vit_deploy.engine.plans import known_fault
 from vit_deploy.errors import BadInput, CheckFailed
 from vit_deploy.images import read_batch, to_model_input
@@ -25,8 +25,12 @@ def record(outputs: Arrays, tolerance: float) -> SelfCheck:
     return SelfCheck(tolerance=tolerance, outputs=stored)
 
 
-def errors(name: str, actual: NDArray[Any], expected: NDArray[Any]) -> Floats:
+def errors(name: str, actual: NDArray[Any], expected: NDArray[Any], *, is_map: bool = False) -> Floats:
     """Relative errors, row by row. A few logits can all be near zero, so their length counts as at least 1."""
+    if is_integer(actual):
+        return shares_changed(actual, expected)
+    if is_map:  # only samples of it are stored, so they count as one map
+        return relative_errors(*without_means(*(rows.reshape(len(rows), 1, -1) for rows in (actual, expected))))
     if name != "embedding" and expected.ndim == 2 and expected.shape[1] < FEW_CLASSES:
         lengths = np.linalg.norm(expected.astype(np.float64), axis=1)
         return np.linalg.norm(actual.astype(np.float64) - expected, axis=1) / np.maximum(lengths, 1)
@@ -40,7 +44,8 @@ def batch_sizes(max_batch: int) -> tuple[int, ...]:
 
 def check(model: Model) -> float:
     """The worst relative error of any output, for any photograph, at any of `batch_sizes`."""
-    preprocessing = model.require_manifest().preprocessing  # exactly, however the model decodes
+    manifest = model.require_manifest()
+    preprocessing = manifest.preprocessing  # exactly, however the model decodes
     pixels = to_model_input(read_batch(PHOTOS, preprocessing), preprocessing, model.input)
     expected, tolerance = _stored(model)
     sizes = list(batch_sizes(model.max_batch))
@@ -51,7 +56,7 @@ def check(model: Model) -> float:
         photos = np.arange(start, start + size) % len(PHOTOS)
         start += size
         for name, values in model.run(pixels[photos]).items():
-            found = errors(name, _sampled(values), expected[name][photos])
+            found = errors(name, _sampled(values), expected[name][photos], is_map=name in manifest.outputs.maps)
             row = int(found.argmax())
             if not found[row] <= tolerance:
                 cure = known_fault(model.path, model.manifest) or (

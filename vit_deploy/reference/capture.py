@@ -1,0 +1,225 @@
+"""A source's module as a graph of PyTorch operators, in one normal form however the module spells them.
+
+The graph has no in-place operators, no copies and no work on constants. Every product with a weight is a `linear` with
+its bias, and linear layers that read the same tokens, as Q, K and V do, are one.
+"""
+
+import operator
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+
+from vit_deploy.sources.source import Source, blaming, quietly
+
+BATCH = 3  # of the example. A batch of 1 would be frozen into the graph.
+CANNOT_TRACE = "Its forward must not branch on values, leave PyTorch, or assume a batch size."
+
+aten = torch.ops.aten
+_COPIES = ("alias", "clone", "contiguous", "detach", "lift_fresh_copy")
+_CASTS = ("to", "_to_copy", "type_as")
+_RESHAPES = ("view", "_unsafe_view", "reshape")
+
+
+@dataclass(frozen=True)
+class Capture:
+    pixels: Node
+    outputs: dict[str, Node]
+
+    def __deepcopy__(self, memo: object) -> "Capture":
+        """Returns this one, as it is never changed."""
+        return self
+
+    def constants(self) -> list[Tensor]:
+        found = (node.meta.get("constant") for node in self.pixels.graph.nodes)
+        return [value for value in found if isinstance(value, Tensor)]
+
+
+class Values(dict[Node, Any]):
+    """The values of nodes. Those that were not given are computed when they are first read."""
+
+    def __missing__(self, wanted: Node) -> Any:
+        device = next((value.device for value in self.values() if isinstance(value, Tensor)), None)
+        for node in ancestors([wanted], self):
+            if node.op == "get_attr":
+                value = node.meta["constant"]
+                self[node] = value.detach().to(device) if isinstance(value, Tensor) else value
+            else:
+                args, kwargs = fx.map_arg((node.args, node.kwargs), self.__getitem__)
+                self[node] = node.target(*args, **kwargs | ({"device": device} if "device" in kwargs else {}))  # type: ignore[operator]
+        return self[wanted]
+
+
+def ancestors(nodes: Iterable[Node], stop: Container[Node] = (), *, varying: bool = False) -> list[Node]:
+    """Returns these nodes and all that they need, in the graph's order, short of those in `stop`."""
+    found, waiting = set[Node](), list(nodes)
+    while waiting:
+        if (node := waiting.pop()) not in found and node not in stop and (varies(node) or not varying):
+            found.add(node)
+            waiting += node.all_input_nodes
+    return sorted(found)
+
+
+def between(start: Container[Node], *ends: Node) -> list[Node]:
+    """Returns the nodes that depend on the image, from after `start` to `ends`."""
+    return ancestors(ends, start, varying=True)
+
+
+def op_of(node: Any) -> str:
+    """Returns the operator's name without its overload, such as "add"."""
+    is_call = isinstance(node, Node) and node.op == "call_function"
+    return node.target.__name__.partition(".")[0] if is_call else ""
+
+
+def varies(node: Any) -> bool:
+    """Returns whether it depends on the pixels' values, and not only on how many images there are."""
+    return isinstance(node, Node) and node.meta["varies"]
+
+
+def constant(node: Any) -> Tensor | None:
+    value = node.meta.get("constant") if isinstance(node, Node) else None
+    return value.detach() if isinstance(value, Tensor) else None
+
+
+def shape_of(node: Node) -> tuple[int, ...]:
+    """Returns its shape for a batch of `BATCH`."""
+    return node.meta["shape"]
+
+
+def batch_axes(node: Node) -> list[int]:
+    """Returns the axes whose length depends on the batch size."""
+    return node.meta["batch_axes"]
+
+
+def path_of(node: Node) -> str:
+    """Returns the name of the innermost module that the operator ran in."""
+    return next(reversed(node.meta.get("nn_module_stack", {}).values()), ("",))[0]
+
+
+def argument(node: Node, index: int, name: str, default: Any = None) -> Any:
+    return node.args[index] if index < len(node.args) else node.kwargs.get(name, default)
+
+
+def is_linear(node: Node) -> bool:
+    return (
+        op_of(node) == "linear" and varies(node) and all(constant(each) is not None for each in node.args[1:] if each)
+    )
+
+
+@torch.no_grad()
+def capture(source: Source) -> Capture:
+    example = torch.zeros(BATCH, 3, *source.preprocessing.size)
+    with blaming(source.module.module, "be traced", CANNOT_TRACE), quietly():
+        program = torch.export.export(source.module, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+        if any(op_of(node).endswith("_") or op_of(node).startswith("wrap_with") for node in program.graph.nodes):
+            program = program.run_decompositions({})  # which rewrites in-place operators and `with` blocks
+        module = program.module(check_guards=False)
+        graph = module.graph
+        _record_shapes(module)
+    (pixels,), (results,) = graph.find_nodes(op="placeholder"), graph.output_node().args
+    needed = {*ancestors(results), pixels, graph.output_node()}
+    for node in reversed(graph.nodes):
+        if node not in needed:
+            graph.erase_node(node)
+    _simplify(graph)
+    for node in list(graph.nodes):
+        if op_of(node) in ("matmul", "mm", "add"):
+            _make_linear(node)
+    for node in list(graph.nodes):
+        _join_linears(node, share=not source.borrowed)
+    return Capture(pixels, dict(zip(source.shapes, graph.output_node().args[0], strict=True)))
+
+
+def _record_shapes(module: fx.GraphModule) -> None:
+    for node in module.graph.nodes:
+        value = node.meta.get("val")
+        if node.op == "get_attr":
+            value = node.meta["constant"] = operator.attrgetter(node.target)(module)
+        node.meta["sides"] = value.shape if isinstance(value, Tensor) else ()
+        node.meta["dtype"] = getattr(value, "dtype", None)
+        node.meta["batch_axes"] = [axis for axis, side in enumerate(node.meta["sides"]) if not isinstance(side, int)]
+        reads_values = op_of(node) not in ("sym_size", "new_ones", "new_zeros", "ones_like", "zeros_like")
+        node.meta["varies"] = node.op == "placeholder" or (reads_values and any(map(varies, node.all_input_nodes)))
+    for node in module.graph.nodes:  # afterwards, because reading a side as a number makes it a constant
+        node.meta["shape"] = tuple(map(int, node.meta.pop("sides")))
+
+
+def _simplify(graph: fx.Graph) -> None:
+    """Removes copies, folds constants, and keeps one of each set of equal calls."""
+    seen: dict[str, Node] = {}
+    for node in list(graph.nodes):
+        op, first = op_of(node), node.args[0] if node.args else None
+        if not op:
+            continue
+        if op in _RESHAPES and len(batch_axes(node)) == 1:  # -1 for the batch needs no arithmetic on shapes
+            sides = [-1 if axis in batch_axes(node) else side for axis, side in enumerate(shape_of(node))]
+            node.args = (first, sides)
+        if op in _RESHAPES:
+            node.target = aten.reshape.default
+        same = seen.setdefault(repr((node.target, node.args, node.kwargs)), node)
+        if _changes_nothing(node):
+            same = first
+        elif same is node and all(each.op == "get_attr" for each in node.all_input_nodes):
+            node.meta["constant"] = Values()[node]
+            node.op, node.target, node.args, node.kwargs = "get_attr", node.name, (), {}
+        if same is not node:
+            node.replace_all_uses_with(same)
+            graph.erase_node(node)
+
+
+def _changes_nothing(node: Node) -> bool:
+    op, first = op_of(node), node.args[0] if node.args else None
+    if not isinstance(first, Node):
+        return False
+    if "dropout" in op and op != "native_dropout":
+        return not node.args[1] or not node.args[2]
+    if op in ("reshape", "slice", "pad", "constant_pad_nd"):
+        return shape_of(node) == shape_of(first) and (op in ("reshape", "slice") or not any(node.args[1]))  # type: ignore[arg-type]
+    return op in _COPIES or (op in _CASTS and node.meta["dtype"] == first.meta["dtype"])
+
+
+def _make_linear(node: Node) -> None:
+    """Rewrites `x @ weight` as a linear layer, and gives one that has no bias the vector that is added to it."""
+    x, other = node.args[:2]
+    if (values := constant(other)) is None or not isinstance(x, Node):
+        return
+    if op_of(node) != "add":
+        if values.ndim == 2 and varies(x):
+            node.target, node.args = aten.linear.default, (x, _add_constant(node, values.T))
+        return
+    lacks_bias = is_linear(x) and not any(x.args[2:]) and len(x.users) == 1
+    if lacks_bias and values.shape == shape_of(x)[-1:] and not node.kwargs:
+        x.args = (*x.args[:2], _add_constant(x, values))
+        node.replace_all_uses_with(x)
+        node.graph.erase_node(node)
+
+
+def _join_linears(tokens: Node, *, share: bool) -> None:
+    """With `share`, the module's own weights become views of the joined ones, so that no memory is added."""
+    parts = sorted(user for user in tokens.users if is_linear(user))
+    if len(parts) < 2 or len(shape_of(tokens)) < 3 or len({path_of(part).rpartition(".")[0] for part in parts}) > 1:
+        return
+    weights = [part.args[1].meta["constant"] for part in parts]  # type: ignore[union-attr]
+    biases = [constant(argument(part, 2, "bias")) for part in parts]
+    weight, widths = torch.cat(weights), [len(each) for each in weights]
+    bias = torch.cat([torch.zeros(n) if each is None else each for n, each in zip(widths, biases, strict=True)])
+    inputs = tokens, _add_constant(parts[0], weight), _add_constant(parts[0], bias)
+    with tokens.graph.inserting_before(parts[0]):
+        joined = tokens.graph.call_function(aten.linear.default, inputs)
+        pieces = tokens.graph.call_function(aten.split_with_sizes.default, (joined, widths, -1))
+    joined.meta = parts[0].meta | {"shape": (*shape_of(parts[0])[:-1], len(weight))}
+    pieces.meta = parts[0].meta | {"shape": (), "batch_axes": []}
+    for index, (part, own, rows) in enumerate(zip(parts, weights, weight.split(widths), strict=True)):
+        part.target, part.args, part.kwargs = operator.getitem, (pieces, index), {}
+        if share:
+            own.data = rows
+
+
+def _add_constant(reader: Node, value: Tensor) -> Node:
+    with reader.graph.inserting_before(reader):
+        node = reader.graph.create_node("get_attr", "constant")
+    node.meta = {"constant": value, "shape": tuple(value.shape), "batch_axes": [], "varies": False}
+    return node

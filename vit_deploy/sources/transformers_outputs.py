@@ -1,0 +1,94 @@
+"""Runs one of transformers' image models, and names what it returns."""
+
+import inspect
+import re
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor
+
+from vit_deploy.errors import BadInput
+from vit_deploy.sources.preprocessing import pair
+
+_TOWERS = ("vision_model", "vision_tower", "vision_encoder", "visual")
+_NOT_ANSWERS = ("loss", "hidden_states", "attentions", "last_hidden_state")
+
+
+class _Projected(Exception):
+    """Ends a forward pass that has made the tokens, which it carries."""
+
+
+def encoder_of(model: Any) -> Any:
+    """Returns the part that turns images into tokens."""
+    towers = (getattr(holder, name, None) for holder in (model, model.base_model) for name in _TOWERS)
+    base = model.base_model if "pixel_values" in inspect.signature(model.base_model.forward).parameters else model
+    return next((tower for tower in towers if tower is not None), base)
+
+
+def is_encoder(model: Any) -> bool:
+    """Returns whether it gives tokens and perhaps a class, and not the outputs of another task such as depth."""
+    has_tower = any(hasattr(holder, name) for holder in (model, model.base_model) for name in _TOWERS)
+    return has_tower or not re.search("For(?!ImageClassification|PreTraining|Masked)|Backbone", type(model).__name__)
+
+
+def outputs_of(model: Any, pixel_values: Tensor) -> dict[str, Tensor]:
+    encoder, heard = encoder_of(model), []
+    if not is_encoder(model):
+        result = model(pixel_values=pixel_values, **_options(model, encoder, pixel_values))
+        maps = {f"feature_map_{index}": each for index, each in enumerate(result.get("feature_maps", ()))}
+        answers = {name: each for name, each in result.items() if isinstance(each, Tensor) and name not in _NOT_ANSWERS}
+        return maps | {
+            "logits_map" if name == "logits" and each.ndim > 2 else name: each for name, each in answers.items()
+        }
+    runs = model if "Classification" in type(model).__name__ else encoder
+    with encoder.register_forward_hook(lambda _, __, result: heard.append(result)):
+        result = runs(pixel_values=pixel_values, **_options(runs, encoder, pixel_values))
+    has_head = runs is not encoder and any("classifier" in name for name, _ in model.named_parameters())
+    outputs = {"logits": result.logits} if has_head else {}
+    tokens, pooled = heard[0].last_hidden_state, heard[0].get("pooler_output")
+    if tokens.ndim != 3:
+        return outputs | (
+            {"features": tokens} if pooled is None else {"embedding": pooled.flatten(1), "features": tokens}
+        )
+
+    patch = pair(getattr(encoder.config, "patch_size", 1))
+    prefix = max(tokens.shape[1] - (pixel_values.shape[2] // patch[0]) * (pixel_values.shape[3] // patch[1]), 0)
+    extras = {"tokens": tokens[:, prefix:], "_prefix": tokens[:, :prefix]}
+    if hasattr(getattr(encoder, "pooler", None), "dense"):  # which is untrained in published checkpoints
+        extras["_pooler"], pooled = pooled, None
+    if pooled is None:
+        pooled = tokens[:, 0] if prefix else tokens.mean(1)
+    projection = getattr(model, "visual_projection", None)
+    return outputs | {"embedding": projection(pooled) if projection else pooled} | extras | {"_unprojected": pooled}
+
+
+def _options(called: Any, encoder: Any, pixel_values: Tensor) -> dict[str, bool]:
+    stored = getattr(encoder.config, "image_size", None)
+    can_resize = "interpolate_pos_encoding" in inspect.signature(encoder.forward).parameters
+    resizing = (
+        {"interpolate_pos_encoding": True} if can_resize and stored and pair(stored) != pixel_values.shape[2:] else {}
+    )
+    return resizing | ({} if called.config.return_dict else {"return_dict": True})
+
+
+def projected_tokens(model: Any, pixel_values: Tensor) -> dict[str, Tensor]:
+    """Returns a vision-language model's tokens for one tile of each image, as its language model reads them."""
+    inner = model.base_model
+    if hasattr(inner, "connector"):  # Idefics3's own method drops blank tiles, which no graph of fixed shapes can do
+        return {"tokens": inner.connector(inner.vision_model(pixel_values=pixel_values).last_hidden_state)}
+    if not hasattr(inner, "multi_modal_projector"):
+        raise BadInput(
+            f"{type(model).__name__} has no projector.\nLeave `projector` out: it is for vision-language models."
+        )
+    if not hasattr(inner.config, "vision_feature_layer"):
+        return {"tokens": inner.get_image_features(pixel_values).pooler_output}
+    heard = []
+
+    def stop(_: object, __: object, tokens: Tensor) -> None:
+        """LLaVA's next step splits the batch into a list, which would freeze its size."""
+        heard.append(tokens)
+        raise _Projected
+
+    with inner.multi_modal_projector.register_forward_hook(stop), suppress(_Projected):
+        inner.get_image_features(pixel_values)
+    return {"tokens": heard[0]}
