@@ -20,6 +20,16 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def one_backend():
+    """Which backend wins on a tiny model is luck, and timing them would slow every export."""
+    from vit_deploy.pipeline import steps
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(steps, "backends_to_time", lambda target: [target])
+        yield
+
+
 @pytest.fixture(scope="module", autouse=True)
 def quick_collections():
     """Exports and the simulated device collect garbage often, and would walk every library's objects each time."""

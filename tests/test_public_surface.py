@@ -33,7 +33,7 @@ OPTIONS = {
     "bench": f"engine batch images baseline compare decode {REFERENCE} {RUN}",
     "predict": f"engine images top-k out skip-bad ray decode column outputs normalize update {RUN}",
     "serve": f"engine host port max-queue decode {RUN}",
-    "tune": f"{MODEL} images labels min-cosine batch out target compute-capability",
+    "tune": f"{MODEL} images labels min-cosine batch out target compute-capability text serving-cpu",
     "triton": "engine out",
     "inspect": "engine",
     "models": "",

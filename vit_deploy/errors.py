@@ -27,6 +27,10 @@ class BadInputImage(BadInput):
     """One image cannot be read. Nothing else is wrong, so the others can go on."""
 
 
+class BadInputText(BadInput):
+    """A text or a label cannot be embedded. Nothing is wrong with the model."""
+
+
 class MachineLacks(VitDeployError):
     """The machine lacks a GPU, a package, the network, memory or a writable disk."""
 

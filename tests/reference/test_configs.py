@@ -146,7 +146,7 @@ def test_configs_saved_on_windows(tmp_path):
     ("family", "changes"),
     [
         ("vit", {"hidden_act": "relu"}),
-        ("timm", {"model_args": {"global_pool": "max"}}),
+        ("timm", {"model_args": {"global_pool": "max", "fc_norm": False}}),
         ("timm", {"model_args": {"act_layer": "elu"}}),
     ],
 )

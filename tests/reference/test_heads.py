@@ -97,7 +97,7 @@ def test_a_head_of_several_layers_is_left_out_aloud(tiny, notes):
         ("dinov2", None, "cls", "no linear head"),
         ("dinov2", nn.Linear(WIDTH, 3), "cls+mean", "takes 32 values"),
         ("dinov2", nn.Linear(WIDTH, 3), "max", "Choose from cls"),
-        ("vit", "own", "pooler", "have no pooler"),
+        ("vit", "own", "pooler", "unfilled: pooler"),
     ],
 )
 def test_a_head_input_that_cannot_be_is_refused(tiny, family, head, reads, message):

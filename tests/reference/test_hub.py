@@ -91,7 +91,7 @@ def test_only_the_needed_files_are_downloaded_and_only_once(hub, monkeypatch, ca
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert load_checkpoint("me/vit").origin == checkpoint.origin
-    assert hub.downloads == ["config.json", "preprocessor_config.json", "model.safetensors"]
+    assert sorted(hub.downloads) == ["config.json", "model.safetensors", "preprocessor_config.json"]
 
 
 def test_timm_by_id_with_a_bin_file(hub):

@@ -113,7 +113,7 @@ def test_other_adapters_are_refused(tiny, tmp_path, change, message):
 
 def test_an_adapter_needs_its_config_and_a_model_that_it_fits(tiny, tmp_path):
     adapt(tiny("dinov2-swiglu").model, target_modules=["down_proj"]).save_pretrained(tmp_path)
-    with pytest.raises(BadInput, match="does not fit|cannot merge"):
+    with pytest.raises(BadInput, match=r"does not fit|cannot merge"):
         load_checkpoint(**tiny("dinov2").load_args, weights=tmp_path)
     (tmp_path / "adapter_config.json").unlink()
     with pytest.raises(BadInput, match=r"no adapter_config\.json beside them"):

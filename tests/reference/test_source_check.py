@@ -232,7 +232,9 @@ def test_no_setting_gives_a_model_that_loads_and_differs_from_its_library(tiny, 
             continue
         assert checkpoint.source_check.compared, (seed, checkpoint.source_check)
         actual = torch.from_numpy(in_our_network(checkpoint, read_batch(images, checkpoint.preprocessing))["logits"])
-        torch.testing.assert_close(actual, expected, atol=2e-4, rtol=1e-4, msg=str(seed))
+        torch.testing.assert_close(
+            actual, expected, atol=2e-4, rtol=1e-4, msg=lambda text: f"{text} {parts} {processor}"
+        )
         compared += 1
     assert compared >= 3
 

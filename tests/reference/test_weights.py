@@ -173,7 +173,7 @@ def test_bookkeeping_objects_are_passed_over(base, tuned, tmp_path, zipped):
         "on windows": PureWindowsPath("C:/data"),
         "started": datetime.datetime(2020, 1, 1),
         "version": torch.__version__,
-        "loss": torch.nn.CrossEntropyLoss(weight=torch.ones(5)),
+        "loss": torch.nn.CrossEntropyLoss(weight=torch.ones(5)) if zipped else None,
         "optimizer": partial(torch.optim.AdamW, lr=0.1),
         "history": collections.defaultdict(list, loss=[np.float32(1)]),
         "args": types.SimpleNamespace(epochs=range(3), rng=np.random.RandomState(0).get_state()),
@@ -354,7 +354,8 @@ class _Marker:
 
 def test_a_checkpoint_runs_no_code(base, tuned, tmp_path):
     path = saved(tmp_path, {"state_dict": tuned.state_dict(), "config": _Marker(tmp_path / "ran")})
-    assert_matches(load_checkpoint(base, weights=path), outputs_of(tuned))
+    with pytest.raises(BadInput, match="could run code"):
+        load_checkpoint(base, weights=path)
     assert not (tmp_path / "ran").exists()
 
 

@@ -63,7 +63,8 @@ class Comparison:
         a, b = as_rows(actual), as_rows(expected)
         errors = shares_changed(a, b) if self.is_integer else relative_errors(a, b)
         self.errors = np.append(self.errors, errors)
-        self.cosines = np.append(self.cosines, 1 - errors if self.is_integer else cosines(a, b))
+        similarities = np.where(errors == 0, 1, cosines(a, b))  # a blank map has no direction, and may be right
+        self.cosines = np.append(self.cosines, 1 - errors if self.is_integer else similarities)
         self._width = a.shape[1]
         self._max_abs_error = max(self._max_abs_error, float(np.abs(a - b).max()))
         self._squared_error += float(np.square(a - b).sum())

@@ -10,6 +10,7 @@ from vit_deploy.artefact.metrics import Parity
 from vit_deploy.artefact.precisions import PRECISIONS, FloatType, PrecisionName
 from vit_deploy.artefact.spec import Architecture, BatchProfile, Origin, Outputs, Preprocessing, TensorSpec
 from vit_deploy.artefact.targets import TARGETS, TargetName
+from vit_deploy.artefact.text import TextInfo
 from vit_deploy.errors import BadInput, writing
 from vit_deploy.system.files import sha256_of
 
@@ -114,6 +115,9 @@ class Manifest:
     labels: tuple[str, ...] = ()  # the classes of `logits`
     output_labels: dict[str, tuple[str, ...]] = field(default_factory=dict)  # those of other heads, by output
     self_check: SelfCheck | None = None  # None only while an export is still checking the graph
+    fastest_backend: TargetName | None = None  # of those for a CPU, on the machine that exported it
+    text: TextInfo | None = None
+    text_files: dict[str, Checksum] = field(default_factory=dict)  # beside the artefact
 
     @property
     def graph_hash(self) -> str:
@@ -174,7 +178,7 @@ def find_manifest(artefact: Path) -> Manifest | None:
         return None
     manifest = parse_manifest(manifest_path(artefact))
     _verify_file(artefact, manifest.checksum)
-    for name, checksum in manifest.external_data.items():
+    for name, checksum in (manifest.external_data | manifest.text_files).items():
         _verify_file(artefact.with_name(name), checksum)
     return manifest
 
@@ -213,7 +217,7 @@ def parse_manifest(path: Path) -> Manifest:
 
 def _check_consistent(manifest: Manifest) -> None:
     """People edit manifests, most often the labels, and no checksum covers them."""
-    beside = [*manifest.external_data, *([manifest.plan.graph_file] if manifest.plan else [])]
+    beside = [*manifest.external_data, *manifest.text_files, *([manifest.plan.graph_file] if manifest.plan else [])]
     shapes, images = {tensor.name: tensor.shape for tensor in manifest.output_tensors}, manifest.preprocessing
     classes = shapes.get("logits", (0,))[-1:]
     input_size = manifest.input.shape[:2] if manifest.input.dtype == "uint8" else manifest.input.shape[1:]
@@ -221,6 +225,8 @@ def _check_consistent(manifest: Manifest) -> None:
         "it names a file outside its own folder": any(Path(name).name != name or name in ("", "..") for name in beside),
         f"it has {len(manifest.labels)} labels for {sum(classes)} classes": manifest.labels
         and classes != (len(manifest.labels),),
+        "its text tower names files that it does not list": manifest.text
+        and not {manifest.text.graph_file, manifest.text.tokenizer_file} <= manifest.text_files.keys(),
         "its plan names no builder": manifest.plan and not TARGETS[manifest.plan.library].builder,
         "its outputs and its output_tensors differ": set(shapes) != set(manifest.outputs.names),
         "its preprocessing does not give its input's size": images.size != input_size,

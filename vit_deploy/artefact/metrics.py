@@ -90,6 +90,10 @@ def shares_changed(actual: Array, expected: Array) -> Floats:
     return (as_rows(actual) != as_rows(expected)).mean(1)
 
 
+def unit_rows(vectors: NDArray[np.float32]) -> NDArray[np.float32]:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+
+
 def scores_of(logits: Array, scoring: Scoring) -> Floats:
     values = logits.astype(np.float64)
     if scoring == "raw":

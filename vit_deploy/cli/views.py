@@ -21,11 +21,15 @@ _MOST_NAMES = 6  # of layers outside our blocks; the manifest lists them all
 def show_export(result: "Exported") -> None:
     show_parity(result.parity)
     rows = [("Source", str(result.source_check)), ("Precision", f"{result.precision}, for {result.target}")]
+    if result.fastest_backend:
+        rows.append(("Runs on", f"the {result.fastest_backend} backend by default"))
     if result.fp32_layers:
         rows.append(("In FP32", _by_block(result.fp32_layers)))
     rows += work_rows(result)
     rows += kernel_rows(result.layers)
     rows.append(("Wrote", f"{result.onnx}{'' if result.simplified else ' (not simplified)'}"))
+    if result.text:
+        rows.append(("", f"{result.text}, with its tokenizer"))
     if info := result.plan_info:
         rows.append(("", f"{result.plan} ({f'verified on {info.ran_on}' if info.ran_on else 'not yet run on a GPU'})"))
     print_table(("", ""), rows)

@@ -4,12 +4,14 @@ import ast
 import logging
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
+from torch import Tensor, nn
 
 from vit_deploy import __version__
 from vit_deploy.errors import MachineLacks
@@ -24,19 +26,8 @@ _IR_VERSION = 10  # the one that came with opset 21; older runtimes refuse anyth
 def trace(network: Network) -> ir.Model:
     spec = network.input
     example = torch.zeros(2, *spec.shape, dtype=getattr(torch, spec.dtype))  # a batch of 1 would be frozen in
-    with _quiet(), torch.no_grad():
-        program = torch.onnx.export(
-            network,
-            (example,),
-            input_names=[spec.name],
-            output_names=list(network.outputs.names),
-            dynamic_shapes=({0: torch.export.Dim("batch")},),
-            opset_version=OPSET,
-            dynamo=True,
-            optimize=False,
-            verbose=False,
-        )
-        assert program is not None
+    with _quiet():
+        program = _export(network, example, spec.name, network.outputs.names, {0: torch.export.Dim("batch")})
         for node in program.model.graph:
             scopes = ast.literal_eval(node.metadata_props.get(_SCOPES, "[]"))
             module = scopes[-2] if len(scopes) > 1 else ""  # scopes end with the node's own name
@@ -44,7 +35,34 @@ def trace(network: Network) -> ir.Model:
         _require_layer_names(network, program.model)
         name_nodes(program.model)
         program.optimize()
-    model = program.model
+    return _tidied(program.model)
+
+
+def trace_text(tower: nn.Module, ids: Tensor, *, any_length: bool) -> ir.Model:
+    """Traces a text tower as its library has it."""
+    axes = dict.fromkeys(range(1 + any_length), torch.export.Dim.DYNAMIC)
+    with _quiet():
+        program = _export(tower, ids, "input_ids", ["embedding"], axes)
+        program.optimize()
+    return _tidied(program.model)
+
+
+@torch.no_grad()
+def _export(module: nn.Module, example: Tensor, input: str, outputs: Sequence[str], axes: dict[int, Any]) -> Any:
+    return torch.onnx.export(
+        module,
+        (example,),
+        input_names=[input],
+        output_names=list(outputs),
+        dynamic_shapes=(axes,),
+        opset_version=OPSET,
+        dynamo=True,
+        optimize=False,
+        verbose=False,
+    )
+
+
+def _tidied(model: ir.Model) -> ir.Model:
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     forget_the_tracer(model)
     name_nodes(model)

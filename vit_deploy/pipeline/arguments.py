@@ -136,6 +136,15 @@ class ExportArguments:
     projector: Annotated[
         bool, Flag("Export a vision-language model's tokens as its language model reads them.", bool)
     ] = False
+    text: Annotated[bool, Flag("Also write the text tower, as OUT.text.onnx with its tokenizer.", bool)] = False
+    serving_cpu: Annotated[
+        str | None,
+        Flag(
+            "The CPU that will run an INT8 graph: one with VNNI, or any.",
+            choices=("vnni", "any"),
+            default="like this one",
+        ),
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -159,6 +168,8 @@ class TuneArguments:
     zero_shot: StrPath | None = None
     template: str | Sequence[str] | None = None
     min_agreement: float | None = None
+    text: bool = False
+    serving_cpu: str | None = None
 
     def for_export(self) -> ExportArguments:
         """Returns the options that `export` has too."""

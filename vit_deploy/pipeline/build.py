@@ -1,11 +1,12 @@
 """`build`: an ONNX file becomes a plan, which is proved at once if a GPU here can run it."""
 
+import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 from time import perf_counter
 
 from vit_deploy import progress
-from vit_deploy.artefact.manifest import PlanInfo, find_manifest, manifest_path, write_manifest
+from vit_deploy.artefact.manifest import Manifest, PlanInfo, find_manifest, manifest_path, write_manifest
 from vit_deploy.artefact.precisions import PRECISIONS, PrecisionName
 from vit_deploy.artefact.spec import BatchProfile
 from vit_deploy.engine.builder import batch_profile, build_plan, check_target
@@ -63,7 +64,10 @@ def build(
             manifest = replace(manifest, batch=batch)
             built = run_plan(compile_plan(graph, manifest, staged, chosen, capabilities), manifest)
             info = built.info
-            publish([staged, write_manifest(staged, built.manifest(manifest))], plan.parent)
+            publish(
+                [*_text_files(graph, manifest, plan, folder), staged, write_manifest(staged, built.manifest(manifest))],
+                plan.parent,
+            )
         else:
             progress.note(f"{graph} has no manifest, so nothing can check the plan's answers.")
             info = build_plan(
@@ -88,6 +92,13 @@ def build(
         size=plan.stat().st_size,
         seconds=perf_counter() - start,
     )
+
+
+def _text_files(graph: Path, manifest: Manifest, plan: Path, staged: Path) -> list[Path]:
+    """A plan in another folder than its graph needs its own copy of the text tower."""
+    names = [] if plan.parent.samefile(graph.parent) else manifest.text_files
+    with writing(staged):
+        return [shutil.copyfile(graph.with_name(name), staged / name) for name in names]
 
 
 def _plan_path(graph: Path, out: StrPath | None) -> Path:

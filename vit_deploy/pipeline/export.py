@@ -39,6 +39,8 @@ def run_steps(job: "ExportJob") -> Exported:
     graph = steps.simplify(graph, job)
     graph = steps.lower(graph, job)
     saved = steps.save(graph, quantization, job)
+    saved = steps.add_text(saved)
+    saved = steps.choose_backend(saved)
     proof = steps.prove(saved)
     plan = steps.build(saved)
     plan = steps.prove_plan(plan, saved, proof)

@@ -28,3 +28,5 @@ class Exported:
     parity: tuple[Parity, ...]
     seconds: float
     notes: tuple[str, ...]  # what the command prints on the way, such as which weights it took
+    fastest_backend: TargetName | None = None  # of those for a CPU; `load` takes it
+    text: Path | None = None  # the text tower's graph

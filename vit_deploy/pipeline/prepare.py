@@ -26,7 +26,17 @@ from vit_deploy.system.files import protect_inputs, staging
 if TYPE_CHECKING:
     from vit_deploy.pipeline.job import ExportJob
 
-_WRITTEN = (".onnx", ".onnx.json", ".onnx.data", ".plan", ".plan.json", ".html")
+_WRITTEN = (
+    ".onnx",
+    ".onnx.json",
+    ".onnx.data",
+    ".plan",
+    ".plan.json",
+    ".html",
+    ".text.onnx",
+    ".text.onnx.data",
+    ".tokenizer.json",
+)
 
 
 @contextmanager
@@ -44,6 +54,8 @@ def prepare(options: ExportArguments, *, search_images: int | None = None) -> It
     min_cosine = parse.budget(options.min_cosine, precision, any(counts))
     min_agreement = parse.agreement_budget(options.min_agreement)
     check_target(target, precision, capabilities)
+    if options.serving_cpu and not (target.integer_operators and (precision.quantized_type or search_images)):
+        raise BadInput("`serving_cpu` chooses the weights of an INT8 graph for the CPU. Leave it out.")
     if options.attention == "quantized":
         _require_fusion([target_obstacle(target, precision)])
     if names_graph(options.model) and (precision.quantized_type or search_images or any(counts)):
@@ -80,6 +92,7 @@ def prepare(options: ExportArguments, *, search_images: int | None = None) -> It
                 zero_shot=options.zero_shot,
                 templates=options.template,
                 projector=options.projector,
+                with_text=options.text,
                 outputs=parse.listed(options.outputs),
             )
         outputs = outputs_for(checkpoint, parse.listed(options.outputs), options.pool, options.token_block)
@@ -87,6 +100,8 @@ def prepare(options: ExportArguments, *, search_images: int | None = None) -> It
         if checkpoint.source and getattr(checkpoint.source.module.module, "takes_one_image", False):
             progress.note(f"{options.model} has a fixed batch of 1, and so has this export.")
             batch = BatchProfile(opt=1, max=1)
+        if options.text and (options.pool or "embedding" not in outputs.names):
+            raise BadInput("With `text`, the images' embedding must be the model's own. Leave `pool` out, and keep it.")
         if any(counts) and (obstacle := merging_obstacle(arch, target)):
             raise BadInput(f"{obstacle} Leave out `merge_tokens`{', or use a smaller `size`' * bool(arch.depth)}.")
         schedule = resolve_schedule(arch, outputs, counts)

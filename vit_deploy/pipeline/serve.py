@@ -72,6 +72,8 @@ def serve(
 
 def _load(engine: Path, **options: Any) -> tuple[Model, dict[str, Any]]:
     model = load(engine, check=True, **options)
+    if model.require_manifest().text:
+        model.text.open()  # its self-check must pass too, before anyone is answered
     info = without_paths(msgspec.to_builtins(inspect_loaded(model), enc_hook=str))
     return model, info | {"backend": model.backend, "device": model.device_name}
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from itertools import repeat
+from itertools import chain, repeat
 from pathlib import Path
 from time import perf_counter
 
@@ -19,7 +19,7 @@ from vit_deploy.artefact.manifest import Checksum, Manifest, Quantization, SelfC
 from vit_deploy.artefact.metrics import Parity, allowed_relative_error
 from vit_deploy.artefact.precisions import FLOAT32, MERGED_MIN_COSINE, PrecisionName
 from vit_deploy.artefact.spec import TensorSpec
-from vit_deploy.artefact.targets import CPU, Target
+from vit_deploy.artefact.targets import CPU, TARGETS, Target
 from vit_deploy.engine.layers import summarize
 from vit_deploy.errors import BadInput, CheckFailed
 from vit_deploy.graph import adopt as adopting
@@ -33,11 +33,13 @@ from vit_deploy.network.cpu import fuse_for_cpu
 from vit_deploy.network.tensorrt import arrange_for_tensorrt
 from vit_deploy.network.vit import Network
 from vit_deploy.network.work import layer_work, linear_work, stock_work
+from vit_deploy.pipeline.backends import backends_to_time, time_on_backends
 from vit_deploy.pipeline.exported import Exported
 from vit_deploy.pipeline.job import ExportJob
 from vit_deploy.pipeline.memory import release_memory
 from vit_deploy.pipeline.options import select_layers
 from vit_deploy.pipeline.plans import Plan, compile_plan, run_plan
+from vit_deploy.pipeline.text import export_text
 from vit_deploy.quantize.calibration import Calibration, calibrate, quantized
 from vit_deploy.quantize.formats import VNNI_INT8, format_for
 from vit_deploy.quantize.search import least_to_keep_float
@@ -92,7 +94,7 @@ def quantize(network: Network, job: ExportJob) -> tuple[Network, Quantization | 
 
 
 def calibrate_for(network: Network, job: ExportJob) -> Calibration:
-    format = format_for(job.precision, job.target)
+    format = format_for(job.precision, job.target, job.arguments.serving_cpu)
     return calibrate(network.to(torch_device()), job.split.calibration.paths, format, job.attention_blocks)
 
 
@@ -206,11 +208,42 @@ def save(graph: Graph, quantization: Quantization | None, job: ExportJob) -> Sav
     return Saved(job, path, manifest)
 
 
-def prove(saved: Saved, backend: Target | None = None) -> Proof:
-    """Holds the saved file to the budget, and records what it answers for the built-in photographs."""
+def add_text(saved: Saved) -> Saved:
+    source = saved.job.checkpoint.source
+    if not (saved.job.arguments.text and source and source.text_tower):
+        return saved
+    info, checksums = export_text(source.text_tower, saved.path)
+    return replace(saved, manifest=replace(saved.manifest, text=info, text_files=checksums))
+
+
+def choose_backend(saved: Saved) -> Saved:
+    """Records which of the CPU's backends is the fastest here. At batch 1 that is quick to tell."""
+    job = saved.job
+    if not job.target.integer_operators:
+        return saved
+    fastest, *others = backends = backends_to_time(job.target) if job.target is CPU else [job.target]
+    if others:
+        ((_, fastest),) = time_on_backends([(saved.path, saved.manifest)], backends, job, batch=1, seconds=0)
+    return replace(saved, manifest=replace(saved.manifest, fastest_backend=fastest.name))
+
+
+def prove(saved: Saved) -> Proof:
+    """Holds the saved file to the budget on its target's backend, and on the one that `load` will take."""
+    job = saved.job
+    own = CPU if job.target.builder else job.target
+    backends = dict.fromkeys([own.name, saved.manifest.fastest_backend or own.name])
+    parities, answers = zip(*(_prove_on(saved, TARGETS[name]) for name in backends), strict=True)
+    photos, runs = job.check(ImageSet.of(None)), list(chain(*answers))
+    rows = range(len(photos))
+    tolerance = _tolerance(runs, photos.expected(rows, photos.pixels(rows)), job)
+    return Proof(tuple(chain(*parities)), selfcheck.record(runs[0], tolerance))
+
+
+def _prove_on(saved: Saved, backend: Target) -> tuple[list[Parity], list[storage.Arrays]]:
+    """Also returns what each run answers for the built-in photographs."""
     release_memory()
     job = saved.job
-    photos, backend = job.check(ImageSet.of(None)), backend or (CPU if job.target.builder else job.target)
+    photos = job.check(ImageSet.of(None))
     rows = range(len(photos))
     opens = backend.on_gpu or job.float_type.runs_on_cpu
     with (
@@ -226,8 +259,7 @@ def prove(saved: Saved, backend: Target | None = None) -> Proof:
             rounded = measure_rounded_parity(run, job.float_type, job.check(job.split.judge), job.min_cosine)
             parity.append(_passing(rounded, job))
             answers.append(run.answers())
-    tolerance = _tolerance(answers, photos.expected(rows, photos.pixels(rows)), job)
-    return Proof(tuple(parity), selfcheck.record(answers[0], tolerance))
+    return parity, answers
 
 
 def build(saved: Saved) -> Plan | None:
@@ -247,7 +279,7 @@ def prove_plan(plan: Plan | None, saved: Saved, proof: Proof) -> Plan | None:
 def publish(saved: Saved, proof: Proof, plan: Plan | None) -> Exported:
     job, manifest = saved.job, proof.of(saved)
     manifests = {saved.path: manifest} | ({plan.path: plan.manifest(manifest)} if plan else {})
-    staged = [*(job.folder / name for name in manifest.external_data), *manifests]
+    staged = [*(job.folder / name for name in manifest.external_data | manifest.text_files), *manifests]
     files.publish([*staged, *(write_manifest(*pair) for pair in manifests.items())], job.destination.parent)
     published_plan = job.destination.with_suffix(".plan")
     if not plan and published_plan.exists():
@@ -274,6 +306,8 @@ def publish(saved: Saved, proof: Proof, plan: Plan | None) -> Exported:
         parity=(*proof.parity, *(plan.parity if plan else ())),
         seconds=perf_counter() - job.started,
         notes=progress.collected(),
+        fastest_backend=manifest.fastest_backend,
+        text=job.destination.with_name(manifest.text.graph_file) if manifest.text else None,
     )
 
 

@@ -125,7 +125,7 @@ def _command(job: "ExportJob", choice: Candidate) -> str:
     )
     if not precision.float_type.limits:  # FP32 has nothing to calibrate
         images = arguments.images if arguments.labels else arguments.calibration
-        arguments = replace(arguments, calibration=None, images=images)
+        arguments = replace(arguments, calibration=None, images=images, serving_cpu=None)
     return export_command(arguments)
 
 
@@ -143,5 +143,5 @@ def _verdict(choice: Candidate, candidates: Sequence[Candidate], batch: int, car
     if card:
         sentences.append(f"Nothing was timed, as there is no such GPU here: these are estimates for the {card.name}.")
     elif choice.backend and not TARGETS[choice.backend].on_gpu:
-        sentences.append(f"It is fastest with `backend='{choice.backend}'`.")
+        sentences.append(f"It is fastest on the {choice.backend} backend, which load takes by default.")
     return " ".join(sentences)

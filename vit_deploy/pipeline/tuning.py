@@ -1,27 +1,22 @@
 """What `tune` does: list the candidates, drop those over the budget, time the rest, and prove the winner."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from tempfile import mkdtemp
 
 from vit_deploy import progress
 from vit_deploy.artefact.precisions import Precision
 from vit_deploy.artefact.targets import TARGETS
-from vit_deploy.engine.gpus import gpu_for
-from vit_deploy.errors import CheckFailed, MachineLacks, VitDeployError
+from vit_deploy.errors import CheckFailed, VitDeployError
 from vit_deploy.measure import timing
 from vit_deploy.measure.candidates import Candidate, best_of
 from vit_deploy.measure.estimate import Card, work_of
 from vit_deploy.pipeline import steps
+from vit_deploy.pipeline.backends import backends_to_time, time_on_backends
 from vit_deploy.pipeline.candidates import Entry, list_candidates
 from vit_deploy.pipeline.exported import Exported
 from vit_deploy.pipeline.job import ExportJob
-from vit_deploy.runtime.backend import backend_of
-from vit_deploy.runtime.loading import open_model
-from vit_deploy.runtime.timing import timed_run
 
 
 def publish_fastest(
@@ -88,42 +83,14 @@ def _export(entry: Entry) -> None:
 
 def _time(finalists: Sequence[Entry], job: ExportJob) -> None:
     """Records each finalist's latency on its fastest backend."""
-    batch, gpu = job.check(job.split.search).inputs(range(job.batch.opt)), gpu_for(job.target)
-    backends, contenders = _backends_to_time(job), {}
-    with ExitStack() as stack:
-        for index, entry in enumerate(finalists):
-            saved, plan = entry.saved, entry.plan
-            assert saved is not None
-            path, manifest = (plan.path, plan.manifest(saved.manifest)) if plan else (saved.path, saved.manifest)
-            for backend in backends:
-                try:
-                    model = open_model(path, manifest, backend=backend, device=gpu.index if gpu else 0)
-                    contenders[index, backend] = partial(timed_run, stack.enter_context(model), batch)
-                except VitDeployError as error:
-                    if backend == job.target.name:
-                        raise
-                    progress.note(f"{entry.candidate.name} is not timed on {backend}. {error}")
-        seconds = timing.SECONDS * len(contenders)
-        timings = timing.time_in_turns(contenders, "Timing the candidates", lambda run: run.total_ms, seconds=seconds)
-    if timings.disturbed:
-        progress.note("Other work took the cores while the candidates were timed, so close ones may be out of order.")
-    latencies = timings.comparable_latencies()
-    for index, entry in enumerate(finalists):
-        latency, backend = min((ms, backend) for (timed, backend), ms in latencies.items() if timed == index)
-        entry.record(latency_ms=latency, backend=backend)
-
-
-def _backends_to_time(job: ExportJob) -> list[str]:
-    """Returns the target's own backend, and any other that runs the same files."""
-    names: list[str] = [job.target.name]
-    for other in TARGETS.values():
-        if other is not job.target and other.integer_operators and job.target.integer_operators:
-            try:
-                backend_of(other).require(other)
-                names.append(other.name)
-            except MachineLacks as error:
-                progress.note(f"The {other.name} backend may be faster, and is not timed. {error}")
-    return names
+    artefacts = []
+    for entry in finalists:
+        saved, plan = entry.saved, entry.plan
+        assert saved is not None
+        artefacts.append((plan.path, plan.manifest(saved.manifest)) if plan else (saved.path, saved.manifest))
+    fastest = time_on_backends(artefacts, backends_to_time(job.target), job, job.batch.opt, timing.SECONDS)
+    for entry, (latency, backend) in zip(finalists, fastest, strict=True):
+        entry.record(latency_ms=latency, backend=backend.name)
 
 
 def _estimate(finalists: Sequence[Entry], card: Card) -> None:
@@ -137,7 +104,8 @@ def _prove_and_publish(winner: Entry) -> Exported:
     saved, backend = winner.saved, winner.candidate.backend
     assert saved is not None
     progress.inform(f"Checking {winner.candidate.name} on {len(saved.job.split.judge.paths)} held-out images.")
+    if backend and not TARGETS[backend].on_gpu:
+        saved = replace(saved, manifest=replace(saved.manifest, fastest_backend=TARGETS[backend].name))
+    saved = steps.add_text(saved)
     proof = steps.prove(saved)
-    if backend and backend != saved.job.target.name:
-        proof = replace(proof, parity=(*proof.parity, *steps.prove(saved, TARGETS[backend]).parity))
     return steps.publish(saved, proof, steps.prove_plan(winner.plan, saved, proof))

@@ -123,6 +123,8 @@ def _self_checked(path: Path, model: Model) -> Verified:
     error, failures = None, []
     try:
         with progress.task("Running the self-check"):
+            if model.require_manifest().text:
+                model.text.open()
             error = selfcheck.check(model)
     except CheckFailed as failure:
         failures.append(str(failure))

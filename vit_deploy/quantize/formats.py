@@ -52,10 +52,12 @@ CPU_INT8 = Format(torch.int8, 64, for_cpu=True)
 VNNI_INT8 = Format(torch.int8, 127, for_cpu=True)
 
 
-def format_for(precision: Precision, target: Target) -> Format:
+def format_for(precision: Precision, target: Target, serving_cpu: str | None = None) -> Format:
+    """Without a `serving_cpu`, a graph for the CPU is made for one like this machine's."""
+    for_vnni = has_vnni() if serving_cpu is None else serving_cpu == "vnni"
     wanted = getattr(torch, str(precision.quantized_type)), target.integer_operators
     return next(
         format
-        for format in (INT8, FP8, VNNI_INT8 if has_vnni() else CPU_INT8)
+        for format in (INT8, FP8, VNNI_INT8 if for_vnni else CPU_INT8)
         if (format.dtype, format.for_cpu) == wanted
     )

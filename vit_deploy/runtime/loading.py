@@ -1,9 +1,12 @@
 """From a file to a `Model`: which backend, whether the file suits this machine, and the self-check."""
 
+import shlex
 import warnings
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
+from vit_deploy import progress
 from vit_deploy.artefact.manifest import Manifest, find_manifest, read_manifest
 from vit_deploy.artefact.precisions import PRECISIONS
 from vit_deploy.artefact.spec import BatchProfile
@@ -35,9 +38,9 @@ def load(
 ) -> Model:
     """Load a `.plan` or an `.onnx` file, after verifying its checksums.
 
-    backend: `tensorrt`, `rtx`, `cuda` or `cpu`; it runs or raises. By default a plan runs on the library that built
-        it, and an ONNX file on `cuda` where that works, else on `cpu`. An ONNX file with `tensorrt` or `rtx` is built
-        once, and the plan is cached.
+    backend: `tensorrt`, `rtx`, `cuda`, `cpu` or `openvino`; it runs or raises. By default a plan runs on the library
+        that built it. An ONNX file runs on `cuda` where that works, and otherwise on the CPU backend that its export
+        found to be the fastest. An ONNX file with `tensorrt` or `rtx` is built once, and the plan is cached.
     device: the GPU's index.
     threads: CPU threads for inference and for decoding; by default, what the container allows.
     check: whether to run the self-check; by default, whenever TensorRT runs the model. A file from another tool has no
@@ -106,10 +109,8 @@ def _open(
 
     if not is_graph(path):
         return finish(_open_plan(path, manifest, backend, device))
-    if manifest and manifest.quantized_for_cpu:
-        if backend and not backend.integer_operators:
-            raise quantized_for_cpu(path)
-        backend = backend or CPU
+    if manifest and manifest.quantized_for_cpu and backend and not backend.integer_operators:
+        raise quantized_for_cpu(path)
     if backend and builds:
         provable = bool(manifest and manifest.self_check)  # then no unproved plan enters the cache
         return _build_and_open(
@@ -175,13 +176,36 @@ def _open_graph(
         raise BadInput(f"Device {device} names a GPU, and {path} is to run on the CPU. Leave the device out.")
     if backend:
         return backend_of(backend)(path, manifest, device, threads)
+    only_for_cpu = bool(manifest and manifest.quantized_for_cpu)
+    if device and only_for_cpu:
+        raise quantized_for_cpu(path)
     if device:
         return CudaBackend(path, manifest, device, threads)
     require_onnxruntime()
-    found = gpu_status()
     try:
-        if found.gpus or found.unusable:
+        if not only_for_cpu and ((found := gpu_status()).gpus or found.unusable):
             return CudaBackend(path, manifest, device, threads)
     except VitDeployError as error:
         warnings.warn(f"Running on the CPU. {error}", stacklevel=4)
-    return CpuBackend(path, manifest, device, threads)
+    return _open_on_cpu(path, manifest, threads)
+
+
+def _open_on_cpu(path: Path, manifest: Manifest | None, threads: int | None) -> Backend:
+    """Takes the backend that the export found to be the fastest, where this machine can run it."""
+    if manifest and manifest.fastest_backend not in (None, CPU.name):
+        try:
+            return backend_of(TARGETS[str(manifest.fastest_backend)])(path, manifest, 0, threads)
+        except MachineLacks as error:
+            progress.note(f"Running on {CPU.title}, though {manifest.fastest_backend} was faster at export. {error}")
+    backend = CpuBackend(path, manifest, 0, threads)
+    if manifest and TARGETS[manifest.target].on_gpu:
+        _note_slow_path(path.absolute(), manifest.source.model or "MODEL")
+    return backend
+
+
+@cache
+def _note_slow_path(path: Path, model: str) -> None:
+    progress.note(
+        f"{path.name} was exported for a GPU, and is slow on a CPU. For the fast path, run: vit-deploy export --model "
+        f"{shlex.quote(model)} --target cpu --precision int8 --calibration FOLDER"
+    )

@@ -1,30 +1,35 @@
 """A loaded artefact: images or tensors in, answers out. docs/development.md follows a call through it."""
 
+import shlex
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vit_deploy.artefact.manifest import Manifest, manifest_path
+from vit_deploy.artefact.metrics import unit_rows
 from vit_deploy.artefact.spec import TensorSpec, is_whole_number
 from vit_deploy.engine.plans import known_fault
-from vit_deploy.errors import BadInput, CheckFailed
+from vit_deploy.errors import BadInput, BadInputText, CheckFailed
 from vit_deploy.images import ImageLike
 from vit_deploy.runtime.backend import Arrays, Backend
 from vit_deploy.runtime.calls import ImageCalls, wait
 from vit_deploy.runtime.gpu.interchange import is_on_gpu
 from vit_deploy.runtime.guard import Guard
-from vit_deploy.runtime.predictions import Prediction, TopK
+from vit_deploy.runtime.predictions import Prediction, TopK, TopLabels
 from vit_deploy.runtime.preprocessor import Preprocessor
 from vit_deploy.runtime.scheduler import Scheduler
+from vit_deploy.runtime.text import TextEncoder, as_texts
+from vit_deploy.system.threads import ThreadPool
 
+T = TypeVar("T")
 Images = ImageLike | Iterable[ImageLike]
 
 _EMBEDDING = itemgetter("embedding")
@@ -33,7 +38,7 @@ _EMBEDDING = itemgetter("embedding")
 class Model:
     """Made by `vit_deploy.load`. It is safe to share between threads, and calls that overlap share batches.
 
-    `scheduler` and `calls` are for the rest of this package, and are no part of the public API.
+    `scheduler`, `calls`, `text` and `on_text_thread` are for the rest of this package, and are not public.
     """
 
     def __init__(
@@ -53,11 +58,25 @@ class Model:
         self.scheduler = Scheduler(guard, backend, preprocessor, check)
         if preprocessor:
             self._calls = ImageCalls(self.scheduler, preprocessor)
+        self._text = TextEncoder(path.parent, manifest.text, threads) if manifest and manifest.text else None
+        if self._text:
+            self._text_thread = ThreadPool(1, "vit-deploy-text")
+            guard.on_close += [self._text.close, partial(self._text_thread.shutdown, wait=False)]
 
     @property
     def calls(self) -> ImageCalls:
         self.require_manifest()
         return self._calls
+
+    @property
+    def text(self) -> TextEncoder:
+        if self._text is None:
+            model = shlex.quote(self.require_manifest().source.model or "MODEL")
+            raise BadInput(
+                f"{self.path} has no text tower.\n"
+                f"If the model is like CLIP or SigLIP, export it with: vit-deploy export --model {model} --text"
+            )
+        return self._text
 
     def run(self, batch: Any) -> dict[str, Any]:
         """Returns every output for a batch of any length, as `preprocess` makes it, in arrays that the caller owns.
@@ -85,21 +104,68 @@ class Model:
         return self.calls.preprocessor.batch(images, order)
 
     def classify(
-        self, images: Images, top_k: int = 5, *, order: str = "rgb", output: str = "logits"
+        self,
+        images: Images,
+        top_k: int = 5,
+        *,
+        order: str = "rgb",
+        output: str = "logits",
+        labels: Iterable[str] | None = None,
+        template: str | Sequence[str] | None = None,
     ) -> list[list[Prediction]]:
-        """Returns the likeliest classes of each image, best first. `output` names the head, if there are several."""
-        return list(chain.from_iterable(self.calls.run(images, order, self._top_k(top_k, output))))
+        """Returns the likeliest classes of each image, best first. `output` names the head, if there are several.
+
+        With a text tower, `labels` may be any texts. Each is put in `template`, by default "a photo of a {}.".
+        """
+        ranking = self._ranking(top_k, output, labels, template)
+        return list(chain.from_iterable(self.calls.run(images, order, ranking)))
 
     def embed(self, images: Images, normalize: bool = False, *, order: str = "rgb") -> NDArray[np.float32]:
         """Returns one vector per image, which has unit length with `normalize`."""
         self._require_output("embedding")
         return _vectors(self.calls.run(images, order, _EMBEDDING), normalize)
 
+    def embed_text(
+        self, texts: str | Iterable[str], normalize: bool = False, *, truncate: bool = False
+    ) -> NDArray[np.float32]:
+        """Returns one vector per text, in the space of `embed`'s. A text that is too long raises, or is cut."""
+        with self._guard:
+            return _vectors([self.text.embed(texts, truncate=truncate).vectors], normalize)
+
     async def aclassify(
-        self, images: Images, top_k: int = 5, *, order: str = "rgb", output: str = "logits"
+        self,
+        images: Images,
+        top_k: int = 5,
+        *,
+        order: str = "rgb",
+        output: str = "logits",
+        labels: Iterable[str] | None = None,
+        template: str | Sequence[str] | None = None,
     ) -> list[list[Prediction]]:
         """Does what `classify` does, without blocking the event loop."""
-        return list(chain.from_iterable(await self.calls.arun(images, order, self._top_k(top_k, output))))
+        make = partial(self._ranking, top_k, output, labels, template)
+        ranking = make() if labels is None else await self.on_text_thread(lambda _: make())
+        return list(chain.from_iterable(await self.calls.arun(images, order, ranking)))
+
+    async def aembed_text(
+        self, texts: str | Iterable[str], normalize: bool = False, *, truncate: bool = False
+    ) -> NDArray[np.float32]:
+        """Does what `embed_text` does, without blocking the event loop."""
+        return await self.on_text_thread(lambda _: self.embed_text(texts, normalize, truncate=truncate))
+
+    async def on_text_thread(self, function: Callable[[TextEncoder], T]) -> T:
+        """Texts take turns on one thread, since each run uses every core."""
+        import asyncio  # not for programs that never await
+
+        def call(encoder: TextEncoder) -> T:
+            with self._guard.continuing():
+                return function(encoder)
+
+        with self._guard:
+            encoder = self.text
+            future = self._text_thread.submit(call, encoder)
+            self._guard.hold_until(future)
+        return await asyncio.wrap_future(future)
 
     async def aembed(self, images: Images, normalize: bool = False, *, order: str = "rgb") -> NDArray[np.float32]:
         """Does what `embed` does, without blocking the event loop."""
@@ -145,10 +211,20 @@ class Model:
             )
         return self.manifest
 
-    def _top_k(self, top_k: int, output: str) -> TopK:
+    def _ranking(
+        self, top_k: int, output: str, labels: Iterable[str] | None, template: str | Sequence[str] | None
+    ) -> TopK | TopLabels:
+        require_count("top_k", top_k)
+        if labels is not None:
+            if output != "logits" or isinstance(labels, str):
+                raise BadInputText("`labels` takes a list of texts, which stand in place of a head and its output.")
+            with self._guard:
+                listed = as_texts(labels)
+                return TopLabels(self.text.info, listed, self.text.label_rows(listed, template), top_k)
+        if template is not None:
+            raise BadInputText("`template` words the `labels`. Add those, or leave it out.")
         if len(shape := self._require_output(output).shape) != 1:
             raise BadInput(f"{output!r} has the shape {list(shape)}, which is no list of classes. Use run or stream.")
-        require_count("top_k", top_k)
         return TopK(self.require_manifest(), top_k, output)
 
     def _require_output(self, name: str) -> TensorSpec:
@@ -160,6 +236,8 @@ class Model:
         heads = [output.name for output in self.outputs if len(output.shape) == 1 and output.name != "embedding"]
         if name != "embedding" and (heads or name != "logits"):
             cure = f"Pass output={heads[0]!r}." if heads else "None of them is a classifier."
+        elif name == "logits" and manifest.text:
+            cure = "Pass the labels to choose from, as in classify(images, labels=['cat', 'dog'])."
         elif name == "logits" and not manifest.architecture.classes:
             cure = f"Its checkpoint has no classifier; use {'embed' if 'embedding' in names else 'run or stream'}."
         else:
@@ -169,9 +247,7 @@ class Model:
 
 def _vectors(batches: list[NDArray[Any]], normalize: bool) -> NDArray[np.float32]:
     vectors = np.concatenate(batches)
-    if normalize:
-        vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-    return vectors
+    return unit_rows(vectors) if normalize else vectors
 
 
 def _require_finite(path: Path, manifest: Manifest | None, device: str, outputs: Arrays) -> None:

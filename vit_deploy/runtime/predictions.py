@@ -1,5 +1,6 @@
 """From a classifier's logits to its likeliest classes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vit_deploy.artefact.manifest import Manifest
-from vit_deploy.artefact.metrics import scores_of
+from vit_deploy.artefact.metrics import scores_of, unit_rows
+from vit_deploy.artefact.spec import Scoring
+from vit_deploy.artefact.text import TextInfo
 from vit_deploy.runtime.backend import Arrays
 
 
@@ -30,12 +33,30 @@ class TopK:
         return top_predictions(outputs[self.output], self.manifest, self.top_k, self.output)
 
 
+@dataclass(frozen=True, eq=False)
+class TopLabels:
+    """Ranks the caller's own labels for a batch, by the cosines of their embeddings with the images'."""
+
+    text: TextInfo
+    labels: Sequence[str]
+    rows: NDArray[Any]  # a unit vector for each label
+    top_k: int
+
+    def __call__(self, outputs: Arrays) -> list[list[Prediction]]:
+        logits = self.text.logit_scale * unit_rows(outputs["embedding"]) @ self.rows.T + (self.text.logit_bias or 0)
+        return _ranked(logits, self.labels, "softmax" if self.text.logit_bias is None else "sigmoid", self.top_k)
+
+
 def top_predictions(
     logits: NDArray[Any], manifest: Manifest, top_k: int, output: str = "logits"
 ) -> list[list[Prediction]]:
+    labels = manifest.labels if output == "logits" else manifest.output_labels.get(output, ())
+    return _ranked(logits, labels, manifest.architecture.scoring, top_k)
+
+
+def _ranked(logits: NDArray[Any], labels: Sequence[str], scoring: Scoring, top_k: int) -> list[list[Prediction]]:
     best = _best(logits, min(top_k, logits.shape[1]))
-    labels = manifest.labels if output == "logits" else manifest.output_labels.get(output)
-    scores = scores_of(logits, manifest.architecture.scoring)[np.arange(len(best))[:, None], best]
+    scores = scores_of(logits, scoring)[np.arange(len(best))[:, None], best]
     return [
         [Prediction(index, labels[index] if labels else str(index), score) for index, score in zip(*row, strict=True)]
         for row in zip(best.tolist(), scores.tolist(), strict=True)

@@ -5,12 +5,12 @@ import hmac
 import time
 
 from starlette.exceptions import HTTPException
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from vit_deploy import progress
 from vit_deploy.serving import connections
 from vit_deploy.serving.metrics import Metrics
+from vit_deploy.serving.replies import as_error
 from vit_deploy.serving.service import too_many_requests
 
 MAX_BODY = 32 << 20
@@ -38,8 +38,8 @@ class AdmissionMiddleware:
         except asyncio.CancelledError:  # the client has gone, or uvicorn has ended its drain
             if not connection.lost and not stream.status:
                 stream.give_up()
-                stopping = {"detail": "The server stopped before it could answer. Send the request again."}
-                await JSONResponse(stopping, 503)(scope, stream.receive, stream.send)
+                stopping = HTTPException(503, "The server stopped before it could answer. Send the request again.")
+                await as_error(scope["path"], stopping)(scope, stream.receive, stream.send)
             else:
                 connection.abort()
         finally:
@@ -54,12 +54,12 @@ class AdmissionMiddleware:
             await self._app(scope, stream.receive, stream.send)
             return
         except HTTPException as error:
-            refusal = JSONResponse({"detail": error.detail}, error.status_code, error.headers)
+            refusal = as_error(scope["path"], error)
         except Exception as error:
             if scope["state"]["connection"].lost:
                 return
             progress.note(f"A request failed: {type(error).__name__}: {error}")
-            refusal = JSONResponse({"detail": "The server failed. Its log says why."}, 500)
+            refusal = as_error(scope["path"], HTTPException(500, "The server failed. Its log says why."))
         await refusal(scope, stream.receive, stream.send)
 
     def _admit(self, path: str, stream: "_RequestStream") -> None:

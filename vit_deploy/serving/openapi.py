@@ -23,6 +23,7 @@ class Operation(NamedTuple):
     reply: type | None  # of its JSON
     options: type | None = None  # its query's parameters
     other_type: str | None = None  # a media type that it gives besides JSON
+    body: type | None = None  # of its request's JSON; a POST without one takes images
 
 
 class Error(msgspec.Struct):
@@ -30,7 +31,7 @@ class Error(msgspec.Struct):
 
 
 def document(operations: Sequence[Operation]) -> dict[str, Any]:
-    replies = [Error, *(operation.reply for operation in operations if operation.reply)]
+    replies = [Error, *(kind for operation in operations for kind in (operation.reply, operation.body) if kind)]
     references, schemas = msgspec.json.schema_components(replies, ref_template="#/components/schemas/{name}")
     json_of = {kind: {"application/json": {"schema": ref}} for kind, ref in zip(replies, references, strict=True)}
     return {
@@ -55,4 +56,6 @@ def _described(operation: Operation, json_of: dict[Any, Any]) -> dict[str, Any]:
     if operation.options:
         fields = msgspec.json.schema(operation.options)["$defs"][operation.options.__name__]["properties"]
         described["parameters"] = [{"name": name, "in": "query", "schema": schema} for name, schema in fields.items()]
+    if operation.body:
+        return described | {"requestBody": {"required": True, "content": json_of[operation.body]}}
     return described | ({"requestBody": _IMAGES} if operation.method == "POST" else {})

@@ -4,7 +4,7 @@ import asyncio
 import io
 import math
 import zipfile
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import msgspec
 import numpy as np
@@ -17,15 +17,17 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vit_deploy.bulk.rows import nine_digits
 from vit_deploy.runtime.backend import Arrays
-from vit_deploy.runtime.model import Model
 from vit_deploy.runtime.predictions import Prediction
 from vit_deploy.serving import openapi
+from vit_deploy.serving.embeddings import EmbeddingList, EmbeddingsRequest, ModelList, embeddings, models
 from vit_deploy.serving.openapi import Operation
+from vit_deploy.serving.replies import as_json, require_text, shape_of
 from vit_deploy.serving.service import Service
 from vit_deploy.serving.uploads import read_images
 
 T = TypeVar("T")
 
+MAX_LABELS = 1_000
 MAX_JSON_VALUES = 2_000_000  # in a reply of /run; about 25 MB of text
 MAX_NPZ_VALUES = 64_000_000  # 256 MB of float32
 
@@ -35,6 +37,10 @@ _NPY, _NPZ = "application/x-npy", "application/x-npz"
 class ClassifyOptions(Struct):
     top_k: Annotated[int, Meta(ge=1, description="A whole number of at least 1: the classes to give per image.")] = 5
     output: Annotated[str, Meta(description="The name of the head, if the model has several.")] = "logits"
+    labels: Annotated[list[str], Meta(description="Texts to choose from. Repeat it, or put commas between them.")] = []
+    template: Annotated[
+        list[str], Meta(description="A sentence with {} to put each label in. It may be repeated.")
+    ] = []
 
 
 class EmbedOptions(Struct):
@@ -64,12 +70,19 @@ class Health(Struct):
 async def classify(service: Service, request: Request) -> Response:
     """Gives the likeliest classes of each image, best first."""
     options = _options(request, ClassifyOptions)
+    labels = options.labels[0].split(",") if len(options.labels) == 1 else options.labels
+    if len(labels) * max(len(options.template), 1) > MAX_LABELS:
+        raise HTTPException(413, f"A request may have up to {MAX_LABELS:,} labels, counting each in each template.")
     images = await read_images(request, service.require_room)
     with service.answering(len(images)) as model:
-        if len(_shape_of(model, options.output)) != 1:
+        if labels:
+            require_text(model)
+        elif len(shape_of(model, options.output)) != 1:
             raise HTTPException(422, f"The output {options.output!r} is no list of classes. Ask /run for it.")
-        predictions = await model.aclassify(images, options.top_k, output=options.output)
-    return _json(Predictions(predictions))
+        predictions = await model.aclassify(
+            images, options.top_k, output=options.output, labels=labels or None, template=options.template or None
+        )
+    return as_json(Predictions(predictions))
 
 
 async def embed(service: Service, request: Request) -> Response:
@@ -77,12 +90,12 @@ async def embed(service: Service, request: Request) -> Response:
     options = _options(request, EmbedOptions)
     images = await read_images(request, service.require_room)
     with service.answering(len(images)) as model:
-        _shape_of(model, "embedding")
+        shape_of(model, "embedding")
         vectors = await model.aembed(images, options.normalize)
     if _accepts(request, _NPY):
         np.save(file := io.BytesIO(), vectors)
         return Response(file.getvalue(), media_type=_NPY)
-    return _json(Embeddings(nine_digits(vectors)))
+    return as_json(Embeddings(nine_digits(vectors)))
 
 
 async def run(service: Service, request: Request) -> Response:
@@ -91,7 +104,7 @@ async def run(service: Service, request: Request) -> Response:
     images = await read_images(request, service.require_room)
     with service.answering(len(images)) as model:
         names = [name.strip() for name in wanted.split(",")] if wanted else [output.name for output in model.outputs]
-        values = len(images) * sum(math.prod(_shape_of(model, name)) for name in dict.fromkeys(names))
+        values = len(images) * sum(math.prod(shape_of(model, name)) for name in dict.fromkeys(names))
         if values > (MAX_NPZ_VALUES if binary else MAX_JSON_VALUES):
             raise HTTPException(
                 413,
@@ -106,12 +119,12 @@ async def run(service: Service, request: Request) -> Response:
 async def health(service: Service, request: Request) -> Response:
     """Gives 200 if the model answers, and 503 if it is loading or failing. It needs no key."""
     await service.require_health()
-    return _json(Health("ok"))
+    return as_json(Health("ok"))
 
 
 async def info(service: Service, request: Request) -> Response:
     """Describes the artefact, and what runs it."""
-    return _json(service.loaded.info)
+    return as_json(service.loaded.info)
 
 
 async def metrics(service: Service, request: Request) -> Response:
@@ -121,13 +134,15 @@ async def metrics(service: Service, request: Request) -> Response:
 
 async def describe(service: Service, request: Request) -> Response:
     """Gives this description of the routes."""
-    return _json(openapi.document(OPERATIONS))
+    return as_json(openapi.document(OPERATIONS))
 
 
 OPERATIONS = (
     Operation("POST", "/classify", classify, Predictions, ClassifyOptions),
     Operation("POST", "/embed", embed, Embeddings, EmbedOptions, other_type=_NPY),
     Operation("POST", "/run", run, Outputs, RunOptions, other_type=_NPZ),
+    Operation("POST", "/v1/embeddings", embeddings, EmbeddingList, body=EmbeddingsRequest),
+    Operation("GET", "/v1/models", models, ModelList),
     Operation("GET", "/health", health, Health),
     Operation("GET", "/info", info, dict),
     Operation("GET", "/metrics", metrics, None, other_type="text/plain"),
@@ -155,10 +170,13 @@ def _options(request: Request, kind: type[T]) -> T:
     """Returns the query's parameters, and refuses any that is unknown, repeated or of the wrong type."""
     if not request.scope["query_string"]:
         return kind()
-    types, values = get_type_hints(kind, include_extras=True), {}
+    types, values = get_type_hints(kind, include_extras=True), dict[str, Any]()
     for name, text in request.query_params.multi_items():
         if name not in types:
             raise HTTPException(422, f"There is no parameter {name[:100]!r}. This route takes {', '.join(types)}.")
+        if get_origin(get_args(types[name])[0]) is list:
+            values.setdefault(name, []).append(text)
+            continue
         if name in values:
             raise HTTPException(422, f"The parameter {name} is given twice.")
         try:
@@ -168,24 +186,13 @@ def _options(request: Request, kind: type[T]) -> T:
     return kind(**values)
 
 
-def _shape_of(model: Model, name: str) -> tuple[int, ...]:
-    shapes = {output.name: output.shape for output in model.outputs}
-    if name not in shapes:
-        raise HTTPException(404, f"This model has no {name[:100]!r} output, only {', '.join(shapes)}. /run gives them.")
-    return shapes[name]
-
-
 def _accepts(request: Request, media_type: str) -> bool:
     return media_type in request.headers.get("accept", "").lower()
 
 
-def _json(document: object) -> Response:
-    return Response(msgspec.json.encode(document), media_type="application/json")
-
-
 def _outputs_json(outputs: Arrays) -> Response:
     lists = {name: nine_digits(rows) if rows.dtype.kind == "f" else rows.tolist() for name, rows in outputs.items()}
-    return _json(Outputs(lists))
+    return as_json(Outputs(lists))
 
 
 def _npz(outputs: Arrays) -> Response:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from starlette.exceptions import HTTPException
 
 from vit_deploy import progress
-from vit_deploy.errors import BadInputImage, MachineLacks
+from vit_deploy.errors import BadInputImage, BadInputText, MachineLacks
 from vit_deploy.images import read_batch, to_model_input
 from vit_deploy.photos import PHOTOS
 from vit_deploy.runtime.model import Model
@@ -98,7 +98,7 @@ class Service:
                 yield loaded.model
         except HTTPException:
             raise
-        except BadInputImage as error:
+        except (BadInputImage, BadInputText) as error:
             raise HTTPException(400, str(error)) from None
         except Exception as error:  # its text may name the server's files, so it goes to the log alone
             self._request_failed = True

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vit_deploy import progress
@@ -80,7 +80,8 @@ def _write_model(folder: Path, name: str, engine: Path, manifest: Manifest) -> N
     shutil.copyfile(engine, model_file)
     for weights in manifest.external_data:
         shutil.copyfile(engine.with_name(weights), model_file.with_name(weights))
-    write_manifest(model_file, manifest)  # clients need its preprocessing, and `verify` works on the copy
+    # Clients need its preprocessing, and `verify` works on the copy. Triton gets the image tower alone.
+    write_manifest(model_file, replace(manifest, text=None, text_files={}))
     if _has_labels(manifest):
         # Triton finds a label by its line number, so a label must not span lines.
         lines = "".join(" ".join(label.splitlines()) + "\n" for label in manifest.labels)

@@ -10,21 +10,27 @@ from torch import Tensor, nn
 
 from vit_deploy import progress
 from vit_deploy.artefact.spec import Preprocessing
+from vit_deploy.artefact.text import Cleaning
 from vit_deploy.errors import BadInput
-from vit_deploy.sources import adapters, timm
+from vit_deploy.sources import adapters, timm, tokenizers
 from vit_deploy.sources.finding import changed
 from vit_deploy.sources.preprocessing import check_size, described, pair, unsupported
 from vit_deploy.sources.repository import Config, Folder, NotFound
 from vit_deploy.sources.saved import SavedModel, staged
-from vit_deploy.sources.source import LibraryModel, Size, TextTower, Transform, quietly, sharing_weights
+from vit_deploy.sources.source import LibraryModel, Size, TextModule, TextTower, Transform, quietly, sharing_weights
 from vit_deploy.sources.state_dicts import State, fill, find_roots, first_layer
 from vit_deploy.sources.weights import MODEL_NAMES
-from vit_deploy.sources.zero_shot import require_short
 
 _NO_TEXT = {"width": 8, "heads": 1, "layers": 1, "vocab_size": 8, "context_length": 4}
 _TEXT = r"^(text\w*\.|transformer\.|token_embedding\.|ln_final\.|text_projection|logit_|positional_embedding$)"
 _BOOKKEEPING = r"^(attn_mask|input_resolution|context_length|vocab_size)$"
 _PREPROCESSING = ("mean", "std", "interpolation", "resize_mode")
+_CLEANING: dict[str, tuple[Cleaning, ...]] = {
+    "lower": ("repair", "whitespace", "lower"),
+    "whitespace": ("repair", "whitespace"),
+    "canonicalize": ("repair", "underscores", "punctuation", "lower", "whitespace"),
+    "whitespace_underscore": ("repair", "underscores", "whitespace"),
+}
 
 
 class OpenClip(LibraryModel):
@@ -110,18 +116,33 @@ class OpenClip(LibraryModel):
             open_clip.get_tokenizer(self._tokenizer_name or "", context_length=n) for n in (limit, limit + 1)
         )
 
-        def embed(texts: Sequence[str]) -> Tensor:
-            tokens = tokenize(list(texts))
-            was_cut = (tokens != longer(list(texts))[:, :limit]).any(1)
-            require_short(texts, (limit + was_cut).tolist(), limit)
-            return model.encode_text(tokens, normalize=True)
+        def is_too_long(texts: Sequence[str]) -> list[bool]:
+            return (tokenize(list(texts)) != longer(list(texts))[:, :limit]).any(1).tolist()
 
         return TextTower(
-            embed=embed,
+            tokenize=lambda texts: tokenize(list(texts)),
+            is_too_long=is_too_long,
+            embed=lambda texts: model.encode_text(tokenize(list(texts))),
+            module=TextModule(model, lambda model, ids: model.encode_text(ids)),
+            portable_tokenizer=lambda: _portable(tokenize, limit),
+            max_tokens=limit,
             logits=lambda texts, pixel_values: model.get_logits(pixel_values, tokenize(list(texts)))[0],
             scale=float(model.logit_scale.exp()),
             bias=None if model.logit_bias is None else float(model.logit_bias),
         )
+
+
+def _portable(theirs: Any, limit: int) -> tokenizers.Portable:
+    cleaning = next(
+        steps for name, steps in _CLEANING.items() if open_clip.tokenizer.get_clean_fn(name) is theirs.clean_fn
+    )
+    if hasattr(theirs, "bpe_ranks"):
+        ends = theirs.sot_token_id, theirs.eot_token_id
+        return tokenizers.from_byte_pairs(
+            theirs.encoder, [*theirs.bpe_ranks], theirs.pat.pattern, ends, limit
+        ), cleaning
+    tokenizer, further = tokenizers.from_transformers(theirs.tokenizer, limit, fixed_length=True)
+    return tokenizer, (*cleaning, *further)
 
 
 def open_loaded(model: Any) -> OpenClip:

@@ -37,7 +37,7 @@ from vit_deploy.sources.source import (
     some,
 )
 from vit_deploy.sources.state_dicts import State
-from vit_deploy.sources.zero_shot import checked_templates, zero_shot_head
+from vit_deploy.sources.zero_shot import templates_for, zero_shot_head
 from vit_deploy.system.files import StrPath, printable
 from vit_deploy.system.packages import require
 
@@ -67,7 +67,7 @@ class Request:
 def open_source(request: Request) -> Source:
     """A model that is given as an object is left unchanged."""
     labels = None if request.zero_shot is None else read_class_names(request.zero_shot)
-    templates = checked_templates(request.templates, labels) if labels else ()
+    templates = templates_for(labels, request.templates) if labels else ()
     given = None if request.preprocessing is None else Given.of(request.preprocessing)
     if given and given.size and request.size and pair(request.size) != pair(given.size):
         raise BadInput("`size` and the size in `preprocessing` differ. Give one of them.")

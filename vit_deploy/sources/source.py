@@ -19,6 +19,7 @@ from torch.nn import functional as F
 
 from vit_deploy.artefact.manifest import SourceCheck
 from vit_deploy.artefact.spec import Origin, Preprocessing, Scoring
+from vit_deploy.artefact.text import Cleaning
 from vit_deploy.errors import BadInput, VitDeployError, naming_lack_of_memory
 
 Size = tuple[int, int]
@@ -33,10 +34,27 @@ LUMA = (0.299, 0.587, 0.114)  # the shares of red, green and blue in Pillow's gr
 class TextTower:
     """The text half of a model such as CLIP."""
 
-    embed: Callable[[Sequence[str]], Tensor]  # at unit length; it refuses a text that would be cut short
+    tokenize: Callable[[Sequence[str]], Tensor]  # the library's ids, padded and cut as the model was trained
+    is_too_long: Callable[[Sequence[str]], list[bool]]
+    embed: Callable[[Sequence[str]], Tensor]  # by the library's own code, and not normalised
+    module: nn.Module  # gives the same from the ids alone
+    portable_tokenizer: Callable[[], tuple[Any, tuple[Cleaning, ...]]]  # for the runtime, with what comes before it
+    max_tokens: int
     logits: Callable[[Sequence[str], Tensor], Tensor]  # of images for texts, by the library's own forward pass
     scale: float
     bias: float | None
+
+
+class TextModule(nn.Module):
+    """Makes a module of a function that runs the model's text tower."""
+
+    def __init__(self, model: nn.Module, run: Callable[[Any, Tensor], Tensor]) -> None:
+        super().__init__()
+        self.model, self.run = model, run
+        self.training = False
+
+    def forward(self, input_ids: Tensor) -> Tensor:
+        return self.run(self.model, input_ids)
 
 
 class LibraryModel:

@@ -3,7 +3,6 @@
 import copy
 import inspect
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial, reduce
@@ -12,7 +11,7 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from vit_deploy import progress
@@ -35,7 +34,7 @@ from vit_deploy.sources.source import (
 )
 from vit_deploy.sources.state_dicts import State, Tensors, find_roots
 from vit_deploy.sources.transformers_outputs import encoder_of, is_encoder, outputs_of, projected_tokens
-from vit_deploy.sources.zero_shot import require_short
+from vit_deploy.sources.transformers_text import text_tower
 
 _TEXT = r"(^|\.)(text_(model|encoder|decoder)|language_model|lm_head)\."
 _FOR_PRETRAINING = r"^decoder\.|position_ids$"
@@ -118,24 +117,7 @@ class Transformers(LibraryModel):
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 place.name, revision=place.revision, trust_remote_code=False
             )
-        limit, is_siglip = model.config.text_config.max_position_embeddings, self.family.startswith("siglip")
-        padding = (
-            {"padding": "max_length", "max_length": limit} if is_siglip else {"padding": True}
-        )  # as each was trained
-        bias = float(model.logit_bias) if hasattr(model, "logit_bias") else None
-
-        def embed(texts: Sequence[str]) -> Tensor:
-            require_short(texts, [len(ids) for ids in tokenizer(list(texts))["input_ids"]], limit)
-            features = model.get_text_features(**tokenizer(list(texts), return_tensors="pt", **padding))
-            return nn.functional.normalize(features if isinstance(features, Tensor) else features.pooler_output)
-
-        def logits(texts: Sequence[str], pixel_values: Tensor) -> Tensor:
-            options = tokenizer(list(texts), return_tensors="pt", **padding)
-            resizing = {"interpolate_pos_encoding": True} if pixel_values.shape[2:] != self.stored_size else {}
-            result = model(**options, pixel_values=pixel_values, **resizing).logits_per_image
-            return result + (0 if is_siglip or bias is None else bias)  # CLIP's own class knows no bias
-
-        return TextTower(embed=embed, logits=logits, scale=float(model.logit_scale.exp()), bias=bias)
+        return text_tower(model, tokenizer, self.family, self.stored_size)
 
 
 def open_loaded(model: Any, saved: SavedModel | None = None) -> Transformers:

@@ -2,9 +2,9 @@
 
 import inspect
 import re
-from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from vit_deploy.errors import BadInput
@@ -12,10 +12,6 @@ from vit_deploy.sources.preprocessing import pair
 
 _TOWERS = ("vision_model", "vision_tower", "vision_encoder", "visual")
 _NOT_ANSWERS = ("loss", "hidden_states", "attentions", "last_hidden_state")
-
-
-class _Projected(Exception):
-    """Ends a forward pass that has made the tokens, which it carries."""
 
 
 def encoder_of(model: Any) -> Any:
@@ -80,15 +76,18 @@ def projected_tokens(model: Any, pixel_values: Tensor) -> dict[str, Tensor]:
         raise BadInput(
             f"{type(model).__name__} has no projector.\nLeave `projector` out: it is for vision-language models."
         )
-    if not hasattr(inner.config, "vision_feature_layer"):
-        return {"tokens": inner.get_image_features(pixel_values).pooler_output}
-    heard = []
+    if inner.config.model_type == "llava" and torch.compiler.is_exporting():
+        return {"tokens": _llava_tokens(inner, pixel_values)}
+    tokens = inner.get_image_features(pixel_values).pooler_output
+    return {"tokens": tokens if isinstance(tokens, Tensor) else torch.stack(tokens)}
 
-    def stop(_: object, __: object, tokens: Tensor) -> None:
-        """LLaVA's next step splits the batch into a list, which would freeze its size."""
-        heard.append(tokens)
-        raise _Projected
 
-    with inner.multi_modal_projector.register_forward_hook(stop), suppress(_Projected):
-        inner.get_image_features(pixel_values)
-    return {"tokens": heard[0]}
+def _llava_tokens(model: Any, pixel_values: Tensor) -> Tensor:
+    """LLaVA's own method splits the batch into a list, which would freeze its size. It still judges the export."""
+    blocks, chosen = (
+        model.vision_tower(pixel_values, output_hidden_states=True).hidden_states,
+        model.config.vision_feature_layer,
+    )
+    tokens = torch.cat([blocks[index] for index in ([chosen] if isinstance(chosen, int) else chosen)], dim=-1)
+    first = 1 if model.config.vision_feature_select_strategy == "default" else 0  # which drops the class token
+    return model.multi_modal_projector(tokens[:, first:])

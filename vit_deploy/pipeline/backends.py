@@ -1,0 +1,55 @@
+"""Times finished artefacts on each backend that runs them, so that `load` can take the fastest with no flag."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from vit_deploy import progress
+from vit_deploy.artefact.manifest import Manifest
+from vit_deploy.artefact.targets import TARGETS, Target
+from vit_deploy.engine.gpus import gpu_for
+from vit_deploy.errors import MachineLacks, VitDeployError
+from vit_deploy.measure import timing
+from vit_deploy.pipeline.job import ExportJob
+from vit_deploy.runtime.backend import backend_of
+from vit_deploy.runtime.loading import open_model
+from vit_deploy.runtime.timing import timed_run
+
+
+def backends_to_time(target: Target) -> list[Target]:
+    """Returns the target's own backend, and any other that is installed and runs the same files."""
+    found = [target]
+    for other in TARGETS.values():
+        if other is not target and other.integer_operators and target.integer_operators:
+            try:
+                backend_of(other).require(other)
+                found.append(other)
+            except MachineLacks as error:
+                progress.note(f"The {other.name} backend may be faster, and is not timed. {error}")
+    return found
+
+
+def time_on_backends(
+    artefacts: Sequence[tuple[Path, Manifest]], backends: Sequence[Target], job: ExportJob, batch: int, seconds: float
+) -> list[tuple[float, Target]]:
+    """Returns each artefact's fastest backend, with its milliseconds. Each pair gets about so many `seconds`."""
+    inputs, gpu, contenders = job.check(job.split.search).inputs(range(batch)), gpu_for(job.target), {}
+    with ExitStack() as stack:
+        for index, (path, manifest) in enumerate(artefacts):
+            for backend in backends:
+                try:
+                    model = open_model(path, manifest, backend=backend.name, device=gpu.index if gpu else 0)
+                    contenders[index, backend.name] = partial(timed_run, stack.enter_context(model), inputs)
+                except VitDeployError as error:
+                    if backend is job.target:
+                        raise
+                    progress.note(f"The {manifest.precision} graph is not timed on {backend.name}. {error}")
+        timings = timing.time_in_turns(
+            contenders, "Timing", lambda run: run.total_ms, seconds=seconds * len(contenders)
+        )
+    if timings.disturbed:
+        progress.note("Other work took the cores during the timing, so close results may be out of order.")
+    latencies = timings.comparable_latencies().items()
+    fastest = (min((ms, name) for (timed, name), ms in latencies if timed == index) for index in range(len(artefacts)))
+    return [(ms, TARGETS[name]) for ms, name in fastest]
