@@ -1,6 +1,6 @@
-# A server for one artefact, with no PyTorch. docs/serving.md says how to build and run it.
+# A server for one artefact, with no PyTorch. docs/server.md says how to build and run it.
 FROM python:3.12-slim
-ARG EXTRAS=cpu,serve
+ARG EXTRAS=cpu,openvino,serve,text
 WORKDIR /src
 COPY pyproject.toml README.md LICENSE ./
 COPY models models

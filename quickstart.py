@@ -45,6 +45,8 @@ def requirements(cuda: int | None, *, for_tests: bool) -> tuple[list[str], list[
         ], []
     on_a_pc = (platform.system(), platform.machine()) in RTX_PLATFORMS  # onnxruntime-gpu has no other builds either
     extras += ["cuda" if cuda else "cpu", "rtx"] if on_a_pc else ["cpu"]
+    if on_a_pc and not cuda and sys.version_info >= (3, 11):
+        extras.append("openvino")
     return project(*extras), project(*extras, "tensorrt") if cuda else []
 
 

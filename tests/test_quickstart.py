@@ -39,8 +39,8 @@ def set_up(monkeypatch):
 @pytest.mark.parametrize(
     ("cuda", "machine", "expected"),
     [
-        (None, {}, [".[export,cpu,rtx]"]),
-        (11, {}, [".[export,cpu,rtx]"]),
+        (None, {}, [".[export,cpu,rtx,openvino]"]),
+        (11, {}, [".[export,cpu,rtx,openvino]"]),
         (
             12,
             {},

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -12,11 +13,12 @@ import pytest
 from onnx import numpy_helper
 
 import vit_deploy
-from tests.export.helpers import export
+from tests.export.helpers import export, needs_rtx
 from vit_deploy.artefact.manifest import read_manifest
 from vit_deploy.artefact.metrics import relative_errors
 from vit_deploy.errors import BadInput, CheckFailed, MachineLacks
 from vit_deploy.photos import PHOTOS
+from vit_deploy.pipeline import backends, steps
 from vit_deploy.quantize import formats
 from vit_deploy.runtime.backends import openvino
 
@@ -105,3 +107,38 @@ def test_an_export_that_changes_the_neighbours_fails(tiny, photos, tmp_path):
     options = {"precision": "fp32", "target": "cpu", "merge_tokens": 8, "min_cosine": 0.6, "images": photos}
     with pytest.raises(CheckFailed, match=r"embedding keeps \d+\.\d% of its nearest neighbours, under 97.5%"):
         export(tiny("vit-headless"), tmp_path, min_agreement=0.975, **options)
+
+
+@pytest.mark.parametrize(("serving_cpu", "here"), [("any", True), ("vnni", False)])
+def test_the_serving_cpu_decides_the_weights_and_not_this_one(tiny, photos, tmp_path, monkeypatch, serving_cpu, here):
+    monkeypatch.setattr(formats, "has_vnni", lambda: here)
+    options = {"precision": "int8", "target": "cpu", "calibration": photos, "min_cosine": 0.9}
+    graph = export(tiny("vit"), tmp_path, serving_cpu=serving_cpu, **options).onnx
+    assert read_manifest(graph).has_full_8_bit_weights == (serving_cpu == "vnni")
+
+
+def test_load_takes_the_backend_that_was_fastest(tiny, tmp_path, monkeypatch, brief_timing, notes):
+    def slow_on_onnxruntime(model, inputs):
+        return SimpleNamespace(total_ms=2.0 if model.backend == "cpu" else 1.0)
+
+    monkeypatch.setattr(steps, "backends_to_time", backends.backends_to_time)
+    monkeypatch.setattr(backends, "timed_run", slow_on_onnxruntime)
+    result = export(tiny("vit"), tmp_path, target="cpu")
+    assert {parity.backend for parity in read_manifest(result.onnx).parity} == {"cpu", "openvino"}
+    with vit_deploy.load(result.onnx) as model:
+        assert model.backend == "openvino"
+    monkeypatch.setitem(sys.modules, "openvino", None)
+    with vit_deploy.load(result.onnx) as model:
+        assert model.backend == "cpu"
+    assert "though openvino was faster" in notes[-1]
+
+
+@needs_rtx
+def test_a_graph_for_a_gpu_says_once_that_it_is_slow_on_a_cpu(tiny, tmp_path, notes):
+    graph = export(tiny("vit"), tmp_path, target="rtx").onnx
+    for _ in range(2):
+        with vit_deploy.load(graph) as model:
+            if model.backend != "cpu":
+                pytest.skip("there is a GPU")
+    (note,) = (note for note in notes if "is slow on a CPU" in note)
+    assert "--target cpu --precision int8" in note
