@@ -1,7 +1,9 @@
 import functools
 import gc
 import logging
+import logging.handlers
 import os
+from collections import Counter
 
 import pytest
 from click.testing import CliRunner
@@ -11,6 +13,19 @@ from vit_deploy.cli.flags import with_flags
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that CI has no time for")
+
+
+def pytest_collection_modifyitems(config, items):
+    cases = Counter()
+    for item in items:
+        cases[test := item.nodeid.partition("[")[0]] += 1
+        mark = item.get_closest_marker("slow")
+        if mark and cases[test] > mark.kwargs.get("after", 0) and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="runs with --slow"))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -51,6 +66,15 @@ def loaded(tiny):
     from vit_deploy.reference.loading import load_checkpoint
 
     return functools.cache(lambda family: load_checkpoint(**tiny(family).load_args))
+
+
+@pytest.fixture
+def log_records():
+    """What reaches the root logger."""
+    handler = logging.handlers.BufferingHandler(capacity=10**6)
+    logging.getLogger().addHandler(handler)
+    yield handler.buffer
+    logging.getLogger().removeHandler(handler)
 
 
 @pytest.fixture

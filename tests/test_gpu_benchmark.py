@@ -1,9 +1,12 @@
 import json
 
+import pytest
+
 from benchmarks import gpu
 from tests.runtime.rigs import simulator
 
 
+@pytest.mark.slow
 def test_it_runs_at_toy_size(tmp_path, brief_timing):
     with simulator().simulated_gpu(gpus=[("Ampere", "8.6")]):
         gpu.main(["--toy", "--precisions", "int8,fp8", "--out", str(tmp_path / "gpu.json")])

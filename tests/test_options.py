@@ -40,6 +40,7 @@ def test_a_printed_command_carries_every_option():
     for name, flag in flags(ExportArguments).items():
         value = flag.choices[-1] if flag.choices else examples.get(flag.type, {"mean": 0.5})
         given[name] = (value, value) if flag.repeatable else value
+    given["class_names"] = {"species": Path("a b"), "age": Path("c")}
     words = shlex.split(export_command(ExportArguments(**given)))
     parsed = main.get_command(None, "export").make_context("export", words[2:]).params
     assert {field.name: parsed[field.name] for field in fields(ExportArguments)} == given

@@ -78,10 +78,10 @@ def test_every_option_that_a_message_names_exists():
                 assert not re.search(r"`[a-z0-9_]+(=[^`]+)?`", with_flags(node.value)), path
 
 
-def test_notes_reach_python_callers_through_logging(tmp_path, caplog):
+def test_notes_reach_python_callers_through_logging(tmp_path, log_records):
     graph = write_artefact(tmp_path, precision="int8", target="rtx")
     write_repository(graph, tmp_path / "models")
-    assert [(record.name, record.levelname) for record in caplog.records] == [("vit_deploy", "WARNING")]
+    assert [(record.name, record.levelname) for record in log_records] == [("vit_deploy", "WARNING")]
 
 
 def test_predict_takes_one_path_and_tells_a_bad_image_from_the_rest(tmp_path):

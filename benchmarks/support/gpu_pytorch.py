@@ -15,7 +15,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from vit_deploy.measure.timing import wall_ms
 from vit_deploy.network.ends import PatchEmbed
-from vit_deploy.network.layers import Linear, Scores, Trail
+from vit_deploy.network.layers import Linear, Scores, TokenState
 from vit_deploy.network.merging import Merge
 from vit_deploy.network.vit import Network
 from vit_deploy.reference import vit
@@ -34,10 +34,10 @@ class FusedLinear(Linear):
 class MixedMerge(Merge):
     """Ranks in FP32 and multiplies in FP16, as the exported graph does."""
 
-    def forward(self, x, trail):
-        scores, features = self.weigh.float()(x.float(), trail.sizes), self.describe(x).to(x.dtype)
-        shares, sizes, *_ = self.choose(self.match(features, features.mT).float(), scores, trail.sizes)
-        return self.blend(shares.to(x.dtype), x), Trail(sizes)
+    def forward(self, x, state):
+        scores, features = self.weigh.float()(x.float(), state.sizes), self.describe(x).to(x.dtype)
+        shares, sizes, *_ = self.choose(self.match(features, features.mT).float(), scores, state.sizes)
+        return self.blend(shares.to(x.dtype), x), TokenState(sizes)
 
 
 class HalfPatchEmbed(PatchEmbed):

@@ -233,7 +233,7 @@ class TestResuming:
     def test_another_jobs_leftovers_are_refused_and_kept(self, difference, stopped, photos, tmp_path):
         write_images(tmp_path / "others", 2)
         arguments = {
-            "another model": [*stopped, "--engine", write_artefact(tmp_path, seed=1)],
+            "another model": [*stopped[:2], write_artefact(tmp_path, seed=1), *stopped[3:]],
             "another --top-k": [*stopped, "--top-k", 2],
             "another --decode": [*stopped, "--decode", "fast"],
             "another --normalize": [*stopped, "--normalize"],

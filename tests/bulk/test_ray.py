@@ -89,6 +89,7 @@ def test_local_gives_the_same_rows_though_its_workers_are_killed_and_stays_on_lo
     assert "dashboard.py" not in seen["programs"]  # the process that asks clouds' metadata services
 
 
+@pytest.mark.slow
 def test_a_cluster_reads_what_it_sees_is_sent_the_rest_and_resumes(on_cluster, photos, tmp_path, monkeypatch):
     write_artefact(tmp_path, external_data=True)
     (photos / "0005.png").write_bytes(b"<html>")

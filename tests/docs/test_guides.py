@@ -1,9 +1,8 @@
-"""Runs each guide's `bash` and `python` blocks as they are written, on tiny models that stand where the real ones would.
+"""Runs each guide's `bash` and `python` blocks as they are written, with tiny models in the real ones' places.
 
 A folder wins over a Hugging Face id of the same name, so no command has to be changed. Only the server's port is.
 """
 
-import os
 import re
 import shlex
 import shutil
@@ -108,7 +107,7 @@ def test_no_guide_is_left_out():
 @pytest.mark.parametrize("guide", GUIDES)
 def test_the_commands_run(guide, files, cli, tmp_path, monkeypatch, capsys, brief_timing):
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "work"))
-    monkeypatch.syspath_prepend(os.getcwd())
+    monkeypatch.syspath_prepend(Path.cwd())
     blocks = [token for token in tokens(ROOT / f"docs/guides/{guide}.md") if token.type == "fence"]
     assert {block.info for block in blocks} <= {"bash", "python", "text"}
     names, port = {}, free_port()

@@ -114,6 +114,7 @@ def answers(graph):
 
 @torch.no_grad()
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow(after=1)
 def test_it_matches_transformers(kind, tmp_path):
     make, depth, names = KINDS[kind]
     model, processor = saved(tmp_path, *make())
@@ -146,6 +147,7 @@ def test_timms_cait(tmp_path):
     ],
     ids=lambda options: options["precision"],
 )
+@pytest.mark.slow
 def test_a_traced_model_takes_every_precision(options, photos, tmp_path):
     model, processor = saved(tmp_path, *swin())
     images = {} if options["precision"] == "fp16" else {"calibration": photos, "min_cosine": 0.99}
@@ -180,6 +182,7 @@ def vision_language(kind):
 
 @torch.no_grad()
 @pytest.mark.parametrize("kind", ["LLaVA", "PaliGemma", "Gemma 3", "Idefics3"])
+@pytest.mark.slow(after=1)
 def test_the_projector_gives_the_tokens_that_the_language_model_reads(kind, tmp_path):
     processor = hf.SiglipImageProcessorPil(**SQUARE, image_mean=MEAN, image_std=STD)
     model, _ = saved(tmp_path, vision_language(kind), processor)

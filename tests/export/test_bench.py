@@ -12,6 +12,7 @@ from tests.runtime.simulator import simulated_gpu
 from vit_deploy.errors import BadInput
 from vit_deploy.measure import timing
 from vit_deploy.pipeline import bench
+from vit_deploy.runtime.backends.ort import CpuBackend
 from vit_deploy.runtime.model import Model
 from vit_deploy.runtime.timing import Timing
 
@@ -80,11 +81,13 @@ def test_the_rate_from_files_names_the_slower_half(fp16, photos, cli, monkeypatc
 
         return counted
 
-    for method in (Model.preprocess, Model.run):
-        monkeypatch.setattr(Model, method.__name__, counting(method))
+    monkeypatch.setattr(Model, "preprocess", counting(Model.preprocess))
+    monkeypatch.setattr(CpuBackend, "run", counting(CpuBackend.run))
     monkeypatch.setattr(timing, "perf_counter", lambda: clock[0])
     arguments = "bench", "--engine", fp16.onnx, "--images", photos, "--no-compare", "--batch", 1, "--decode", "fast"
-    rates = json.loads(cli(*arguments, "--json").stdout)["from_files"]
+    result = cli(*arguments, "--json")
+    assert result.exit_code == 0, result.stderr
+    rates = json.loads(result.stdout)["from_files"]
     assert (rates["limit"], rates["decode"]) == (limit, "fast")
     alone = rates["decoding_images_per_second"], rates["engine_images_per_second"]
     assert alone == pytest.approx((1, 1000) if limit == "decoding" else (1000, 1))

@@ -92,7 +92,7 @@ def test_openvino_reports_nothing(exported, tmp_path):
     [
         ({"precision": "fp32"}, "needs 100 images: 100 that only judge. There are 0"),
         ({"precision": "int8", "calibration": True}, "needs 116 images: 100 that only judge, and 16 more.*are 48"),
-        ({"min_agreement": 0.95, "precision": "int8", "calibration": True, "images": True}, "needs 20 .* are 0"),
+        ({"precision": "int8", "calibration": True, "images": True}, "needs 116 images.*are 48"),
         ({"min_agreement": 0.9, "images": True, "outputs": "tokens"}, "Add logits or embedding"),
         ({"min_agreement": 99}, "is a share"),
     ],

@@ -46,11 +46,13 @@ TRACED += "timm-eva02-clip timm-perception timm-perception-spatial"
 
 
 @pytest.mark.parametrize("family", TRACED.split())
+@pytest.mark.slow(after=2)
 def test_family_matches_its_source_and_compiles(tiny, family, tmp_path):
     assert "embedding" in assert_matches(export(tiny(family), tmp_path, precision="fp32"), tiny(family))
 
 
 @pytest.mark.parametrize("family", ["dinov2-registers", "clip", "siglip"])
+@pytest.mark.slow(after=1)
 def test_last_tokens(tiny, family, tmp_path):
     result = export(tiny(family), tmp_path, precision="fp32", outputs="embedding,tokens")
     assert assert_matches(result, tiny(family))["tokens"].shape == (3, 16, WIDTH)
@@ -71,6 +73,7 @@ def test_tokens_of_several_blocks(tiny, tmp_path):
     assert list(actual) == ["tokens_0", "tokens_1"]
 
 
+@pytest.mark.slow
 def test_non_square_float_input_with_tokens_of_an_earlier_block(tiny, tmp_path):
     options = {"size": f"{3 * PATCH}x{5 * PATCH}", "input": "float", "outputs": "logits,tokens", "token_block": 0}
     result = export(tiny("vit"), tmp_path, precision="fp32", **options)
@@ -80,6 +83,7 @@ def test_non_square_float_input_with_tokens_of_an_earlier_block(tiny, tmp_path):
     assert (pixels.name, dims) == ("pixel_values", ["batch", 3, 3 * PATCH, 5 * PATCH])
 
 
+@pytest.mark.slow
 def test_non_square_pixels(tiny, tmp_path):
     assert_matches(export(tiny("dinov2"), tmp_path, precision="fp32", size=(5 * PATCH, 3 * PATCH)), tiny("dinov2"))
 
@@ -91,6 +95,7 @@ def test_mean_pooling_changes_the_embedding_and_not_the_logits(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["siglip", "dinov2-swiglu", "clip-classifier"])
+@pytest.mark.slow
 def test_fp16_of_the_less_usual_layers(tiny, family, tmp_path):
     actual, expected = answers(export(tiny(family), tmp_path, precision="fp16").onnx, tiny(family), PHOTOS)
     assert cosines(actual["embedding"], expected["embedding"]).min() > 0.9999

@@ -73,6 +73,7 @@ def pixels_of(graph):
         (huge_sums, {"blocks.0.attn.scores"}, "blocks.1.attn.scores"),
     ],
 )
+@pytest.mark.slow(after=1)
 def test_overflowing_layers_are_kept_in_fp32_and_named(change, kept, narrow, tmp_path, notes, monkeypatch):
     source = changed(change, tmp_path / "source")
     result = export(source, tmp_path, precision="fp16")

@@ -106,6 +106,7 @@ vit_deploy.export(sys.argv[1], sys.argv[2], target="cpu", max_batch=2)
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
+@pytest.mark.slow
 def test_a_killed_export_leaves_nothing_that_loads_wrongly_and_is_swept_up(tiny, earlier, notes):
     command = [sys.executable, "-c", KILLED_BEFORE_THE_MANIFEST, tiny("deit").load_args["model"], earlier / "vit"]
     assert subprocess.run(command).returncode == -signal.SIGKILL

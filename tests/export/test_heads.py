@@ -25,6 +25,7 @@ def saved_as(source, model, folder):
 @pytest.mark.parametrize(
     ("problem_type", "function"), [(None, None), ("multi_label_classification", None), ("regression", "none")]
 )
+@pytest.mark.slow(after=1)
 def test_scores_are_those_of_the_transformers_pipeline(tiny, problem_type, function, tmp_path):
     model = copy.deepcopy(tiny("vit").model)
     model.config.problem_type = problem_type
@@ -54,6 +55,7 @@ def test_a_logit_near_zero_does_not_loosen_the_self_check(tiny, tmp_path):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_plain_verify_passes_a_head_that_cannot_tell_the_built_in_photographs_apart(tiny, photos, tmp_path):
     source = tiny("vit")
     model = copy.deepcopy(source.model)

@@ -67,6 +67,7 @@ def source(tmp_path_factory):
     ("precision", "merging"),
     [("fp32", None), ("fp16", None), ("bf16", None), ("int8", None), ("fp8", None), ("fp8", "17,0")],
 )
+@pytest.mark.slow(after=5)
 def test_each_precision_gets_the_kernels_that_it_is_for(source, photos, precision, merging, tmp_path, cli):
     calibration = photos if "8" in precision else None
     options = {"calibration": calibration, "merge_tokens": merging, "min_cosine": 0.9, "size": 64}
@@ -96,6 +97,7 @@ def test_each_precision_gets_the_kernels_that_it_is_for(source, photos, precisio
     assert re.search(rf"Linears run in {precision} +blocks\.\[0-2\]", cli("inspect", "--engine", result.plan).stdout)
 
 
+@pytest.mark.slow
 def test_a_merging_point_costs_at_most_12_kernels(source, tmp_path):
     plain, merged = (
         export(source, tmp_path, precision="fp16", size=64, merge_tokens=schedule, min_cosine=0.9).layers.count

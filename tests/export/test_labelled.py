@@ -26,6 +26,7 @@ def labelled(tiny, fp16, photos, tmp_path_factory):
     return root
 
 
+@pytest.mark.slow
 def test_a_wrong_guess_shows_as_lost_accuracy(tiny, photos, tmp_path, cli):
     source, head, images = tiny("dinov2"), torch.nn.Linear(WIDTH, 8), sorted(photos.iterdir())
     weights = own(source.model, head)
@@ -52,6 +53,7 @@ def test_verify_takes_the_images_from_the_folder(fp16, labelled, photos, cli):
         vit_deploy.verify(fp16.onnx, images=photos, labels=labelled)
 
 
+@pytest.mark.slow
 def test_tune_reports_accuracy_on_the_images_that_it_held_out(tiny, labelled, tmp_path, monkeypatch, brief_timing):
     monkeypatch.setattr("vit_deploy.pipeline.tune._precisions", lambda *_: [PRECISIONS["fp32"]])
     monkeypatch.setattr("vit_deploy.pipeline.candidates.merging_obstacle", lambda arch, target: "It takes long.")

@@ -13,7 +13,7 @@ from vit_deploy.artefact.spec import Architecture
 from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.errors import BadInput, CheckFailed
 from vit_deploy.network.ends import Unmerge
-from vit_deploy.network.layers import Trail
+from vit_deploy.network.layers import TokenState
 from vit_deploy.network.merging import Merge
 from vit_deploy.network.planner import Planner
 from vit_deploy.network.schedule import resolve_schedule
@@ -62,7 +62,7 @@ def test_merging_equals_a_loop_and_spares_the_prefix(first, patches, share, seed
     sizes = torch.randint(1, 5, (2, first + patches, 1), generator=generator).float() if seed % 3 else None
     count, by_class_token = max(1, round(share * (patches // 2))), first > 0 and seed % 2 == 0
     block, merge = merge_of(first, count, by_class_token)
-    merged, (new_sizes, *_) = merge(x, Trail(sizes))
+    merged, (new_sizes, *_) = merge(x, TokenState(sizes))
     torch.testing.assert_close(merged[:, :first], x[:, :first])
     for image, actual in enumerate(torch.cat([merged, new_sizes], dim=2)):
         own = torch.ones(first + patches) if sizes is None else sizes[image, :, 0]
@@ -82,7 +82,7 @@ def test_extremes_lose_no_patch_and_stay_finite(value_scale, score_scale):
     x = merged = torch.randn(2, 3 + 16, 16, generator=torch.Generator().manual_seed(0)) * value_scale
     sizes = None
     for count in (8, 4, 2, 1):
-        merged, (sizes, *_) = merge_of(3, count, True, score_scale)[1](merged, Trail(sizes))
+        merged, (sizes, *_) = merge_of(3, count, True, score_scale)[1](merged, TokenState(sizes))
     assert merged.isfinite().all()
     torch.testing.assert_close(merged[:, :3], x[:, :3])
     torch.testing.assert_close(sizes[..., 0], torch.tensor([[1.0, 1, 1, 16]] * 2))
@@ -131,6 +131,7 @@ def test_merging_identical_tokens_changes_nothing(tiny, family):
         pytest.param("timm-eva02-clip", {"precision": "fp8", "compute_capability": "8.9"}, marks=needs_rtx),
     ],
 )
+@pytest.mark.slow(after=1)
 def test_merging_composes_with_each_precision(tiny, family, options, photos, other_photos, tmp_path):
     images = {"calibration" if options["precision"] in ("int8", "fp8") else "images": photos}
     result = export(tiny(family), tmp_path, merge_tokens=2, min_cosine=0.9, **options, **images)
@@ -156,7 +157,7 @@ def test_no_weight_in_a_merge_is_subnormal():
     x = torch.randn(2, 65, 3, generator=generator) @ torch.randn(3, 16, generator=generator)
     merge, seen = merge_of(1, 32, True)[1], []
     merge.blend.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
-    merge(x, Trail())
+    merge(x, TokenState())
     assert seen[0][seen[0] > 0].min() > torch.finfo(torch.float32).tiny
 
 
@@ -165,9 +166,9 @@ def test_a_merged_token_keeps_its_place_and_remembers_who_joined_it():
     x[:, 9:] = x[:, 1:9] + 1e-3 * x[:, 9:]  # in pairs, eight apart
     merge = merge_of(1, 8, True)[1]
     merge.reversible = True
-    merged, trail = merge(x, Trail(turns=(torch.arange(17.0)[None, :, None],)))
-    torch.testing.assert_close(merged, x.gather(1, trail.turns[0].long().expand(-1, -1, 16)), atol=0.01, rtol=0)
-    torch.testing.assert_close(Unmerge(17)(merged, trail.homes), x, atol=0.01, rtol=0)
+    merged, state = merge(x, TokenState(rotary=(torch.arange(17.0)[None, :, None],)))
+    torch.testing.assert_close(merged, x.gather(1, state.rotary[0].long().expand(-1, -1, 16)), atol=0.01, rtol=0)
+    torch.testing.assert_close(Unmerge(17)(merged, state.assignment), x, atol=0.01, rtol=0)
 
 
 def test_too_much_merging_fails_the_gate(tiny, tmp_path):

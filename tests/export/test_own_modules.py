@@ -72,6 +72,7 @@ def own_answers(module, preprocessing, files=PHOTOS):
         pytest.param({"precision": "int8", "merge_tokens": 2, "min_cosine": 0.8}, 0.9, marks=needs_rtx),
     ],
 )
+@pytest.mark.slow(after=1)
 def test_several_heads_of_every_kind(many_heads, options, least, photos, tmp_path):
     images = {"calibration": photos} if "merge_tokens" in options else {}
     target = {"target": "rtx"} if images else {"target": "cpu"}

@@ -63,6 +63,7 @@ def test_it_is_judged_on_images_that_set_no_scales(int8):
     assert {name for name in precisions if precisions[name] == "int8"} - {ATTENTION} == set(LINEARS)
 
 
+@pytest.mark.slow
 def test_the_same_images_under_other_names_give_the_same_graph(tiny, int8, photos, tmp_path, notes):
     (tmp_path / "renamed").mkdir()
     for index, path in enumerate(sorted(photos.iterdir(), reverse=True)):
@@ -74,6 +75,7 @@ def test_the_same_images_under_other_names_give_the_same_graph(tiny, int8, photo
 
 @needs_rtx
 @pytest.mark.parametrize("family", ["dinov2-swiglu", "siglip", "clip"])
+@pytest.mark.slow
 def test_other_activations_and_poolings(tiny, family, photos, other_photos, tmp_path):
     result = export(tiny(family), tmp_path, precision="int8", calibration=photos)
     assert result.quantization.quantized_share == 1
@@ -144,6 +146,7 @@ def even_attention(weights):
 
 
 @needs_rtx
+@pytest.mark.slow
 def test_the_softmax_scale_is_calibrated_and_attention_can_stay_in_float(photos, tmp_path):
     source = with_weights(tmp_path / "source", even_attention)
     options = {"precision": "int8", "calibration": photos, "size": 128}

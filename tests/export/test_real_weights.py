@@ -15,6 +15,7 @@ from vit_deploy.photos import PHOTOS
 pytestmark = pytest.mark.weights
 
 
+@pytest.mark.slow
 def test_b16_in_fp16(cli, tmp_path):
     options = "--target", COMPILED, "--precision", "fp16", "--max-batch", "4", "--out", tmp_path / "vit", "--json"
     report = json.loads(cli("export", "--model", "b16", *options).stdout)

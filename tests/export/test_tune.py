@@ -20,8 +20,8 @@ from vit_deploy.artefact.targets import TARGETS, MergingCosts
 from vit_deploy.engine.gpus import gpu_for
 from vit_deploy.errors import BadInput, CheckFailed
 from vit_deploy.measure.candidates import Candidate, best_of
+from vit_deploy.pipeline import backends, steps
 from vit_deploy.pipeline import candidates as listing
-from vit_deploy.pipeline import steps, tuning
 from vit_deploy.runtime.timing import Timing
 
 HOSTILE = "<img src=x> & 'my model'"
@@ -36,7 +36,8 @@ def clock(monkeypatch, brief_timing):
             pace = per_precision[model.manifest.precision] * per_precision.get(model.backend, 1)
             return Timing(model.manifest.multiply_adds * pace / 1e6)
 
-        monkeypatch.setattr(tuning, "timed_run", timed)
+        monkeypatch.setattr(backends, "timed_run", timed)
+        monkeypatch.setattr(steps, "backends_to_time", backends.backends_to_time)
 
     set_costs.timed = set()
     return set_costs
@@ -92,6 +93,7 @@ def test_the_fastest_wins_and_its_command_writes_the_same_graph(tiny, photos, cl
     assert result.exported.onnx.read_bytes() == written
 
 
+@pytest.mark.slow
 def test_an_unmerged_winner_is_the_plain_export(tiny, photos, clock, tmp_path, monkeypatch):
     clock(fp32=1, int8=0.3)
     monkeypatch.setattr(listing, "merging_obstacle", lambda arch, target: "It takes long.")
@@ -102,6 +104,7 @@ def test_an_unmerged_winner_is_the_plain_export(tiny, photos, clock, tmp_path, m
     assert hashlib.sha256(written).hexdigest() in clock.timed and len(clock.timed) == 2
 
 
+@pytest.mark.slow
 def test_it_says_when_plain_fp16_wins_on_a_gpu(tiny, photos, clock, tmp_path):
     clock(fp16=1, int8=1.3)
     with simulated_gpu(gpus=[("Simulated GPU", "8.6")]):
@@ -113,6 +116,7 @@ def test_it_says_when_plain_fp16_wins_on_a_gpu(tiny, photos, clock, tmp_path):
 
 
 @needs_rtx
+@pytest.mark.slow
 def test_with_no_gpu_it_ranks_by_estimates_and_falls_back_when_not_confirmed(tiny, photos, cli, tmp_path, monkeypatch):
     if gpu_for(TARGETS["rtx"]):
         pytest.skip("this machine has a GPU")
@@ -142,6 +146,7 @@ def test_with_no_gpu_it_ranks_by_estimates_and_falls_back_when_not_confirmed(tin
     assert re.search("not timed; estimated", Page(tmp_path / "vit.html").text) and (tmp_path / "vit.plan").exists()
 
 
+@pytest.mark.slow
 def test_it_leaves_merging_out_where_tensorrt_could_not_build_it(tiny, photos, clock, tmp_path, monkeypatch):
     clock(fp16=1, int8=2)
     monkeypatch.setitem(TARGETS, "tensorrt", replace(TARGETS["tensorrt"], most_ranked=8))
@@ -193,6 +198,7 @@ def test_too_few_images(tiny, tmp_path):
         vit_deploy.tune(**tiny("vit").load_args, images=write_photos(tmp_path, 20), out=tmp_path / "vit", target="cpu")
 
 
+@pytest.mark.slow
 def test_a_candidate_that_cannot_be_built_is_left_out(tiny, photos, clock, tmp_path, monkeypatch):
     clock(fp32=1)
     trace = steps.trace

@@ -153,7 +153,7 @@ class LikeMae(timm.models.VisionTransformer):
 
 
 def hybrid():
-    stem = timm.models.vision_transformer_hybrid.ConvStem(3, 2, (16, 16), stride=2, kernel_size=3, padding=1)
+    stem = timm.models.vision_transformer_hybrid.ConvStem(3, 2, (16, 16), stride=(2, 2), kernel_size=3, padding=1)
     embed = lambda **settings: timm.layers.HybridEmbed(stem, **settings)  # noqa: E731
     shape = {"embed_dim": WIDTH, "depth": DEPTH, "num_heads": HEADS, "num_classes": CLASSES}
     return timm.models.VisionTransformer(SIZE, 2, embed_layer=embed, **shape)

@@ -77,6 +77,7 @@ def test_a_loaded_model_is_copied_and_left_unchanged(tiny, loaded, family):
 
 
 @pytest.mark.parametrize("family", ["vit", "deit-distilled", "dinov2-registers", "clip", "siglip", "dinov3"])
+@pytest.mark.slow(after=1)
 def test_positions_are_resized_as_in_transformers(tiny, family):
     source = tiny(family)
     for size in SIZES:
@@ -86,6 +87,7 @@ def test_positions_are_resized_as_in_transformers(tiny, family):
 
 
 @pytest.mark.parametrize("family", ["timm", "timm-registers", "timm-dinov3", "timm-eva02", "timm-perception"])
+@pytest.mark.slow(after=1)
 def test_positions_and_preprocessing_are_resized_as_in_timm(tiny, family):
     source = tiny(family)
     for size in SIZES:

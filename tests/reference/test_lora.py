@@ -48,6 +48,7 @@ def outputs_of(adapted):
     ],
     ids=lambda options: next(iter(options), "plain"),
 )
+@pytest.mark.slow(after=2)
 def test_an_adapter_is_merged_however_it_is_given(tiny, tmp_path, notes, options):
     source = tiny("vit")
     base, adapted = source.load_args["model"], adapt(source.model, **options)

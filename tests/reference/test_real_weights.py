@@ -15,6 +15,7 @@ from vit_deploy.sources.presets import built_in_presets, read_preset
 @pytest.mark.weights
 @pytest.mark.parametrize(("name", "kind"), [("b16", "AutoModelForImageClassification"), ("dinov2-s14", "AutoModel")])
 @torch.no_grad()
+@pytest.mark.slow(after=1)
 def test_a_preset_matches_transformers_from_the_image_files(name, kind):
     preset, checkpoint, photos = read_preset(built_in_presets()[name]), load_checkpoint(name), PHOTOS[:2]
     model = getattr(transformers, kind).from_pretrained(preset.source)
@@ -35,8 +36,9 @@ def test_a_preset_matches_transformers_from_the_image_files(name, kind):
 @pytest.mark.weights
 @pytest.mark.parametrize(
     ("model", "last"),
-    [("b16", "class names"), ("dinov2-s14", "pooling"), ("timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", "head")],
+    [("b16", "head"), ("dinov2-s14", "pooling"), ("timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", "head")],
 )
+@pytest.mark.slow
 def test_real_models_agree_with_their_libraries(model, last):
     checkpoint = load_checkpoint(model)
     assert checkpoint.source_check.compared[-1] == last

@@ -203,6 +203,7 @@ def their_logits(folder, family, images):
 
 @torch.no_grad()
 @pytest.mark.parametrize("family", ["vit", "dinov2-classifier", "clip-classifier", "timm"])
+@pytest.mark.slow(after=1)
 def test_no_setting_gives_a_model_that_loads_and_differs_from_its_library(tiny, family, tmp_path, notes):
     photos, compared = [Image.open(PHOTOS[index]).convert("RGB").crop((9, 3, 250, 180)) for index in (3, 5)], 0
     for seed in range(12):
@@ -232,11 +233,16 @@ def test_no_setting_gives_a_model_that_loads_and_differs_from_its_library(tiny, 
             continue
         assert checkpoint.source_check.compared, (seed, checkpoint.source_check)
         actual = torch.from_numpy(in_our_network(checkpoint, read_batch(images, checkpoint.preprocessing))["logits"])
-        torch.testing.assert_close(
-            actual, expected, atol=2e-4, rtol=1e-4, msg=lambda text: f"{text} {parts} {processor}"
-        )
+        assert torch.allclose(actual, expected, atol=2e-4, rtol=1e-4), (parts, processor)
         compared += 1
     assert compared >= 3
+
+
+def test_a_model_that_differs_when_it_is_traced_is_refused(tiny, tmp_path):
+    folder = shutil.copytree(tiny("dinov2-classifier").load_args["model"], tmp_path / "causal")
+    edit(folder / "config.json", {"is_causal": True})
+    with pytest.raises(BadInput, match="when it is traced"):
+        load_checkpoint(folder)
 
 
 def test_a_preset_files_changes_to_the_preprocessing_are_remembered(tiny, tmp_path):

@@ -24,6 +24,7 @@ from tests.artefacts import expected_outputs, write_artefact
 from tests.gate import wait_until
 from tests.serving.support import PIXELS, PNGS, assert_embeds, head, reply, samples
 from vit_deploy.artefact.manifest import read_manifest, write_manifest
+from vit_deploy.photos import PHOTOS
 from vit_deploy.serving.server import bind
 
 KEY = "Authorization: Bearer k\r\n"
@@ -174,6 +175,12 @@ def test_the_command_refuses_to_start(cli, engine, monkeypatch):
 
 
 @pytest.mark.parametrize("command", ["serve", "predict", "verify", "bench", "triton", "inspect"])
-def test_a_second_value_for_an_option_is_refused(cli, command):
+def test_a_second_engine_is_refused(cli, command):
     result = cli(command, "--engine", "a.onnx", "--json", "--engine=b.onnx", "--json")
     assert result.exit_code == 2 and "--engine is given more than once" in json.loads(result.stdout)["error"]
+
+
+def test_a_later_value_overrides_any_other_option_aloud(cli, engine):
+    result = cli("predict", "--engine", engine, PHOTOS[0], "--top-k", 3, "--top-k", 1, "--json")
+    assert len(json.loads(result.stdout)["rows"][0]["predictions"]) == 1
+    assert "--top-k is given more than once" in result.stderr

@@ -196,7 +196,8 @@ def test_the_openapi_document_is_valid_and_describes_the_replies(server):
     from openapi_spec_validator import validate
 
     validate(document := server.get("/openapi.json").json())
-    assert set(document["paths"]) == {"/classify", "/embed", "/run", "/health", "/info", "/metrics", "/openapi.json"}
+    answers = {"/classify", "/embed", "/run", "/v1/embeddings"}
+    assert set(document["paths"]) == answers | {"/v1/models", "/health", "/info", "/metrics", "/openapi.json"}
     for route in ("/classify", "/embed", "/run"):
         operation = document["paths"][route]["post"]
         defaults = {each["name"]: each["schema"]["default"] for each in operation["parameters"]}
@@ -291,7 +292,7 @@ def test_beyond_the_limit_idle_connections_make_room_and_that_is_logged(model, g
     assert len(notes) == 1 and "Over 2 connections" in notes[0]
 
 
-def test_a_request_that_outlasts_the_drain_gets_json_and_no_traceback(model, gate, monkeypatch, caplog):
+def test_a_request_that_outlasts_the_drain_gets_json_and_no_traceback(model, gate, monkeypatch, log_records):
     monkeypatch.setattr("vit_deploy.serving.server.DRAIN_S", 0.05)
     gate.open.clear()
     with served(model) as server:
@@ -301,7 +302,7 @@ def test_a_request_that_outlasts_the_drain_gets_json_and_no_traceback(model, gat
         gate.open.set()
         for status, body in map(reply, (uploading, running)):
             assert status == 503 and "stopped before it could answer" in body["detail"]
-    assert not any(record.exc_info for record in caplog.records)
+    assert not any(record.exc_info for record in log_records)
 
 
 def test_a_reload_lets_the_earlier_model_finish_its_requests(model, gate, tmp_path):

@@ -40,6 +40,7 @@ def random_texts(count, seed=0):
 
 @torch.no_grad()
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow(after=2)
 def test_texts_get_the_librarys_ids_and_embeddings(searchable, kind):
     graph, _, tokenize, encode = searchable(kind)
     with vit_deploy.load(graph) as model:

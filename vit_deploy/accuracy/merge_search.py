@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from vit_deploy.accuracy.check import AccuracyCheck, Comparisons, in_torch
 from vit_deploy.artefact.targets import MergingCosts
-from vit_deploy.network.layers import Trail
+from vit_deploy.network.layers import TokenState
 from vit_deploy.network.planner import Planner, thinning
 from vit_deploy.network.schedule import blocks_that_can_merge
 from vit_deploy.network.vit import Network
@@ -54,11 +54,11 @@ class _CachedBlock(nn.Module):
     def __init__(self, block: nn.Module) -> None:
         super().__init__()
         self.block = block
-        self._last: tuple[Tensor, tuple[Tensor, Trail]] | None = None
+        self._last: tuple[Tensor, tuple[Tensor, TokenState]] | None = None
 
-    def forward(self, x: Tensor, trail: Trail) -> tuple[Tensor, Trail]:
+    def forward(self, x: Tensor, state: TokenState) -> tuple[Tensor, TokenState]:
         if self._last is None or not torch.equal(x, self._last[0]):
-            self._last = x, self.block(x, trail)
+            self._last = x, self.block(x, state)
         return self._last[1]
 
 

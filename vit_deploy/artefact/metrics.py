@@ -77,7 +77,7 @@ def without_means(actual: Array, expected: Array) -> tuple[Floats, Floats]:
 
     A hundredth of the mean stays, so that a flat map is not judged by its rounding alone.
     """
-    mean = 0.99 * np.mean(expected, axis=(-2, -1), keepdims=True, dtype=np.float64)
+    mean = 0.99 * np.asarray(expected, np.float64).mean(axis=(-2, -1), keepdims=True)
     return np.subtract(actual, mean), np.subtract(expected, mean)
 
 

@@ -35,19 +35,21 @@ class _Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         as_json = "--json" in args
         try:
-            self._refuse_repeats(ctx, args)
+            self._check_repeats(ctx, args)
             return super().parse_args(ctx, args)
         except click.UsageError as error:
             if as_json:
                 _print_json({"error": error.format_message(), "exit_status": error.exit_code})
             raise
 
-    def _refuse_repeats(self, ctx: click.Context, args: list[str]) -> None:
-        """click would keep the last value of an option, and drop the others in silence."""
+    def _check_repeats(self, ctx: click.Context, args: list[str]) -> None:
+        """click keeps an option's last value in silence. Scripts override that way, but two engines mean two models."""
         *_, given = self.make_parser(ctx).parse_args(list(args))
-        for option in given:
+        for option in dict.fromkeys(given):
             if isinstance(option, click.Option) and not (option.multiple or option.is_flag) and given.count(option) > 1:
-                raise click.UsageError(f"{option.opts[0]} is given more than once, and takes one value.", ctx)
+                if option.name == "engine":
+                    raise click.UsageError("--engine is given more than once, and takes one value.", ctx)
+                echo(f"{option.opts[0]} is given more than once, and the last value is used.", err=True)
 
 
 def command(function: Callable[..., Reply]) -> click.Command:

@@ -103,12 +103,12 @@ def _replace_outputs(graph: ir.Graph, shapes: Mapping[str, Sequence[int]], wante
         )
         cast = ir.node("Cast", [theirs[name]], {"to": dtype}, outputs=[ir.val(f"{name}.cast", dtype)])
         shape = _constant(graph, f"{name}.shape", np.array([-1, *shapes[name]], np.int64))
-        result = ir.val(name, dtype, [batch, *shapes[name]])
+        result = ir.val(name, dtype, ir.Shape([batch, *shapes[name]]))
         graph.extend([cast, ir.node("Reshape", [cast.outputs[0], shape], outputs=[result])])
         graph.outputs.append(result)
 
 
 def _constant(graph: ir.Graph, name: str, values: np.ndarray) -> ir.Value:
     tensor = ir.tensor(values)
-    graph.register_initializer(value := ir.val(name, tensor.dtype, tensor.shape, const_value=tensor))
+    graph.register_initializer(value := ir.val(name, tensor.dtype, values.shape, const_value=tensor))
     return value

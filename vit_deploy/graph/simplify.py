@@ -13,8 +13,9 @@ from vit_deploy.errors import writing
 from vit_deploy.graph.storage import Scratch, tensor_of
 from vit_deploy.graph.trace import name_nodes
 
-# Where it finds PyTorch, onnxsim spends seconds importing it for features that are not used here.
-COMMAND = [sys.executable, "-c", "import sys; sys.modules['torch'] = None; import onnxsim; onnxsim.main()"]
+# Where it finds PyTorch and SymPy, onnxsim spends seconds importing them for features that are not used here.
+_PROGRAM = "import sys; sys.modules.update(torch=None, sympy=None); import onnxsim; onnxsim.main()"
+COMMAND = [sys.executable, "-c", _PROGRAM]
 TIME_LIMIT_S = 120.0
 _TOLERANCE = 1e-4
 

@@ -12,6 +12,7 @@ A stem or ends that were not recognised are traced, and a model with no recognis
 
 import copy
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -89,7 +90,8 @@ class Network(nn.Module):
 
     def linears(self) -> dict[str, LinearInput]:
         """Returns the layers that can be quantized, in order, with where their inputs come from."""
-        holders = {f"blocks.{index}": block for index, block in enumerate(self.blocks)} or {WHOLE_MODEL: self.traced}
+        holders: dict[str, Any] = {f"blocks.{index}": block for index, block in enumerate(self.blocks)}
+        holders = holders or {WHOLE_MODEL: self.traced}
         return {
             f"{holder}.{name}": input._replace(
                 source=input.source and f"{holder}.{input.source}",

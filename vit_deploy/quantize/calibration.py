@@ -116,7 +116,7 @@ def _fold_into_source(
     source.weight[..., columns] /= balance.divisor
     if source.bias is not None:
         source.bias[columns] = (source.bias[columns] - balance.centre) / balance.divisor
-    if input.source in statistics:
+    if input.source and input.source in statistics:
         statistics[input.source].sensitivity[columns] *= balance.divisor.square()
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -90,7 +90,8 @@ def _spelt_out_norm(node: Node) -> NormCall | None:
     variance, eps = (*node.args, None, None)[:2]
     if op_of(node) != "add" or op_of(variance) not in ("mean", "var") or not isinstance(eps, int | float):
         return None
-    start, centred = variance.args[0], op_of(variance) == "var"  # type: ignore[union-attr]
+    start: Any = node.all_input_nodes[0].args[0]
+    centred = op_of(variance) == "var"
     while op_of(start) in ("pow", "square", "sub") or (op_of(start) == "mul" and start.args[0] is start.args[1]):
         start, centred = start.args[0], centred or op_of(start) == "sub"
     while len(node.users) == 1 and op_of(node) not in ("mul", "div"):
@@ -133,7 +134,7 @@ def scores_of(call: AttentionCall, values: Values, batch: int, queries: int) -> 
         q, k = (values[each] for each in node.all_input_nodes[:2])
         if q.shape[:-2] != k.shape[:-2]:
             raise Unrecognised("has fewer heads for K than for Q")
-        scores = q[..., :_QUERIES, :] @ k.mT * (node.kwargs.get("scale") or q.shape[-1] ** -0.5)  # type: ignore[operator]
+        scores = q[..., :_QUERIES, :] @ k.mT * (node.kwargs.get("scale") or q.shape[-1] ** -0.5)
     if scores.shape[-2] not in (queries, min(queries, _QUERIES)) or math.prod(scores.shape[:-2]) % batch:
         raise Unrecognised("does not let every token attend to every other")
     return scores.reshape(batch, -1, *scores.shape[-2:])[:, :, :_QUERIES]

@@ -119,8 +119,8 @@ def capture(source: Source) -> Capture:
         module = program.module(check_guards=False)
         graph = module.graph
         _record_shapes(module)
-    (pixels,), (results,) = graph.find_nodes(op="placeholder"), graph.output_node().args
-    needed = {*ancestors(results), pixels, graph.output_node()}
+    (pixels,) = graph.find_nodes(op="placeholder")
+    needed = {*ancestors(graph.output_node().all_input_nodes), pixels, graph.output_node()}
     for node in reversed(graph.nodes):
         if node not in needed:
             graph.erase_node(node)
@@ -130,7 +130,8 @@ def capture(source: Source) -> Capture:
             _make_linear(node)
     for node in list(graph.nodes):
         _join_linears(node, share=not source.borrowed)
-    return Capture(pixels, dict(zip(source.shapes, graph.output_node().args[0], strict=True)))
+    results: Any = graph.output_node().args[0]
+    return Capture(pixels, dict(zip(source.shapes, results, strict=True)))
 
 
 def _record_shapes(module: fx.GraphModule) -> None:
@@ -159,7 +160,7 @@ def _simplify(graph: fx.Graph) -> None:
             node.args = (first, sides)
         if op in _RESHAPES:
             node.target = aten.reshape.default
-        same = seen.setdefault(repr((node.target, node.args, node.kwargs)), node)
+        same: Any = seen.setdefault(repr((node.target, node.args, node.kwargs)), node)
         if _changes_nothing(node):
             same = first
         elif same is node and all(each.op == "get_attr" for each in node.all_input_nodes):

@@ -97,7 +97,7 @@ class Checkpoint:
         for views, whole, start in zip(sharing.values(), wholes, starts, strict=True):
             storage = torch.from_numpy(mapped[start : start + len(whole)]).untyped_storage()
             for view in views:
-                view.data = view.new_empty(0).set_(storage, view.storage_offset(), view.shape, view.stride())  # type: ignore[call-overload]
+                view.data = view.new_empty(0).set_(storage, view.storage_offset(), view.shape, view.stride())
 
 
 @cache

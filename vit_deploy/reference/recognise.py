@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from vit_deploy.artefact.spec import Architecture
+from vit_deploy.errors import BadInput
 from vit_deploy.reference.blocks import batch_first, find_blocks, read_block
 from vit_deploy.reference.calls import Unrecognised
 from vit_deploy.reference.capture import BATCH, Capture, Values, capture
@@ -17,6 +18,8 @@ from vit_deploy.reference.stem import read_stem
 from vit_deploy.reference.vit import ViT
 from vit_deploy.sources.pixels import sample_pixels
 from vit_deploy.sources.source import Source
+
+_TRACE_TOLERANCE = 1e-2  # rounding is far below this, and the accuracy budget catches what lies between
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +37,8 @@ class Recognised:
 
     def block_outputs(self, pixel_values: Tensor) -> list[Tensor]:
         """Returns the tokens that leave each block, as the source's own operators make them."""
-        found, last = [], {}
+        found: list[Tensor] = []
+        last: dict[Node, Tensor] = {}
         for stream in self.streams[1:]:
             last = {stream: Values({self.capture.pixels: pixel_values} | last)[stream]}
             found.append(batch_first(last[stream], stream))
@@ -44,10 +48,24 @@ class Recognised:
 @torch.no_grad()
 def recognise(source: Source) -> Recognised:
     captured = capture(source)
+    _require_faithful(source, captured)
     try:
         return _read(source, captured)
     except Unrecognised as obstacle:
         return Recognised(model=no_vit(source), capture=captured, obstacle=str(obstacle))
+
+
+def _require_faithful(source: Source, captured: Capture) -> None:
+    """A model may take another path while it is traced, as transformers' do in making their attention masks."""
+    pixel_values = sample_pixels(source.preprocessing, 1)
+    traced, answers = Values({captured.pixels: pixel_values}), source.module(pixel_values)
+    for name, node in captured.outputs.items():
+        answer = answers[name]
+        if answer.is_floating_point() and (error := (traced[node] - answer).norm() / answer.norm()) > _TRACE_TOLERANCE:
+            raise BadInput(
+                f"The model's {name!r} differs by {error:.2g} when it is traced, so no export could match it.\n"
+                "Look for a setting such as is_causal, or for code that asks whether it is being exported."
+            )
 
 
 def no_vit(source: Source) -> ViT:

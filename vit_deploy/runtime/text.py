@@ -121,4 +121,4 @@ def as_texts(texts: str | Iterable[str]) -> list[str]:
             text.encode()
         except UnicodeEncodeError:
             raise BadInputText(f"Text {index} is not valid Unicode: it has half of a surrogate pair.") from None
-    return listed  # type: ignore[return-value]
+    return listed

@@ -42,7 +42,7 @@ class Adapter:
         layers = {layer: rename(f"{layer}.weight").removesuffix(".weight") for layer in sorted(old)}
         if old == set(layers.values()):
             return self
-        config = self.config | {"target_modules": list(layers.values()), "layers_to_transform": None}
+        config: dict[str, Any] = self.config | {"target_modules": list(layers.values()), "layers_to_transform": None}
         for setting in ("rank_pattern", "alpha_pattern"):
             patterns = list((config.get(setting) or {}).items())[::-1]  # the first that matches wins
             config[setting] = {

@@ -72,7 +72,7 @@ def open_source(request: Request) -> Source:
     if given and given.size and request.size and pair(request.size) != pair(given.size):
         raise BadInput("`size` and the size in `preprocessing` differ. Give one of them.")
     size = given.size if given and given.size else request.size
-    request = replace(request, size=size and pair(size), with_text=request.with_text or bool(labels))
+    request = replace(request, size=pair(size) if size else None, with_text=request.with_text or bool(labels))
     model, name = _as_object(request.model)
     original = modules.unwrapped(model) if isinstance(model, nn.Module) else None
     request, saved = _resolve(request, is_object=original is not None)
@@ -150,7 +150,7 @@ def open_source(request: Request) -> Source:
         is_own=isinstance(opened, OwnModel),
         unnamed=unnamed,
         borrowed=is_borrowed,
-        stored=(opened.module, opened.stored_size) if opened.stored_size not in (None, preprocessing.size) else None,  # type: ignore[arg-type]
+        stored=(opened.module, opened.stored_size) if opened.stored_size not in (None, preprocessing.size) else None,
         text_tower=tower,
     )
 
@@ -215,7 +215,8 @@ def _open_object(original: nn.Module, saved: SavedModel, request: Request) -> tu
         if saved.weights is None:
             return opened, State({}), ""
         with blaming(opened.library, "load the weights"):
-            return *import_module(type(opened).__module__).load(opened, saved), ""
+            opened, state = import_module(type(opened).__module__).load(opened, saved)
+        return opened, state, ""
     for option in ("head_input", "zero_shot", "projector", "with_text"):
         if getattr(request, option):
             flag = option.removeprefix("with_")
@@ -230,7 +231,8 @@ def _open_object(original: nn.Module, saved: SavedModel, request: Request) -> tu
             )
     own_hash, module = hash_of(module), adapters.merge_in_place(module)
     backbone = modules.backbone_of(module)
-    return OwnModel(module, backbone and _open_loaded(backbone, SavedModel())), State({}, args=state.args), own_hash
+    inside = None if backbone is None else _open_loaded(backbone, SavedModel())
+    return OwnModel(module, inside), State({}, args=state.args), own_hash
 
 
 def _open_loaded(module: Any, saved: SavedModel) -> LibraryModel:

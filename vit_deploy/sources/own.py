@@ -102,7 +102,7 @@ class OwnModel(LibraryModel):
         ]
         if "embedding" not in names and sizes and max(sizes) < FEW_CLASSES:  # a cosine says little about so few values
             run = self._with_embedding(run, pixel_values, [path for path, x, _ in linears if x.shape[1] >= FEW_CLASSES])
-        self.run = run  # type: ignore[method-assign, assignment]
+        self.run = run  # type: ignore[method-assign]
         return unnamed
 
     def _with_embedding(self, run: OwnOutputs, pixel_values: Tensor, linears: list[str]) -> OwnOutputs:

@@ -83,7 +83,7 @@ def _scan(file: IO[bytes], path: Path) -> set[str]:
         if opcode.name == "PROTO" and int(str(argument)) > _NEWEST_PROTOCOL:
             raise BadInput(
                 f"{path} was saved with pickle protocol {argument}, which PyTorch's safe loader cannot read.\n"
-                "Save it again without `pickle_protocol`, or as safetensors."
+                "Save it again with the default pickle_protocol, or as safetensors."
             )
         if opcode.name == "GLOBAL":
             names.add(".".join(_RENAMED.get(part, part) for part in str(argument).split(" ")))

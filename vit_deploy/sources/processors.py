@@ -47,7 +47,7 @@ def _config_in(place: Repository) -> Config | None:
     with suppress(*((MachineLacks, NotFound) if plain else ())):  # offline, the Hub cannot say that there is none
         nested = place.find("processor_config.json")
     inner = read_config(nested).get("image_processor") if nested else None
-    return inner if isinstance(inner, dict) else plain and read_config(plain)
+    return inner if isinstance(inner, dict) else read_config(plain) if plain else None
 
 
 def process(processor: Any, image: Image.Image) -> Tensor:

@@ -65,7 +65,8 @@ class SavedModel:
         folder = self.adapter
         if isinstance(self.weights, Path):
             folder = Folder(self.weights.parent if self.weights.is_file() else self.weights)
-        config, is_whole = folder and folder.find(adapters.CONFIG_NAME), bool(find_roots(stored, anchor, trunks))
+        config = folder.find(adapters.CONFIG_NAME) if folder else None
+        is_whole = bool(find_roots(stored, anchor, trunks))
         if any(map(adapters.is_adapter_key, stored)) or (config and not is_whole):
             stored, changes = adapters.separate(choose_model(stored, anchor, trunks)[0]) if is_whole else ({}, stored)
             adapter = adapters.read(config, changes, None if is_whole or self.adapter else self.name)
@@ -78,11 +79,11 @@ class SavedModel:
         inside, beside = (stored, {}) if is_plain else choose_model(stored, anchor, trunks)
         if for_training := list(filter(is_for_training, inside | beside)):
             progress.note(f"Left out tensors that are no part of the model: {some(for_training)}.")
-        inside, beside = (
+        tensors, others = (
             read_all({key: read for key, read in part.items() if key not in for_training and not re.search(skip, key)})
             for part in (inside, beside)
         )
-        return State(inside | (adapter.head if adapter else {}), beside, self.args | contents.args), adapter
+        return State(tensors | (adapter.head if adapter else {}), others, self.args | contents.args), adapter
 
     def read_whole(self, anchor: str) -> State:
         """Returns the tensors of the module that has `anchor`, with those of any adapter inside it."""

@@ -172,9 +172,9 @@ def _fit_head(model: Any, tensors: Tensors, saved: SavedModel) -> None:
 def _config_of_run(args: Config) -> Config:
     """Returns the config that timm would save for the model that its training script made from these arguments."""
     name = str(args.get("model"))
-    if not timm.is_model(name):
+    if not timm.is_model(name) or (published := timm.get_pretrained_cfg(name)) is None:
         raise BadInput(f"The run's args.yaml names the model {name}, which timm lacks.\nGive the run as `weights`.")
-    data = timm.get_pretrained_cfg(name).to_dict() | ({} if args.get("pretrained") else {"tag": None})
+    data = published.to_dict() | ({} if args.get("pretrained") else {"tag": None})
     size = args.get("input_size") or (args.get("img_size") and [args.get("in_chans") or 3, *pair(args["img_size"])])
     arguments = {"global_pool": args.get("gp"), "in_chans": size and size[0], **(args.get("model_kwargs") or {})}
     return {

@@ -39,7 +39,8 @@ def from_byte_pairs(
 def _from_sentencepiece(theirs: Any) -> Tokenizer:
     from sentencepiece import sentencepiece_model_pb2
 
-    proto = sentencepiece_model_pb2.ModelProto.FromString(theirs.sp_model.serialized_model_proto())
+    message = sentencepiece_model_pb2.ModelProto  # type: ignore[attr-defined]
+    proto = message.FromString(theirs.sp_model.serialized_model_proto())
     pieces, trained = [(each.piece, each.score) for each in proto.pieces], proto.trainer_spec
     tokenizer = Tokenizer(models.Unigram(pieces, trained.unk_id, trained.byte_fallback))
     table = proto.normalizer_spec.precompiled_charsmap

@@ -60,10 +60,7 @@ class Transformers(LibraryModel):
         if sorted(names) != list(range(len(names))):
             raise BadInput(f"id2label in the model's config must number its {len(names)} classes from 0, with no gaps.")
         self.labels = tuple(str(names[index]) for index in range(len(names)))
-        if saved.projector:
-            self.run = projected_tokens  # type: ignore[method-assign, assignment]
-
-    run = staticmethod(outputs_of)
+        self.run = projected_tokens if saved.projector else outputs_of  # type: ignore[method-assign, assignment]
 
     @cached_property
     def places(self) -> tuple[Repository, ...]:
@@ -262,7 +259,7 @@ def _class_for(named: Any, config: Any, tensors: Tensors, saved: SavedModel, is_
     kinds = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING.get(type(config), ())
     kinds = kinds if isinstance(kinds, tuple) else (kinds,)
     if key and kinds and (is_defined or not saved.head_input):
-        kind = type(named) if is_defined else kinds[-1 if key.startswith("cls_") else 0]
+        kind: Any = type(named) if is_defined else kinds[-1 if key.startswith("cls_") else 0]
         config.num_labels = len(tensors[key])
         with torch.device("meta"), quietly():
             needed = kind(copy.deepcopy(config)).get_parameter(key).shape

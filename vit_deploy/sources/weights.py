@@ -76,7 +76,7 @@ def in_memory(contents: object) -> Contents:
     args = contents.get("args") if isinstance(contents, Mapping) else None
     args = vars(args) if isinstance(args, argparse.Namespace) else args
     tensors = {name: tensor.detach for name, tensor in _flatten(contents, "", _MAX_NESTING)}
-    return Contents(tensors, dict(args) if isinstance(args, Mapping) else {})  # type: ignore[arg-type]
+    return Contents(tensors, dict(args) if isinstance(args, Mapping) else {})
 
 
 def _flatten(contents: object, prefix: str, depth: int) -> Iterator[tuple[str, Tensor]]:
