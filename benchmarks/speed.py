@@ -30,7 +30,9 @@ from vit_deploy.system.files import sha256_of, write_atomically
 
 DOCS = Path(__file__).parents[1] / "docs"
 STOCK = "ONNX Runtime, stock export"
+FILES = 96  # that are timed from file to row
 STOCK_PLAN = "TensorRT, stock FP16 export"
+DEFAULT = " (default)"  # the backend that `load` takes with no flag
 OURS = {"float": "vit-deploy {}", "int8": "vit-deploy INT8", "tune": "vit-deploy tune"}
 # The least lead over the fastest peer, and the least accuracy.
 TARGETS_ON_A_CPU = {"int8": (1.2, "mean_cosine", 0.998), "tune": (1.6, "agreement", 0.975)}
@@ -41,6 +43,7 @@ class Contender:
     prepare: Callable  # files to its input, which is not timed
     run: Callable
     answers: Callable | None = None  # on all the validation images; FP32 graphs are only spot-checked
+    from_files: Callable | None = None  # files to a table of rows, loading included
 
 
 def ours(study, name, backends, command, *arguments):
@@ -52,9 +55,15 @@ def ours(study, name, backends, command, *arguments):
     def on(backend):
         model = vit_deploy.load(artefact, backend=backend)
         answers = None if exact else partial(study.answers_of, artefact, backend=backend)
-        return Contender(model.preprocess, lambda pixels: model.run(pixels)[model.manifest.outputs.judged[0]], answers)
+        return Contender(
+            model.preprocess,
+            lambda pixels: model.run(pixels)[model.manifest.outputs.judged[0]],
+            answers,
+            lambda files: vit_deploy.predict(artefact, files, backend=backend, out=study.work / "rows.jsonl"),
+        )
 
-    return {backend: on(backend) for backend in backends}
+    with vit_deploy.load(artefact) as default:
+        return {f"{backend}{DEFAULT * (backend == default.backend)}": on(backend) for backend in backends}
 
 
 def our_rows(study, target, rows):
@@ -74,7 +83,7 @@ def our_rows(study, target, rows):
 def cpu_rows(study, rows):
     def peer(path, runner):
         answers = None if path == peers.stock(study) else partial(peers.answers, study, path, runner)
-        return Contender(study.pixel_values, runner(path), answers)
+        return Contender(study.pixel_values, runner(path), answers, partial(peers.plain_script, study, path, runner))
 
     contenders = {
         "PyTorch FP32": Contender(study.pixel_values, in_pytorch(study.original, "cpu"), lambda: study.expected),
@@ -127,9 +136,12 @@ def time_at(study, contenders, batch, rounds):
     return {name: float(f"{ms:.4g}") for name, ms in timings.comparable_latencies().items()}, timings.disturbed
 
 
-def fastest(times, prefix=None):
-    """Returns the fastest row whose name starts with `prefix` or, without one, the fastest peer."""
-    return min((n for n in times if (n.startswith(prefix) if prefix else "vit-deploy" not in n)), key=times.get)
+def fastest_peer(times):
+    return min((name for name in times if "vit-deploy" not in name), key=times.get)
+
+
+def with_no_flags(row, names):
+    return next(name for name in names if name.startswith(OURS[row]) and name.endswith(DEFAULT))
 
 
 def speed_table(names, times, scores, stock):
@@ -151,20 +163,32 @@ def against_the_fastest_peer(row, times, scores):
     """Returns a sentence on this row's lead, and its targets."""
     leads, targets = [], []
     for batch, ms in times.items():
-        name, peer = fastest(ms, OURS[row]), fastest(ms)
+        name, peer = with_no_flags(row, ms), fastest_peer(ms)
         lead, (least, figure, floor) = ms[peer] / ms[name], TARGETS_ON_A_CPU[row]
-        leads.append(f"{lead:.2f}x at batch {batch} ({ms[peer]:.4g} ms for {peer}, over {ms[name]:.4g})")
+        leads.append(f"{lead:.2f}x at batch {batch} (against {peer})")
         targets.append((f"{name}, batch {batch}: {lead:.2f}x {peer} (target {least})", lead >= least))
         if (found := scores[name].get(figure)) is not None:
             targets.append((f"{name}: {figure} of {found:.4f} (target {floor})", found >= floor))
-    return f"{OURS[row]} over the fastest peer: {'; '.join(leads)}.", list(dict.fromkeys(targets))
+    return f"With no flags, {OURS[row]} leads the fastest peer by {', and '.join(leads)}.", list(dict.fromkeys(targets))
+
+
+def from_files(study, contenders, times):
+    """Returns a sentence on `predict` against a plain script around the fastest peer, and its target."""
+    files, names = study.files[:FILES], (with_no_flags("int8", times), fastest_peer(times))
+    runs = {name: wall_ms(partial(contenders[name].from_files, files)) for name in names}
+    ours, theirs = time_in_turns(runs, "Timing from files", seconds=0, rounds=2).comparable_latencies().values()
+    lead = (
+        f"From {len(files)} JPEG files to rows, loading included, `predict` in INT8 is {theirs / ours:.2f}x as fast "
+        f"as a plain script around {names[1]}."
+    )
+    return lead, (f"predict: {theirs / ours:.2f}x a plain script (target 1.3)", theirs >= 1.3 * ours)
 
 
 def update_docs(section, heading, leads, times, scores, stock, machine):
     def text(names):
         return "\n\n".join([heading, speed_table(names, times, scores, stock), *leads])
 
-    shown = {stock, *map(fastest, times.values())}
+    shown = {stock, *map(fastest_peer, times.values())}
     replace_section(DOCS / "benchmarks.md", section, text(scores))
     if section == "cpu-speed":
         replace_section(DOCS.parent / "README.md", section, text(n for n in scores if n in shown or "vit-deploy" in n))
@@ -200,6 +224,10 @@ def main():
         lead, found = against_the_fastest_peer(row, times, scores)
         leads.append(lead)
         targets += found
+    if not gpu and "int8" in rows:
+        lead, target = from_files(study, contenders, times[8])
+        leads.append(lead)
+        targets.append(target)
     versions = ", ".join(f"{name} {version(name)}" for name in packages)
     heading = f"`{study.model}` on {machine}; {versions}; {len(study.files)} images."
     print(heading, speed_table(scores, times, scores, stock), *leads, sep="\n\n")

@@ -1,6 +1,7 @@
 """The same model by other tools. Each function writes its ONNX file once and returns the path."""
 
 import copy
+import json
 import os
 import subprocess
 import sys
@@ -160,6 +161,16 @@ def answers(study, path, runner, **options):
         return lambda files: run(study.pixel_values(files))
 
     return study.answers("-".join([sha256_of(path)[:12], runner.__name__, *options]), opener)
+
+
+def plain_script(study, path, runner, files):
+    """What a user would write around a peer: transformers' processor, batches of eight, and a line for each image."""
+    run = runner(path)
+    with (study.work / "rows.jsonl").open("w") as table:
+        for start in range(0, len(files), 8):
+            batch = files[start : start + 8]
+            for file, logits in zip(batch, run(study.pixel_values(batch)), strict=True):
+                print(json.dumps({"path": str(file), "top": np.argsort(-logits)[:5].tolist()}), file=table)
 
 
 def quantized_share(path):

@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pytest
+import timm
 import transformers
 from torch import nn
 
@@ -83,3 +84,9 @@ def test_random_blocks_are_read_exactly_or_not_at_all(seed):
     checkpoint = load_checkpoint(module, preprocessing=PREPROCESSING)
     assert (checkpoint.model.arch.depth == DEPTH) == (planted is None), (options, planted, checkpoint.found.obstacle)
     assert_network_matches(checkpoint, module)
+
+
+def test_rotary_positions_at_a_real_head_size():
+    """With many frequencies, a wrong guess at their layout once gave a base that overflowed."""
+    checkpoint = load_checkpoint(randomise(timm.create_model("eva02_tiny_patch14_224", depth=1)))
+    assert checkpoint.model.arch.rotary.base == 10_000

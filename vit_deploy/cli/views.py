@@ -73,7 +73,7 @@ def show_parity(reports: Sequence["Parity"]) -> None:
             ],
         )
         if parity.accuracy is not None and parity.reference_accuracy is not None:
-            echo(f"Top-1 accuracy: {parity.accuracy:.1%}; the reference's: {parity.reference_accuracy:.1%}")
+            echo(f"Top-1 accuracy: {parity.accuracy:.1%}; the original's: {parity.reference_accuracy:.1%}")
         echo()
 
 

@@ -31,7 +31,8 @@ def trace(network: Network) -> ir.Model:
         for node in program.model.graph:
             scopes = ast.literal_eval(node.metadata_props.get(_SCOPES, "[]"))
             module = scopes[-2] if len(scopes) > 1 else ""  # scopes end with the node's own name
-            node.name = "" if module.endswith(".attn") else f"{module}/"
+            is_glue = module.endswith(".attn") or module.startswith("_")  # the second is PyTorch's name for no module
+            node.name = "" if is_glue else f"{module}/"
         _require_layer_names(network, program.model)
         name_nodes(program.model)
         program.optimize()

@@ -11,6 +11,7 @@ from vit_deploy.reference import vit
 from vit_deploy.reference.calls import is_close
 
 _USUAL_BASES = (100.0, 10_000.0)
+_LARGEST_BASE = 1e9  # a wrong guess at the layout measures noise, which could overflow
 
 
 def fit_rotary(plain: Tensor, used: Tensor, arch: Architecture) -> Rotary | None:
@@ -42,7 +43,7 @@ def _candidates(turns: Tensor, interleaved: bool) -> Iterator[Rotary]:
         by_row, by_column = turns.unbind(2)[:: -1 if columns_first else 1]
         steps = [(part[1:] * part[:-1].conj()).sum((0, 1)).angle() for part in (by_row, by_column.transpose(0, 1))]
         lowest = steps[columns > rows][-2:]
-        measured = float(f"{(lowest[0] / lowest[-1]).abs().nan_to_num(1, 1).clamp(1, 1e3) ** bands:.3g}")
+        measured = float(f"{((lowest[0] / lowest[-1]).abs().nan_to_num(1, 1) ** bands).clamp(1, _LARGEST_BASE):.3g}")
         for base in dict.fromkeys((*_USUAL_BASES, measured)):
             rotary = Rotary(base=base, columns_first=columns_first, interleaved=interleaved)
             yield replace(rotary, centred=True)

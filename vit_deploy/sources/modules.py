@@ -102,6 +102,7 @@ def is_own(module: Any) -> bool:
     module = getattr(module, "timm_model", module)
     names = ("classifier",) if library_of(module) == "transformers" else ("heads", "head", "head_dist")
     heads = [head for name in names if isinstance(head := getattr(module, name, None), nn.Module)]
+    heads = [each for head in heads for each in (head if isinstance(head, nn.ModuleList) else [head])]  # CrossViT's
     made_by_user = [head for head in heads if library_of(head) not in (library_of(module), "peft")]
     plain = (nn.Sequential, nn.Dropout, nn.Identity)
     layers = [[type(part) for part in head.modules() if type(part) not in plain] for head in made_by_user]

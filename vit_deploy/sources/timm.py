@@ -33,7 +33,8 @@ class Timm(LibraryModel):
         embed = getattr(model, "patch_embed", None)
         self.stored_size = pair(embed.img_size) if getattr(embed, "img_size", None) else None  # type: ignore[union-attr]
         if isinstance(getattr(model, "blocks", None), nn.Sequential | nn.ModuleList) and hasattr(model, "pos_embed"):
-            self.patch_size = None if hasattr(embed, "backbone") else getattr(embed, "patch_size", [None])[0]
+            patch = None if hasattr(embed, "backbone") else getattr(embed, "patch_size", None)
+            self.patch_size = pair(patch)[0] if patch else None
         convolution = next((layer for layer in model.modules() if isinstance(layer, nn.Conv2d)), None)
         self.channels = "grey" if convolution and convolution.in_channels == 1 else "rgb"
         self.class_token = getattr(model, "cls_token", None) is not None
