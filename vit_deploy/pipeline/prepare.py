@@ -74,7 +74,8 @@ def prepare(options: ExportArguments, *, search_images: int | None = None) -> It
     images = ImageSet.of(folder) if folder else None
     calibration = None if options.calibration is None else check_count(ImageSet.of(Path(options.calibration)), least)
     to_judge = max(images_needed(min_agreement), MIN_IMAGES) if min_agreement else 0
-    given_images, to_search = images or calibration, least if calibration and not images else 0
+    given_images = images or calibration
+    to_search = least if calibration and given_images and given_images.paths == calibration.paths else 0
     _require_enough(len(given_images.paths) if given_images else 0, to_judge, to_search, min_agreement)
     destination = parse.graph_path(options.out)
     names = options.class_names.values() if isinstance(options.class_names, Mapping) else [options.class_names]
