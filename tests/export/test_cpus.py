@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -21,6 +22,7 @@ from vit_deploy.photos import PHOTOS
 from vit_deploy.pipeline import backends, steps
 from vit_deploy.quantize import formats
 from vit_deploy.runtime.backends import openvino
+from vit_deploy.runtime.loading import open_model
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +38,12 @@ def exported(tiny, photos, tmp_path_factory):
     return {vnni: made(vnni) for vnni in (False, True)}
 
 
+def kernel_types(graph, layer):
+    backend = openvino.OpenVinoBackend(graph, read_manifest(graph), 0, 1)
+    kernels = [node.get_rt_info() for node in backend._session._compiled.get_runtime_model().get_ops()]
+    return [info["runtimePrecision"].get() for info in kernels if layer in (None, info["layerType"].get())]
+
+
 @pytest.mark.parametrize(("vnni", "largest", "format_version"), [(False, 64, 1), (True, 127, 2)])
 def test_weights_get_their_eighth_bit_only_with_vnni(exported, vnni, largest, format_version):
     stored = [numpy_helper.to_array(tensor) for tensor in onnx.load(exported[vnni]).graph.initializer]
@@ -48,9 +56,7 @@ def test_openvino_runs_our_int8_in_integers(exported):
         actual = model.embed(PHOTOS)
     with vit_deploy.load(exported[False]) as model:
         assert model.backend == "cpu" and np.median(relative_errors(actual, model.embed(PHOTOS))) < 0.03
-    backend = openvino.OpenVinoBackend(exported[False], read_manifest(exported[False]), 0, 1)
-    kernels = [node.get_rt_info() for node in backend._session._compiled.get_runtime_model().get_ops()]
-    products = [info["runtimePrecision"].get() for info in kernels if info["layerType"].get() == "FullyConnected"]
+    products = kernel_types(exported[False], "FullyConnected")
     assert products.count("u8") >= 8 and set(products) <= {"u8", "f32"}
 
 
@@ -131,6 +137,34 @@ def test_load_takes_the_backend_that_was_fastest(tiny, tmp_path, monkeypatch, br
     with vit_deploy.load(result.onnx) as model:
         assert model.backend == "cpu"
     assert "though openvino was faster" in notes[-1]
+
+
+@pytest.fixture
+def int8_on_openvino(tiny, photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(backends, "has_bf16", lambda: True)  # the backend itself still asks the CPU
+    options = {"precision": "int8", "target": "openvino", "calibration": photos, "min_cosine": 0.9}
+    return lambda: export(tiny("vit"), tmp_path, **options)
+
+
+def test_bf16_runs_between_8_bit_layers_only_on_a_cpu_that_has_it(int8_on_openvino, monkeypatch):
+    result = int8_on_openvino()
+    assert result.quantization.bf16_allowed
+    assert ("bf16" in kernel_types(result.onnx, None)) == openvino.has_bf16()
+    vit_deploy.load(result.onnx, check=True).close()
+    monkeypatch.setattr(openvino, "has_bf16", lambda: False)
+    assert "bf16" not in kernel_types(result.onnx, None)
+    vit_deploy.load(result.onnx, check=True).close()
+
+
+def test_bf16_is_left_out_if_it_would_miss_the_budget(int8_on_openvino, monkeypatch):
+    @contextmanager
+    def inaccurate(*arguments, **options):
+        with open_model(*arguments, **options) as model:
+            yield SimpleNamespace(run=lambda batch: {name: -values for name, values in model.run(batch).items()})
+
+    monkeypatch.setattr(backends, "open_model", inaccurate)
+    result = int8_on_openvino()
+    assert not result.quantization.bf16_allowed and "bf16" not in kernel_types(result.onnx, None)
 
 
 @needs_rtx

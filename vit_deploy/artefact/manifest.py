@@ -83,6 +83,7 @@ class Quantization:
     neuron_copies: dict[str, int] = field(default_factory=dict)  # extra inputs that widen an fc2's range
     attention_blocks: tuple[int, ...] = ()  # whose attention is in 8 bits
     for_vnni: bool = False  # a CPU graph's weights have 8 bits, not 7
+    bf16_allowed: bool = False  # OpenVINO may run the steps between the 8-bit layers in BF16
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,7 +22,10 @@ def show_export(result: "Exported") -> None:
     show_parity(result.parity)
     rows = [("Source", str(result.source_check)), ("Precision", f"{result.precision}, for {result.target}")]
     if result.fastest_backend:
-        rows.append(("Runs on", f"the {result.fastest_backend} backend by default"))
+        in_bf16 = ", with BF16 between the 8-bit layers" * bool(
+            result.quantization and result.quantization.bf16_allowed
+        )
+        rows.append(("Runs on", f"the {result.fastest_backend} backend by default{in_bf16}"))
     if result.fp32_layers:
         rows.append(("In FP32", _by_block(result.fp32_layers)))
     rows += work_rows(result)

@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from vit_deploy import progress
 from vit_deploy.artefact.manifest import Manifest
-from vit_deploy.artefact.targets import TARGETS, Target
+from vit_deploy.artefact.targets import OPENVINO, TARGETS, Target
 from vit_deploy.engine.gpus import gpu_for
 from vit_deploy.errors import MachineLacks, VitDeployError
 from vit_deploy.measure import timing
 from vit_deploy.pipeline.job import ExportJob
 from vit_deploy.runtime.backend import backend_of
+from vit_deploy.runtime.backends.openvino import has_bf16
 from vit_deploy.runtime.loading import open_model
 from vit_deploy.runtime.timing import timed_run
 
@@ -28,6 +30,21 @@ def backends_to_time(target: Target) -> list[Target]:
             except MachineLacks as error:
                 progress.note(f"The {other.name} backend may be faster, and is not timed. {error}")
     return found
+
+
+def with_bf16_if_accurate(path: Path, manifest: Manifest, backends: Sequence[Target], job: ExportJob) -> Manifest:
+    """Lets OpenVINO run the steps between the 8-bit layers in BF16, if this CPU has it and the budget has room."""
+    if not manifest.quantization or job.keep_fp32 or OPENVINO not in backends or not has_bf16():
+        return manifest
+    allowed = replace(manifest, quantization=replace(manifest.quantization, bf16_allowed=True))
+    check = job.check(job.split.search)
+    try:
+        with open_model(path, allowed, backend=OPENVINO.name) as model:
+            comparisons = check.compare(model.run, "Checking accuracy with BF16 between the 8-bit layers")
+    except VitDeployError as error:
+        progress.note(f"BF16 is not used between the 8-bit layers. {error}")
+        return manifest
+    return manifest if check.misses(comparisons, job.min_cosine, confident=True) else allowed
 
 
 def time_on_backends(

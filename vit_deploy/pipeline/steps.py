@@ -19,7 +19,7 @@ from vit_deploy.artefact.manifest import Checksum, Manifest, Quantization, SelfC
 from vit_deploy.artefact.metrics import Parity, allowed_relative_error
 from vit_deploy.artefact.precisions import FLOAT32, MERGED_MIN_COSINE, PrecisionName
 from vit_deploy.artefact.spec import TensorSpec
-from vit_deploy.artefact.targets import CPU, TARGETS, Target
+from vit_deploy.artefact.targets import CPU, OPENVINO, TARGETS, Target
 from vit_deploy.engine.layers import summarize
 from vit_deploy.errors import BadInput, CheckFailed
 from vit_deploy.graph import adopt as adopting
@@ -33,7 +33,7 @@ from vit_deploy.network.cpu import fuse_for_cpu
 from vit_deploy.network.tensorrt import arrange_for_tensorrt
 from vit_deploy.network.vit import Network
 from vit_deploy.network.work import layer_work, linear_work, stock_work
-from vit_deploy.pipeline.backends import backends_to_time, time_on_backends
+from vit_deploy.pipeline.backends import backends_to_time, time_on_backends, with_bf16_if_accurate
 from vit_deploy.pipeline.exported import Exported
 from vit_deploy.pipeline.job import ExportJob
 from vit_deploy.pipeline.memory import release_memory
@@ -222,9 +222,18 @@ def choose_backend(saved: Saved) -> Saved:
     if not job.target.integer_operators:
         return saved
     fastest, *others = backends = backends_to_time(job.target) if job.target is CPU else [job.target]
+    manifest = with_bf16_if_accurate(saved.path, saved.manifest, backends, job)
     if others:
-        ((_, fastest),) = time_on_backends([(saved.path, saved.manifest)], backends, job, batch=1, seconds=0)
-    return replace(saved, manifest=replace(saved.manifest, fastest_backend=fastest.name))
+        ((_, fastest),) = time_on_backends([(saved.path, manifest)], backends, job, batch=1, seconds=0)
+    return on_backend(replace(saved, manifest=manifest), fastest)
+
+
+def on_backend(saved: Saved, backend: Target) -> Saved:
+    """Makes a CPU's backend the default. Only that one is proved, so BF16 stays allowed only if it is OpenVINO."""
+    quantization = saved.manifest.quantization
+    if quantization and backend is not OPENVINO:
+        quantization = replace(quantization, bf16_allowed=False)
+    return replace(saved, manifest=replace(saved.manifest, fastest_backend=backend.name, quantization=quantization))
 
 
 def prove(saved: Saved) -> Proof:

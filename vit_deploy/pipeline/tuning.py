@@ -13,7 +13,7 @@ from vit_deploy.measure import timing
 from vit_deploy.measure.candidates import Candidate, best_of
 from vit_deploy.measure.estimate import Card, work_of
 from vit_deploy.pipeline import steps
-from vit_deploy.pipeline.backends import backends_to_time, time_on_backends
+from vit_deploy.pipeline.backends import backends_to_time, time_on_backends, with_bf16_if_accurate
 from vit_deploy.pipeline.candidates import Entry, list_candidates
 from vit_deploy.pipeline.exported import Exported
 from vit_deploy.pipeline.job import ExportJob
@@ -83,12 +83,14 @@ def _export(entry: Entry) -> None:
 
 def _time(finalists: Sequence[Entry], job: ExportJob) -> None:
     """Records each finalist's latency on its fastest backend."""
-    artefacts = []
+    artefacts, backends = [], backends_to_time(job.target)
     for entry in finalists:
         saved, plan = entry.saved, entry.plan
         assert saved is not None
-        artefacts.append((plan.path, plan.manifest(saved.manifest)) if plan else (saved.path, saved.manifest))
-    fastest = time_on_backends(artefacts, backends_to_time(job.target), job, job.batch.opt, timing.SECONDS)
+        manifest = with_bf16_if_accurate(saved.path, saved.manifest, backends, saved.job)
+        entry.saved = replace(saved, manifest=manifest)
+        artefacts.append((plan.path, plan.manifest(manifest)) if plan else (saved.path, manifest))
+    fastest = time_on_backends(artefacts, backends, job, job.batch.opt, timing.SECONDS)
     for entry, (latency, backend) in zip(finalists, fastest, strict=True):
         entry.record(latency_ms=latency, backend=backend.name)
 
@@ -105,7 +107,7 @@ def _prove_and_publish(winner: Entry) -> Exported:
     assert saved is not None
     progress.inform(f"Checking {winner.candidate.name} on {len(saved.job.split.judge.paths)} held-out images.")
     if backend and not TARGETS[backend].on_gpu:
-        saved = replace(saved, manifest=replace(saved.manifest, fastest_backend=TARGETS[backend].name))
+        saved = steps.on_backend(saved, TARGETS[backend])
     saved = steps.add_text(saved)
     proof = steps.prove(saved)
     return steps.publish(saved, proof, steps.prove_plan(winner.plan, saved, proof))

@@ -205,9 +205,8 @@ def _open_on_cpu(path: Path, manifest: Manifest | None, threads: int | None) -> 
 
 @cache
 def _note_slow_path(path: Path, model: str) -> None:
-    in_8_bits = (
-        "" if model.endswith(".onnx") else " --precision int8 --calibration FOLDER"
-    )  # that needs PyTorch's model
+    # Quantizing needs the PyTorch model.
+    in_8_bits = "" if model.endswith(".onnx") else " --precision int8 --calibration FOLDER"
     progress.note(
         f"{path.name} was exported for a GPU, and is slow on a CPU. For the fast path, run: vit-deploy export --model "
         f"{shlex.quote(model)} --target cpu{in_8_bits}"

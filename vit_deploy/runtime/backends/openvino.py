@@ -21,6 +21,10 @@ def require_openvino() -> Any:
     return require("openvino", "openvino")
 
 
+def has_bf16() -> bool:
+    return "BF16" in require_openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
 class OpenVinoBackend(CpuBackend):
     name, title = OPENVINO.name, OPENVINO.title
 
@@ -39,9 +43,10 @@ class OpenVinoBackend(CpuBackend):
                 "Use `backend='cpu'`, which is right here too, or export again on this machine with `target='cpu'`."
             )
         openvino = require_openvino()
+        in_bf16 = manifest and manifest.quantization and manifest.quantization.bf16_allowed and has_bf16()
         settings = {
-            "INFERENCE_PRECISION_HINT": "f32",  # with AMX it would take BF16
-            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,  # and with VNNI, quantize more than the graph says
+            "INFERENCE_PRECISION_HINT": "bf16" if in_bf16 else "f32",  # by itself it would take BF16 unchecked
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,  # with VNNI it would quantize more than the graph says
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_NUM_THREADS": threads or available_cores(),
             "ENABLE_CPU_PINNING": False,  # the cores are shared with decoding, and with other processes
