@@ -97,6 +97,7 @@ def cpu_rows(study, rows):
         contenders["ONNX Runtime, quantize_dynamic"] = peer(peers.dynamic(study), peers.on_onnxruntime)
         contenders["ONNX Runtime, quantize_static"] = peer(peers.static(study), peers.on_onnxruntime)
         contenders["OpenVINO, NNCF INT8"] = peer(peers.nncf(study), peers.on_openvino)
+        contenders["OpenVINO, NNCF INT8, streams"] = peer(peers.nncf(study), peers.on_openvino_streams)
     return contenders | our_rows(study, "cpu", rows)
 
 

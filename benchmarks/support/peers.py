@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import os
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import onnx
 from vit_deploy.images import find_images
 from vit_deploy.runtime.backends import ort
 from vit_deploy.runtime.backends.openvino import require_openvino
-from vit_deploy.system.cpus import has_vnni
+from vit_deploy.system.cpus import available_cpus, has_vnni
 from vit_deploy.system.files import publish, sha256_of, staging
 
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # NNCF reads it too
@@ -153,6 +154,30 @@ def on_openvino(path: Path):
         return core.compile_model(model, "CPU", settings).create_infer_request()
 
     return lambda values: request(values.shape).infer([values])[0]
+
+
+def on_openvino_streams(path: Path):
+    """Shares a batch among one stream for each core, which is OpenVINO's setting for throughput."""
+    openvino = require_openvino()
+
+    @lru_cache(maxsize=1)
+    def requests(streams, shape):
+        core = openvino.Core()
+        model = core.read_model(path)
+        model.reshape(list(shape))
+        compiled = core.compile_model(model, "CPU", {"PERFORMANCE_HINT": "THROUGHPUT", "NUM_STREAMS": streams})
+        return [compiled.create_infer_request() for _ in range(streams)]
+
+    def run(values):
+        shares = np.split(values, math.gcd(len(values), available_cpus()))
+        running = requests(len(shares), shares[0].shape)
+        for request, share in zip(running, shares, strict=True):
+            request.start_async([share])
+        for request in running:
+            request.wait()
+        return np.concatenate([request.get_output_tensor(0).data for request in running])
+
+    return run
 
 
 def answers(study, path, runner, **options):
