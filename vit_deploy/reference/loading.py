@@ -5,7 +5,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from vit_deploy import progress
@@ -13,11 +12,9 @@ from vit_deploy.artefact.manifest import Manifest
 from vit_deploy.artefact.spec import Architecture, names_code
 from vit_deploy.errors import BadInput, CheckFailed, MachineLacks
 from vit_deploy.reference.checkpoint import Checkpoint, limit_threads
-from vit_deploy.reference.recognise import no_vit, recognise, weight_hash
+from vit_deploy.reference.recognise import no_vit, recognise, require_one_answer_each, weight_hash
 from vit_deploy.sources.opening import Request, open_source
-from vit_deploy.sources.pixels import sample_pixels
 from vit_deploy.sources.repository import NotFound
-from vit_deploy.sources.source import Source, blaming, name_of, quietly
 from vit_deploy.system.files import StrPath
 
 _READS = {"cls": {"cls", "raw_cls"}, "mean": {"mean", "raw_mean"}}
@@ -89,13 +86,13 @@ def _load(request: Request) -> Checkpoint:
     limit_threads()
     source = open_source(request)
     if source.graph:
-        _require_one_answer_each(source)
+        require_one_answer_each(source)
         model, found, compared, digest = no_vit(source), None, ["outputs"], source.module_hash()
     else:
         with progress.task("Recognising the model's blocks"):
             found = recognise(source)
             if not found.has_ends or found.model.arch.traced_patches:
-                _require_one_answer_each(source)
+                require_one_answer_each(source)
         model, compared, digest = found.model, ["blocks"] * (not found.obstacle), weight_hash(source, found)
         compared += ["pooling", *["head"] * bool(source.labels)] if found.has_ends else ["outputs"]
         compared += ["zero-shot logits"] * bool(source.origin.templates)
@@ -103,22 +100,6 @@ def _load(request: Request) -> Checkpoint:
     check, origin = source.check, replace(source.origin, weight_hash=digest)
     check = check if check.mismatch else replace(check, compared=(*check.compared, *compared))
     return Checkpoint(model, source.preprocessing, source.labels, origin, check, source.output_labels, source, found)
-
-
-@torch.no_grad()
-def _require_one_answer_each(source: Source) -> None:
-    """Code that is traced may do anything, so it is tried on a batch, twice, and on one of its images."""
-    name, pixel_values = name_of(source.module.module), sample_pixels(source.preprocessing, 2)
-    with blaming(name, "run on two images"), quietly():
-        first, again, alone = (source.module(batch) for batch in (pixel_values, pixel_values, pixel_values[:1]))
-    for key, value in first.items():
-        if not value.equal(again[key]):
-            raise BadInput(f"{name} answers at random, even in evaluation mode.\nTurn off the dropout in its forward.")
-        is_row = len(value) == 2 and alone[key].shape == value[:1].shape
-        if not is_row or (
-            value.is_floating_point() and (alone[key] - value[:1]).norm() > 1e-3 * value[:1].norm() + 1e-6
-        ):
-            raise BadInput(f"{name}'s {key} is not one row for each image, whatever the others are.")
 
 
 def _require_head_input(arch: Architecture, head_input: str) -> None:
