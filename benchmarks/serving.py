@@ -41,6 +41,7 @@ from vit_deploy.system.cpus import available_cpus
 CLIENTS = 64
 PEER, OURS = "mosec --our-decoder", f"serve --decode fast --workers {available_cpus()}"
 SERVERS = (PEER, "mosec", OURS, "serve --decode fast", "serve")
+MOSEC_TIMEOUT = b"inference timeout"
 GOOD = ("classify", "embed", "npy", "form")
 BAD = ("cut", "not an image", "bad part", "too large", "drops half-way", "drops after sending", "stalls")
 
@@ -58,6 +59,8 @@ def rate(engine, files, expected, options):
                 writer.write(messages[index])
                 status, body = await reply(reader)
                 times.append(time.perf_counter() - before)
+                if body == MOSEC_TIMEOUT:
+                    raise TimeoutError
                 assert status == 200, body
                 assert logits[index, json.loads(body)["predictions"][0][0]["index"]] > logits[index].max() - 1
             writer.close()
@@ -68,7 +71,11 @@ def rate(engine, files, expected, options):
 
     def turn(name, seconds):
         os.killpg(servers[name].pid, signal.SIGCONT)
-        result = uvloop.run(load(servers[name].port, seconds))
+        try:
+            result = uvloop.run(load(servers[name].port, seconds))
+        except TimeoutError:  # our pausing may be the cause, so it is not held against Mosec
+            print(f"`{name}` left a request unanswered, so its turn is repeated.")
+            result = uvloop.run(load(servers[name].port, seconds))
         os.killpg(servers[name].pid, signal.SIGSTOP)  # Mosec polls while it is idle
         return result
 
@@ -246,8 +253,8 @@ def main():
     parser.add_argument("--images", type=Path, required=True, help="a folder of JPEGs")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--servers", nargs="+", default=SERVERS, help="for rate; ratios are to the first")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=3, help="of each turn in rate")
+    parser.add_argument("--rounds", type=int, default=25)
+    parser.add_argument("--seconds", type=float, default=2, help="of each turn in rate")
     parser.add_argument("--requests", type=int, default=10_000, help="for faults")
     options = parser.parse_args()
     files = [path.read_bytes() for path in find_images(options.images)]
