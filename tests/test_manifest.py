@@ -41,6 +41,11 @@ def test_released_quantized_graphs_pass_their_self_check(precision):
         assert model.manifest.precision == precision
 
 
+def test_a_released_text_tower_passes_its_self_check():
+    with vit_deploy.load(FORMATS / "3/search.onnx", backend="cpu", check=True) as model:
+        assert model.embed_text("a cat").shape == model.embed(PHOTOS[0]).shape
+
+
 def test_the_built_in_photographs_never_change():
     digest = hashlib.sha256(b"".join(photo.read_bytes() for photo in PHOTOS)).hexdigest()
     assert digest == "19dc97e49af5fd337bdae1839bea94017acbf91a6293c611b7d2027bf7d33e53"

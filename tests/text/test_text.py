@@ -16,7 +16,7 @@ import vit_deploy
 from tests.artefacts import write_artefact
 from tests.export.helpers import needs_rtx
 from tests.text.conftest import with_text
-from vit_deploy.errors import BadInput, CheckFailed
+from vit_deploy.errors import BadInput, CheckFailed, MachineLacks
 from vit_deploy.photos import PHOTOS
 from vit_deploy.runtime import text
 from vit_deploy.sources import tokenizers
@@ -143,6 +143,13 @@ def test_it_needs_neither_pytorch_nor_transformers(searchable):
         "import vit_deploy; print(vit_deploy.load(sys.argv[1]).embed_text(['a cat']).shape)"
     )
     assert subprocess.check_output([sys.executable, "-c", code, searchable("open_clip")[0]], text=True) == "(1, 24)\n"
+
+
+def test_a_release_of_tokenizers_with_another_interface_is_named(searchable, monkeypatch):
+    graph = searchable("siglip")[0]
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    with vit_deploy.load(graph) as model, pytest.raises(MachineLacks, match=r"(?s)this is 1\.0\.1.*\[text\]"):
+        model.embed_text("cat")
 
 
 def test_the_openai_package_embeds_texts_and_images(searchable):

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from vit_deploy.artefact.metrics import relative_errors, unit_rows
 from vit_deploy.artefact.text import TEXTS, TextInfo, checked_templates, cleaned, prompts
-from vit_deploy.errors import BadInput, BadInputText, CheckFailed
+from vit_deploy.errors import BadInput, BadInputText, CheckFailed, MachineLacks
 from vit_deploy.runtime.backends import ort
-from vit_deploy.system.packages import require
+from vit_deploy.system.packages import install_command, require
 
 MAX_CHARACTERS = 10_000  # in one text; no tower reads nearly so many
 MAX_PROMPTS = 20_000  # labels times templates, in one call and in the cache
@@ -42,7 +42,7 @@ class TextEncoder:
                 path = self._folder / self.info.tokenizer_file
                 if not path.is_file():
                     raise BadInput(f"{path} has gone since the model was loaded. Load it again.")
-                tokenizer = require("tokenizers", "text").Tokenizer.from_file(str(path))
+                tokenizer = _read_tokenizer(path)
                 session = ort.session(self._folder / self.info.graph_file, threads=self._threads)
                 self._check(tokenizer, session)
                 self._opened = tokenizer, session
@@ -110,6 +110,16 @@ class TextEncoder:
                 f"The text tower failed its self-check: {TEXTS[errors.argmax()]!r} has a relative error of "
                 f"{errors.max():.3g}.\nCopy its files again, or export again."
             )
+
+
+def _read_tokenizer(path: Path) -> Any:
+    tokenizers = require("tokenizers", "text")
+    if not tokenizers.__version__.startswith("0."):
+        raise MachineLacks(
+            f"Texts need a tokenizers release before 1.0, and this is {tokenizers.__version__}.\n"
+            f"Install one with: {install_command('text')}"
+        )
+    return tokenizers.Tokenizer.from_file(str(path))
 
 
 def as_texts(texts: str | Iterable[str]) -> list[str]:
