@@ -30,7 +30,7 @@ MODELS = {
     "efficientformerv2_s0": {"depths": (1, 1, 2, 2)},
     "efficientvit_b0": FOUR,
     "efficientvit_m0": {"depth": [1, 1, 1]},
-    "eva02_tiny_patch14_224": TWO,
+    "eva02_tiny_patch14_224": TWO | {"num_classes": 10},  # it has no head by default
     "fastvit_sa12": {"layers": (1, 1, 1, 1)},
     "gcvit_xxtiny": {},
     "hiera_tiny_224": {"stages": (1, 1, 1, 1)},
