@@ -5,19 +5,13 @@ import shutil
 import numpy as np
 import onnx
 import pytest
-import torch
 
 import vit_deploy
 from tests.export.helpers import HAS_RTX, answers, cosines, export, layers, nodes
-from tests.export.test_graph import network_of
-from tests.reference.tiny import FAMILIES, PATCH, WIDTH
-from vit_deploy.accuracy.check import in_torch
+from tests.reference.tiny import PATCH, WIDTH
 from vit_deploy.errors import BadInput
 from vit_deploy.graph import storage
-from vit_deploy.images import read_batch
-from vit_deploy.network.tensorrt import arrange_for_tensorrt
 from vit_deploy.photos import PHOTOS
-from vit_deploy.sources.pixels import normalise
 
 
 def assert_matches(result, source, token_block=None):
@@ -29,15 +23,6 @@ def assert_matches(result, source, token_block=None):
     assert {node.domain for node in nodes(result.onnx)} == {""}
     assert not HAS_RTX or result.plan.stat().st_size > 1000
     return actual
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_rewritten_network_matches_its_source(tiny, family):
-    network = arrange_for_tensorrt(network_of(tiny(family)).with_stream_divided(8))
-    pixels = read_batch(PHOTOS, network.preprocessing)
-    expected = tiny(family).expected(normalise(torch.from_numpy(pixels), network.preprocessing))
-    for name, values in in_torch(network)(pixels).items():
-        np.testing.assert_allclose(values, expected[name], atol=1e-4, rtol=0, err_msg=name)
 
 
 # The others trace to no layer that these and the tests below lack.

@@ -65,9 +65,9 @@ def source(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("precision", "merging"),
-    [("fp32", None), ("fp16", None), ("bf16", None), ("int8", None), ("fp8", None), ("fp8", "17,0")],
+    [("fp16", None), ("int8", None), ("fp8", None), ("fp32", None), ("bf16", None), ("fp8", "17,0")],
 )
-@pytest.mark.slow(after=5)
+@pytest.mark.slow(after=3)
 def test_each_precision_gets_the_kernels_that_it_is_for(source, photos, precision, merging, tmp_path, cli):
     calibration = photos if "8" in precision else None
     options = {"calibration": calibration, "merge_tokens": merging, "min_cosine": 0.9, "size": 64}

@@ -46,6 +46,7 @@ class ReachedTheProof(Exception):
 
 
 @pytest.mark.parametrize("command", ["export", "tune"])
+@pytest.mark.slow(after=1)
 def test_every_choice_is_made_with_the_judging_images_gone(command, photos, tmp_path, monkeypatch, brief_timing):
     """Float layers, FP16's ranges, the schedule and the winner: whatever read one of those files would fail."""
     source, folder = with_weights(tmp_path / "source", fragile_layer), shutil.copytree(photos, tmp_path / "photos")

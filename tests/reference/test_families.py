@@ -3,6 +3,7 @@
 import copy
 from functools import partial
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -11,9 +12,14 @@ from PIL import Image
 
 from tests.reference.conftest import assert_matches, random_pixels, run
 from tests.reference.tiny import FAMILIES, LABELS, run_timm, run_torchvision
+from vit_deploy.accuracy.check import in_torch
 from vit_deploy.errors import BadInput
-from vit_deploy.images import read_pixels
+from vit_deploy.images import read_batch, read_pixels
+from vit_deploy.network.tensorrt import arrange_for_tensorrt
+from vit_deploy.network.vit import Network
 from vit_deploy.photos import PHOTOS
+from vit_deploy.pipeline.options import input_spec
+from vit_deploy.pipeline.outputs import choose_outputs
 from vit_deploy.reference.loading import load_checkpoint
 from vit_deploy.sources.pixels import normalise
 
@@ -48,6 +54,18 @@ def test_outputs_match_the_source(tiny, loaded, family):
     assert not checkpoint.model.training
     assert all(p.dtype == torch.float32 and not p.requires_grad for p in checkpoint.model.parameters())
     assert_preprocesses_like(checkpoint, source.preprocess)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_rewritten_network_matches_its_source(tiny, loaded, family):
+    checkpoint = loaded(family)
+    arch = checkpoint.model.arch
+    network = Network(checkpoint, input_spec(arch, "uint8"), choose_outputs(arch))
+    network = arrange_for_tensorrt(copy.deepcopy(network).merged(()).with_stream_divided(8))
+    pixels = read_batch(PHOTOS, network.preprocessing)
+    expected = tiny(family).expected(normalise(torch.from_numpy(pixels), network.preprocessing))
+    for name, values in in_torch(network)(pixels).items():
+        np.testing.assert_allclose(values, expected[name], atol=1e-4, rtol=0, err_msg=name)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

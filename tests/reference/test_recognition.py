@@ -70,6 +70,7 @@ def test_a_post_norm_vit_is_traced_whole_and_the_export_says_why(notes):
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.slow(after=8)
 def test_random_blocks_are_read_exactly_or_not_at_all(seed):
     chance = random.Random(seed)
     options = {
