@@ -10,7 +10,7 @@ from tests.export.test_quantize import fragile_layer, with_weights
 from vit_deploy.accuracy.check import AccuracyCheck
 from vit_deploy.accuracy.images import ImageSet, split_images
 from vit_deploy.artefact.spec import Preprocessing
-from vit_deploy.pipeline import prepare, steps
+from vit_deploy.pipeline import prepare, proving
 
 PREPROCESSING = Preprocessing(size=(32, 32), resize_to=(32, 32), mean=(0.5,) * 3, std=(0.5,) * 3)
 
@@ -62,7 +62,7 @@ def test_every_choice_is_made_with_the_judging_images_gone(command, photos, tmp_
         raise ReachedTheProof(saved)
 
     monkeypatch.setattr(prepare, "split_images", split_and_delete)
-    monkeypatch.setattr(steps, "prove", stop)
+    monkeypatch.setattr(proving, "prove", stop)
     monkeypatch.setattr(AccuracyCheck, "pixels", lambda check, rows: read.add(check.images) or pixels(check, rows))
     options = {
         "export": {"precision": "int8", "calibration": folder, "target": COMPILED},

@@ -20,7 +20,7 @@ from vit_deploy.artefact.targets import TARGETS, MergingCosts
 from vit_deploy.engine.gpus import gpu_for
 from vit_deploy.errors import BadInput, CheckFailed
 from vit_deploy.measure.candidates import Candidate, best_of
-from vit_deploy.pipeline import backends, steps
+from vit_deploy.pipeline import backends, proving, steps
 from vit_deploy.pipeline import candidates as listing
 from vit_deploy.runtime.timing import Timing
 
@@ -63,9 +63,9 @@ def test_the_fastest_wins_and_its_command_writes_the_same_graph(tiny, photos, cl
     monkeypatch.setattr(
         AccuracyCheck, "compare", lambda judge, *rest: judged.append(judge.images) or compare(judge, *rest)
     )
-    proved, measure_parity = [], steps.measure_parity
+    proved, measure_parity = [], proving.measure_parity
     monkeypatch.setattr(
-        steps, "measure_parity", lambda *given: proved.append(given[1].images) or measure_parity(*given)
+        proving, "measure_parity", lambda *given: proved.append(given[1].images) or measure_parity(*given)
     )
     result = vit_deploy.tune(
         model, photos, min_cosine=0.98, min_agreement=0.7, batch=2, out=tmp_path / "vit", target="cpu"
@@ -120,7 +120,7 @@ def test_it_says_when_plain_fp16_wins_on_a_gpu(tiny, photos, clock, tmp_path):
 def test_with_no_gpu_it_ranks_by_estimates_and_falls_back_when_not_confirmed(tiny, photos, cli, tmp_path, monkeypatch):
     if gpu_for(TARGETS["rtx"]):
         pytest.skip("this machine has a GPU")
-    tried, prove = [], steps.prove
+    tried, prove = [], proving.prove
 
     def first_fails(saved):
         tried.append((saved.job.precision.name, list(saved.job.schedule)))
@@ -128,7 +128,7 @@ def test_with_no_gpu_it_ranks_by_estimates_and_falls_back_when_not_confirmed(tin
             raise CheckFailed("It missed.")
         return prove(saved)
 
-    monkeypatch.setattr(steps, "prove", first_fails)
+    monkeypatch.setattr(proving, "prove", first_fails)
     free = MergingCosts(point=0)  # or so small a model could not pay for merging
     monkeypatch.setattr(listing, "planner_for", lambda network, check, _: planner_for(network, check, free))
     options = "--images", photos, "--min-cosine", "0.98", "--target", "rtx", "--out", tmp_path / "vit", "--json"
@@ -175,7 +175,7 @@ def test_an_estimated_gain_from_8_bits_must_exceed_the_estimates_error():
 
 def test_a_winner_that_fails_its_check_gives_way_to_a_gentler_schedule(tiny, photos, clock, tmp_path, monkeypatch):
     clock(fp32=1)
-    tried, prove = [], steps.prove
+    tried, prove = [], proving.prove
 
     def first_fails(saved, *backend):
         tried.append(saved.job.schedule)
@@ -183,7 +183,7 @@ def test_a_winner_that_fails_its_check_gives_way_to_a_gentler_schedule(tiny, pho
             raise CheckFailed("It missed.")
         return prove(saved, *backend)
 
-    monkeypatch.setattr(steps, "prove", first_fails)
+    monkeypatch.setattr(proving, "prove", first_fails)
     monkeypatch.setattr("vit_deploy.pipeline.tune._precisions", lambda *_: [PRECISIONS["fp32"]])
     free = MergingCosts(point=0)  # so that merging a few tokens pays too
     monkeypatch.setattr(listing, "planner_for", lambda network, check, _: planner_for(network, check, free))

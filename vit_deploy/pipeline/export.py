@@ -27,7 +27,7 @@ def export(arguments: ExportArguments) -> Exported:
 
 
 def run_steps(job: "ExportJob") -> Exported:
-    from vit_deploy.pipeline import steps  # only now, as it needs PyTorch
+    from vit_deploy.pipeline import proving, publishing, steps  # only now, as they need PyTorch
 
     if job.checkpoint.is_graph:
         graph, quantization = steps.adopt(job), None
@@ -41,7 +41,7 @@ def run_steps(job: "ExportJob") -> Exported:
     saved = steps.save(graph, quantization, job)
     saved = steps.add_text(saved)
     saved = steps.choose_backend(saved)
-    proof = steps.prove(saved)
+    proof = proving.prove(saved)
     plan = steps.build(saved)
-    plan = steps.prove_plan(plan, saved, proof)
-    return steps.publish(saved, proof, plan)
+    plan = proving.prove_plan(plan, saved, proof)
+    return publishing.publish(saved, proof, plan)

@@ -1,58 +1,42 @@
-"""The steps of an export, in order. Each returns what it made; `tune` runs the same ones for each finalist."""
+"""The steps that make an export's files. Each returns what it made; `tune` runs the same ones for each finalist."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from itertools import chain, repeat
+from itertools import repeat
 from pathlib import Path
-from time import perf_counter
 
 import onnx_ir as ir
 
 from vit_deploy import __version__, progress
-from vit_deploy.accuracy.check import RecordedRun, Run, chunks
-from vit_deploy.accuracy.drift import measure_drift
+from vit_deploy.accuracy.check import chunks
 from vit_deploy.accuracy.images import ImageSet
-from vit_deploy.accuracy.parity import measure_parity, measure_rounded_parity
-from vit_deploy.accuracy.simulated import simulated_model
 from vit_deploy.artefact.layer_names import ATTENTION, block_and_part, in_block
-from vit_deploy.artefact.manifest import Checksum, Manifest, Quantization, SelfCheck, oldest_format, write_manifest
-from vit_deploy.artefact.metrics import Parity, allowed_relative_error
-from vit_deploy.artefact.precisions import FLOAT32, MERGED_MIN_COSINE, PrecisionName
+from vit_deploy.artefact.manifest import Checksum, Manifest, Quantization, oldest_format
+from vit_deploy.artefact.precisions import FLOAT32, PrecisionName
 from vit_deploy.artefact.spec import TensorSpec
-from vit_deploy.artefact.targets import CPU, OPENVINO, TARGETS, Target
-from vit_deploy.engine.layers import summarize
-from vit_deploy.errors import BadInput, CheckFailed
+from vit_deploy.artefact.targets import CPU, OPENVINO, Target
+from vit_deploy.errors import BadInput
 from vit_deploy.graph import adopt as adopting
 from vit_deploy.graph import lower as lowering
 from vit_deploy.graph import simplify as simplifying
 from vit_deploy.graph import storage
 from vit_deploy.graph import trace as tracing
-from vit_deploy.graph.narrow import with_rounding
-from vit_deploy.measure.estimate import card_for, work_of
 from vit_deploy.network.cpu import fuse_for_cpu
 from vit_deploy.network.tensorrt import arrange_for_tensorrt
 from vit_deploy.network.vit import Network
 from vit_deploy.network.work import layer_work, linear_work, stock_work
 from vit_deploy.pipeline.backends import backends_to_time, time_on_backends, with_bf16_if_accurate
-from vit_deploy.pipeline.exported import Exported
 from vit_deploy.pipeline.job import ExportJob
 from vit_deploy.pipeline.memory import release_memory
 from vit_deploy.pipeline.options import select_layers
-from vit_deploy.pipeline.plans import Plan, compile_plan, run_plan
+from vit_deploy.pipeline.plans import Plan, compile_plan
 from vit_deploy.pipeline.text import export_text
 from vit_deploy.quantize.calibration import Calibration, calibrate, quantized
 from vit_deploy.quantize.formats import VNNI_INT8, format_for
 from vit_deploy.quantize.search import least_to_keep_float
 from vit_deploy.reference.capture import CANNOT_TRACE
 from vit_deploy.reference.checkpoint import torch_device
-from vit_deploy.runtime import selfcheck
-from vit_deploy.runtime.loading import open_model
-from vit_deploy.runtime.model import Model
 from vit_deploy.sources.source import blaming
-from vit_deploy.system import files
-
-_MAX_TOLERANCE = 0.7  # an unrelated answer has a relative error of about 1.4
-_WORTHWHILE_GAIN = 1.1  # less is within the error of an estimate
 
 
 @dataclass(frozen=True)
@@ -67,15 +51,6 @@ class Saved:
     job: ExportJob
     path: Path
     manifest: Manifest  # all but the proof
-
-
-@dataclass(frozen=True)
-class Proof:
-    parity: tuple[Parity, ...]
-    self_check: SelfCheck
-
-    def of(self, saved: Saved) -> Manifest:
-        return replace(saved.manifest, parity=self.parity, self_check=self.self_check)
 
 
 def rewrite(job: ExportJob) -> Network:
@@ -236,41 +211,6 @@ def on_backend(saved: Saved, backend: Target) -> Saved:
     return replace(saved, manifest=replace(saved.manifest, fastest_backend=backend.name, quantization=quantization))
 
 
-def prove(saved: Saved) -> Proof:
-    """Holds the saved file to the budget on its target's backend, and on the one that `load` will take."""
-    job = saved.job
-    own = CPU if job.target.builder else job.target
-    backends = dict.fromkeys([own.name, saved.manifest.fastest_backend or own.name])
-    parities, answers = zip(*(_prove_on(saved, TARGETS[name]) for name in backends), strict=True)
-    photos, runs = job.check(ImageSet.of(None)), list(chain(*answers))
-    rows = range(len(photos))
-    tolerance = _tolerance(runs, photos.expected(rows, photos.pixels(rows)), job)
-    return Proof(tuple(chain(*parities)), selfcheck.record(runs[0], tolerance))
-
-
-def _prove_on(saved: Saved, backend: Target) -> tuple[list[Parity], list[storage.Arrays]]:
-    """Also returns what each run answers for the built-in photographs."""
-    release_memory()
-    job = saved.job
-    photos = job.check(ImageSet.of(None))
-    rows = range(len(photos))
-    opens = backend.on_gpu or job.float_type.runs_on_cpu
-    with (
-        open_model(saved.path, saved.manifest, backend=backend.name)
-        if opens
-        else simulated_model(saved.path, saved.manifest, job.folder)
-    ) as model:
-        run = RecordedRun(model.run, photos.inputs(rows))
-        parity, answers = [_parity(model, job, run, saved)], [run.answers()]
-    if job.float_type.is_narrow and opens and not backend.on_gpu:
-        with storage.reopened(saved.path, job.folder) as (graph, scratch):
-            run = RecordedRun(scratch.open(with_rounding(graph, job.float_type)), photos.inputs(rows))
-            rounded = measure_rounded_parity(run, job.float_type, job.check(job.split.judge), job.min_cosine)
-            parity.append(_passing(rounded, job))
-            answers.append(run.answers())
-    return parity, answers
-
-
 def build(saved: Saved) -> Plan | None:
     job = saved.job
     if not job.target.builder:
@@ -278,56 +218,6 @@ def build(saved: Saved) -> Plan | None:
     job.checkpoint.page_out(job.folder)  # the builder holds the weights three times over
     release_memory()
     return compile_plan(saved.path, saved.manifest, saved.path.with_suffix(".plan"), job.target, job.capabilities)
-
-
-def prove_plan(plan: Plan | None, saved: Saved, proof: Proof) -> Plan | None:
-    """Where a GPU here can run it."""
-    return plan and run_plan(plan, proof.of(saved), lambda model: _parity(model, saved.job))
-
-
-def publish(saved: Saved, proof: Proof, plan: Plan | None) -> Exported:
-    job, manifest = saved.job, proof.of(saved)
-    manifests = {saved.path: manifest} | ({plan.path: plan.manifest(manifest)} if plan else {})
-    staged = [*(job.folder / name for name in manifest.external_data | manifest.text_files), *manifests]
-    files.publish([*staged, *(write_manifest(*pair) for pair in manifests.items())], job.destination.parent)
-    published_plan = job.destination.with_suffix(".plan")
-    if not plan and published_plan.exists():
-        progress.note(f"{published_plan} is from an earlier export. Delete it, or build it again.")
-    if caution := job.target.cautions.get(job.precision.name):
-        progress.note(caution)
-    if plan and job.precision.quantized_type:
-        _caution_against_8_bits(plan, manifest)
-    in_fp32 = [layer for layer, precision in manifest.layer_precisions.items() if precision == FLOAT32.precision]
-    return Exported(
-        onnx=job.destination,
-        plan=published_plan if plan else None,
-        plan_info=plan.info if plan else None,
-        layers=summarize(plan.info.kernels) if plan else None,
-        target=manifest.target,
-        precision=manifest.precision,
-        fp32_layers=tuple(in_fp32) if job.float_type.is_narrow else (),
-        quantization=manifest.quantization,
-        merge_schedule=manifest.merge_schedule,
-        multiply_adds=manifest.multiply_adds,
-        stock_multiply_adds=manifest.stock_multiply_adds,
-        simplified=manifest.simplified,
-        source_check=manifest.source_check,
-        parity=(*proof.parity, *(plan.parity if plan else ())),
-        seconds=perf_counter() - job.started,
-        notes=progress.collected(),
-        fastest_backend=manifest.fastest_backend,
-        text=job.destination.with_name(manifest.text.graph_file) if manifest.text else None,
-    )
-
-
-def _caution_against_8_bits(plan: Plan, manifest: Manifest) -> None:
-    card, batch = card_for(plan.info.compute_capabilities, plan.info.gpu), manifest.batch.opt
-    in_float, in_8_bits = (card.milliseconds(work_of(manifest, in_float=flag), batch) for flag in (True, False))
-    if in_float < _WORTHWHILE_GAIN * in_8_bits:
-        progress.note(
-            f"At batch {batch}, {manifest.precision.upper()} is likely to be no faster than FP16 on a card like the "
-            f"{card.name}. It gains at a larger `opt_batch`. On your GPU, tune times both."
-        )
 
 
 def _tensor_spec(output: ir.Value, job: ExportJob) -> TensorSpec:
@@ -363,41 +253,3 @@ def _layer_precisions(graph: Graph, quantization: Quantization | None, job: Expo
     linears = linear_work(job.checkpoint.model.arch, job.outputs).keys() - set(quantization.kept_float)
     attention = [in_block(block, ATTENTION) for block in quantization.attention_blocks]
     return precisions | dict.fromkeys([*sorted(linears), *attention], job.precision.name)
-
-
-def _parity(model: Model, job: ExportJob, run: Run | None = None, saved: Saved | None = None) -> Parity:
-    """With the `saved` graph, a miss that no approximation explains is traced to its block."""
-    parity = measure_parity(model, job.check(job.split.judge), job.min_cosine, job.classes, run)
-    is_exact = not (job.precision.quantized_type or job.schedule)
-    if parity.failures and saved and is_exact and job.checkpoint.model.arch.depth:
-        with storage.reopened(saved.path, job.folder) as (graph, scratch):
-            blocks = measure_drift(graph, saved.manifest, scratch, job.check(ImageSet.of(None)))
-        first = next((each.block for each in blocks if each.mean_cosine < job.min_cosine), None)
-        where = f"it first differs at {first}" if first else "every block agrees, so it differs after them"
-        parity = replace(parity, failures=(*parity.failures, where))
-    return _passing(parity, job)
-
-
-def _tolerance(answers: list[storage.Arrays], expected: storage.Arrays, job: ExportJob) -> float:
-    """Another device rounds its own way, so it may differ from this graph by about as much as both do from FP32."""
-    own_error = max(
-        float(selfcheck.errors(name, actual[name], expected[name], is_map=name in job.outputs.maps).max())
-        for actual in answers
-        for name in actual
-    )
-    usual_error = allowed_relative_error(MERGED_MIN_COSINE if job.schedule else job.precision.min_cosine)
-    return round(min(max(2 * own_error, usual_error), _MAX_TOLERANCE), 4)
-
-
-def _passing(parity: Parity, job: ExportJob) -> Parity:
-    if parity.failures:
-        cures = [
-            *(["less `merge_tokens`"] if job.schedule else []),
-            *(["`keep_float`"] if job.precision.quantized_type else ["`keep_fp32`"] * job.float_type.is_narrow),
-            *(["a higher `precision`"] if job.precision.float_type.is_narrow else []),
-        ]
-        raise CheckFailed(
-            f"The export missed its accuracy budget on {parity.image_set} ({parity.backend}), so nothing was written: "
-            f"{'; '.join(parity.failures)}.\nTry {', '.join([*cures, f'a lower {job.budget_options}'])}."
-        )
-    return parity

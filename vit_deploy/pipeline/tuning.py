@@ -12,7 +12,7 @@ from vit_deploy.errors import CheckFailed, VitDeployError
 from vit_deploy.measure import timing
 from vit_deploy.measure.candidates import Candidate, best_of
 from vit_deploy.measure.estimate import Card, work_of
-from vit_deploy.pipeline import steps
+from vit_deploy.pipeline import proving, publishing, steps
 from vit_deploy.pipeline.backends import backends_to_time, time_on_backends, with_bf16_if_accurate
 from vit_deploy.pipeline.candidates import Entry, list_candidates
 from vit_deploy.pipeline.exported import Exported
@@ -109,5 +109,5 @@ def _prove_and_publish(winner: Entry) -> Exported:
     if backend and not TARGETS[backend].on_gpu:
         saved = steps.on_backend(saved, TARGETS[backend])
     saved = steps.add_text(saved)
-    proof = steps.prove(saved)
-    return steps.publish(saved, proof, steps.prove_plan(winner.plan, saved, proof))
+    proof = proving.prove(saved)
+    return publishing.publish(saved, proof, proving.prove_plan(winner.plan, saved, proof))

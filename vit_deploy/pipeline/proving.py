@@ -1,0 +1,113 @@
+"""The steps that hold a saved graph, and its plan, to the accuracy budget."""
+
+from dataclasses import dataclass, replace
+from itertools import chain
+
+from vit_deploy.accuracy.check import RecordedRun, Run
+from vit_deploy.accuracy.drift import measure_drift
+from vit_deploy.accuracy.images import ImageSet
+from vit_deploy.accuracy.parity import measure_parity, measure_rounded_parity
+from vit_deploy.accuracy.simulated import simulated_model
+from vit_deploy.artefact.manifest import Manifest, SelfCheck
+from vit_deploy.artefact.metrics import Parity, allowed_relative_error
+from vit_deploy.artefact.precisions import MERGED_MIN_COSINE
+from vit_deploy.artefact.targets import CPU, TARGETS, Target
+from vit_deploy.errors import CheckFailed
+from vit_deploy.graph import storage
+from vit_deploy.graph.narrow import with_rounding
+from vit_deploy.pipeline.job import ExportJob
+from vit_deploy.pipeline.memory import release_memory
+from vit_deploy.pipeline.plans import Plan, run_plan
+from vit_deploy.pipeline.steps import Saved
+from vit_deploy.runtime import selfcheck
+from vit_deploy.runtime.loading import open_model
+from vit_deploy.runtime.model import Model
+
+_MAX_TOLERANCE = 0.7  # an unrelated answer has a relative error of about 1.4
+
+
+@dataclass(frozen=True)
+class Proof:
+    parity: tuple[Parity, ...]
+    self_check: SelfCheck
+
+    def of(self, saved: Saved) -> Manifest:
+        return replace(saved.manifest, parity=self.parity, self_check=self.self_check)
+
+
+def prove(saved: Saved) -> Proof:
+    """Holds the saved file to the budget on its target's backend, and on the one that `load` will take."""
+    job = saved.job
+    own = CPU if job.target.builder else job.target
+    backends = dict.fromkeys([own.name, saved.manifest.fastest_backend or own.name])
+    parities, answers = zip(*(_prove_on(saved, TARGETS[name]) for name in backends), strict=True)
+    photos, runs = job.check(ImageSet.of(None)), list(chain(*answers))
+    rows = range(len(photos))
+    tolerance = _tolerance(runs, photos.expected(rows, photos.pixels(rows)), job)
+    return Proof(tuple(chain(*parities)), selfcheck.record(runs[0], tolerance))
+
+
+def _prove_on(saved: Saved, backend: Target) -> tuple[list[Parity], list[storage.Arrays]]:
+    """Also returns what each run answers for the built-in photographs."""
+    release_memory()
+    job = saved.job
+    photos = job.check(ImageSet.of(None))
+    rows = range(len(photos))
+    opens = backend.on_gpu or job.float_type.runs_on_cpu
+    with (
+        open_model(saved.path, saved.manifest, backend=backend.name)
+        if opens
+        else simulated_model(saved.path, saved.manifest, job.folder)
+    ) as model:
+        run = RecordedRun(model.run, photos.inputs(rows))
+        parity, answers = [_parity(model, job, run, saved)], [run.answers()]
+    if job.float_type.is_narrow and opens and not backend.on_gpu:
+        with storage.reopened(saved.path, job.folder) as (graph, scratch):
+            run = RecordedRun(scratch.open(with_rounding(graph, job.float_type)), photos.inputs(rows))
+            rounded = measure_rounded_parity(run, job.float_type, job.check(job.split.judge), job.min_cosine)
+            parity.append(_passing(rounded, job))
+            answers.append(run.answers())
+    return parity, answers
+
+
+def prove_plan(plan: Plan | None, saved: Saved, proof: Proof) -> Plan | None:
+    """Where a GPU here can run it."""
+    return plan and run_plan(plan, proof.of(saved), lambda model: _parity(model, saved.job))
+
+
+def _parity(model: Model, job: ExportJob, run: Run | None = None, saved: Saved | None = None) -> Parity:
+    """With the `saved` graph, a miss that no approximation explains is traced to its block."""
+    parity = measure_parity(model, job.check(job.split.judge), job.min_cosine, job.classes, run)
+    is_exact = not (job.precision.quantized_type or job.schedule)
+    if parity.failures and saved and is_exact and job.checkpoint.model.arch.depth:
+        with storage.reopened(saved.path, job.folder) as (graph, scratch):
+            blocks = measure_drift(graph, saved.manifest, scratch, job.check(ImageSet.of(None)))
+        first = next((each.block for each in blocks if each.mean_cosine < job.min_cosine), None)
+        where = f"it first differs at {first}" if first else "every block agrees, so it differs after them"
+        parity = replace(parity, failures=(*parity.failures, where))
+    return _passing(parity, job)
+
+
+def _tolerance(answers: list[storage.Arrays], expected: storage.Arrays, job: ExportJob) -> float:
+    """Another device rounds its own way, so it may differ from this graph by about as much as both do from FP32."""
+    own_error = max(
+        float(selfcheck.errors(name, actual[name], expected[name], is_map=name in job.outputs.maps).max())
+        for actual in answers
+        for name in actual
+    )
+    usual_error = allowed_relative_error(MERGED_MIN_COSINE if job.schedule else job.precision.min_cosine)
+    return round(min(max(2 * own_error, usual_error), _MAX_TOLERANCE), 4)
+
+
+def _passing(parity: Parity, job: ExportJob) -> Parity:
+    if parity.failures:
+        cures = [
+            *(["less `merge_tokens`"] if job.schedule else []),
+            *(["`keep_float`"] if job.precision.quantized_type else ["`keep_fp32`"] * job.float_type.is_narrow),
+            *(["a higher `precision`"] if job.precision.float_type.is_narrow else []),
+        ]
+        raise CheckFailed(
+            f"The export missed its accuracy budget on {parity.image_set} ({parity.backend}), so nothing was written: "
+            f"{'; '.join(parity.failures)}.\nTry {', '.join([*cures, f'a lower {job.budget_options}'])}."
+        )
+    return parity

@@ -1,0 +1,61 @@
+"""The last step of an export: proved files move into place, and the result describes them."""
+
+from time import perf_counter
+
+from vit_deploy import progress
+from vit_deploy.artefact.manifest import Manifest, write_manifest
+from vit_deploy.artefact.precisions import FLOAT32
+from vit_deploy.engine.layers import summarize
+from vit_deploy.measure.estimate import card_for, work_of
+from vit_deploy.pipeline.exported import Exported
+from vit_deploy.pipeline.plans import Plan
+from vit_deploy.pipeline.proving import Proof
+from vit_deploy.pipeline.steps import Saved
+from vit_deploy.system import files
+
+_WORTHWHILE_GAIN = 1.1  # less is within the error of an estimate
+
+
+def publish(saved: Saved, proof: Proof, plan: Plan | None) -> Exported:
+    job, manifest = saved.job, proof.of(saved)
+    manifests = {saved.path: manifest} | ({plan.path: plan.manifest(manifest)} if plan else {})
+    staged = [*(job.folder / name for name in manifest.external_data | manifest.text_files), *manifests]
+    files.publish([*staged, *(write_manifest(*pair) for pair in manifests.items())], job.destination.parent)
+    published_plan = job.destination.with_suffix(".plan")
+    if not plan and published_plan.exists():
+        progress.note(f"{published_plan} is from an earlier export. Delete it, or build it again.")
+    if caution := job.target.cautions.get(job.precision.name):
+        progress.note(caution)
+    if plan and job.precision.quantized_type:
+        _caution_against_8_bits(plan, manifest)
+    in_fp32 = [layer for layer, precision in manifest.layer_precisions.items() if precision == FLOAT32.precision]
+    return Exported(
+        onnx=job.destination,
+        plan=published_plan if plan else None,
+        plan_info=plan.info if plan else None,
+        layers=summarize(plan.info.kernels) if plan else None,
+        target=manifest.target,
+        precision=manifest.precision,
+        fp32_layers=tuple(in_fp32) if job.float_type.is_narrow else (),
+        quantization=manifest.quantization,
+        merge_schedule=manifest.merge_schedule,
+        multiply_adds=manifest.multiply_adds,
+        stock_multiply_adds=manifest.stock_multiply_adds,
+        simplified=manifest.simplified,
+        source_check=manifest.source_check,
+        parity=(*proof.parity, *(plan.parity if plan else ())),
+        seconds=perf_counter() - job.started,
+        notes=progress.collected(),
+        fastest_backend=manifest.fastest_backend,
+        text=job.destination.with_name(manifest.text.graph_file) if manifest.text else None,
+    )
+
+
+def _caution_against_8_bits(plan: Plan, manifest: Manifest) -> None:
+    card, batch = card_for(plan.info.compute_capabilities, plan.info.gpu), manifest.batch.opt
+    in_float, in_8_bits = (card.milliseconds(work_of(manifest, in_float=flag), batch) for flag in (True, False))
+    if in_float < _WORTHWHILE_GAIN * in_8_bits:
+        progress.note(
+            f"At batch {batch}, {manifest.precision.upper()} is likely to be no faster than FP16 on a card like the "
+            f"{card.name}. It gains at a larger `opt_batch`. On your GPU, tune times both."
+        )
