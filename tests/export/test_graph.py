@@ -8,26 +8,22 @@ import pytest
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.export.helpers import answers, cosines, export, layers, nodes
+from tests.reference.conftest import network_for
 from vit_deploy.accuracy.check import in_torch
 from vit_deploy.artefact.spec import Architecture
 from vit_deploy.errors import BadInput, MachineLacks
 from vit_deploy.graph import simplify
 from vit_deploy.graph.storage import Scratch
 from vit_deploy.graph.trace import trace
-from vit_deploy.network.vit import Network
 from vit_deploy.network.work import layer_work, stock_work
 from vit_deploy.photos import PHOTOS
-from vit_deploy.pipeline.options import input_spec
-from vit_deploy.pipeline.outputs import choose_outputs
 from vit_deploy.reference.loading import load_checkpoint
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (2, 32, 32, 3), np.uint8)
 
 
 def network_of(source, schedule=()):
-    checkpoint = load_checkpoint(**source.load_args)
-    arch = checkpoint.model.arch
-    return Network(checkpoint, input_spec(arch, "uint8"), choose_outputs(arch)).merged(schedule)
+    return network_for(load_checkpoint(**source.load_args)).merged(schedule)
 
 
 def test_only_the_batch_is_dynamic_and_nothing_computes_shapes(fp16):

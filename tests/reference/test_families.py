@@ -10,16 +10,13 @@ import torch
 import torchvision
 from PIL import Image
 
-from tests.reference.conftest import assert_matches, random_pixels, run
+from tests.reference.conftest import assert_matches, network_for, random_pixels, run
 from tests.reference.tiny import FAMILIES, LABELS, run_timm, run_torchvision
 from vit_deploy.accuracy.check import in_torch
 from vit_deploy.errors import BadInput
 from vit_deploy.images import read_batch, read_pixels
 from vit_deploy.network.tensorrt import arrange_for_tensorrt
-from vit_deploy.network.vit import Network
 from vit_deploy.photos import PHOTOS
-from vit_deploy.pipeline.options import input_spec
-from vit_deploy.pipeline.outputs import choose_outputs
 from vit_deploy.reference.loading import load_checkpoint
 from vit_deploy.sources.pixels import normalise
 
@@ -58,10 +55,7 @@ def test_outputs_match_the_source(tiny, loaded, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_rewritten_network_matches_its_source(tiny, loaded, family):
-    checkpoint = loaded(family)
-    arch = checkpoint.model.arch
-    network = Network(checkpoint, input_spec(arch, "uint8"), choose_outputs(arch))
-    network = arrange_for_tensorrt(copy.deepcopy(network).merged(()).with_stream_divided(8))
+    network = arrange_for_tensorrt(network_for(loaded(family)).with_stream_divided(8))
     pixels = read_batch(PHOTOS, network.preprocessing)
     expected = tiny(family).expected(normalise(torch.from_numpy(pixels), network.preprocessing))
     for name, values in in_torch(network)(pixels).items():
