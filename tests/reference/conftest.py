@@ -1,6 +1,11 @@
+import copy
+from functools import partial
+
 import numpy as np
+import pytest
 import torch
 
+from tests.reference.tiny import randomise, run_transformers
 from vit_deploy.accuracy.check import in_torch
 from vit_deploy.artefact.spec import Outputs
 from vit_deploy.images import read_batch
@@ -49,3 +54,26 @@ def assert_network_matches(checkpoint, module):
     )
     for name, values in ({next(iter(actual)): expected} if torch.is_tensor(expected) else expected).items():
         np.testing.assert_allclose(actual[name], values, atol=1e-4, rtol=1e-5, err_msg=name)
+
+
+@pytest.fixture
+def base(tiny):
+    return tiny("vit").load_args["model"]
+
+
+@pytest.fixture
+def tuned(tiny):
+    return randomise(copy.deepcopy(tiny("vit").model), seed=1)
+
+
+def outputs_of(model, prefix=1):
+    return partial(run_transformers, model, prefix)
+
+
+def prefixed(prefix, state):
+    return {prefix + key: value for key, value in state.items()}
+
+
+def saved(folder, contents, name="tuned.pt", **options):
+    torch.save(contents, folder / name, **options)
+    return folder / name

@@ -2,9 +2,7 @@
 
 import argparse
 import collections
-import copy
 import datetime
-import json
 import shutil
 import types
 from functools import partial
@@ -12,41 +10,13 @@ from pathlib import Path, PureWindowsPath
 
 import numpy as np
 import pytest
-import timm
 import torch
-import transformers
-import yaml
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
-from tests.reference.conftest import assert_matches, assert_network_matches
-from tests.reference.tiny import FAMILIES, LABELS, randomise, run_timm, run_transformers
+from tests.reference.conftest import assert_matches, outputs_of, prefixed, saved
+from tests.reference.tiny import FAMILIES
 from vit_deploy.errors import BadInput
-from vit_deploy.reference.checkpoint import torch_device
 from vit_deploy.reference.loading import load_checkpoint
-
-
-@pytest.fixture
-def base(tiny):
-    return tiny("vit").load_args["model"]
-
-
-@pytest.fixture
-def tuned(tiny):
-    return randomise(copy.deepcopy(tiny("vit").model), seed=1)
-
-
-def outputs_of(model, prefix=1):
-    return partial(run_transformers, model, prefix)
-
-
-def prefixed(prefix, state):
-    return {prefix + key: value for key, value in state.items()}
-
-
-def saved(folder, contents, name="tuned.pt", **options):
-    torch.save(contents, folder / name, **options)
-    return folder / name
-
 
 WRAPPINGS = {
     "plain": lambda state: state,
@@ -86,22 +56,6 @@ def test_half_precision_is_widened(base, tuned, tmp_path, dtype, name):
     )
     save(tuned.to(dtype).state_dict(), tmp_path / name)
     assert_matches(load_checkpoint(base, weights=tmp_path / name), outputs_of(tuned.float()))
-
-
-@pytest.mark.parametrize(
-    ("family", "old", "new"),
-    [
-        ("vit", ".attention.attention.query.", ".attention.q_proj."),
-        ("deit-distilled", ".intermediate.dense.", ".mlp.fc1."),
-        ("dinov2-swiglu", ".weights_in.", ".gate_proj."),
-    ],
-)
-def test_key_names_of_transformers_4_and_5(tiny, tmp_path, family, old, new):
-    source = tiny(family)
-    on_disk, in_memory = load_file(Path(source.load_args["model"], "model.safetensors")), source.model.state_dict()
-    for part, state in ((old, on_disk), (new, in_memory)):
-        assert any(part in key for key in state)
-        assert_matches(load_checkpoint(**source.load_args, weights=saved(tmp_path, state)), source.expected)
 
 
 def test_shards_by_folder_and_by_index(base, tuned, tmp_path):
@@ -197,151 +151,9 @@ def test_a_state_dict_in_memory(base, tuned):
         load_checkpoint(tuned.state_dict())
 
 
-def test_a_trainers_output_folder_gives_its_best_checkpoint_or_else_its_last(tiny, base, tuned, tmp_path, notes):
-    for step, model in ((500, tuned), (1000, tiny("vit").model)):
-        model.save_pretrained(tmp_path / f"checkpoint-{step}")
-        shutil.copy(Path(base, "preprocessor_config.json"), tmp_path / f"checkpoint-{step}")
-    assert_matches(load_checkpoint(tmp_path), tiny("vit").expected)
-    (tmp_path / "checkpoint-1000/trainer_state.json").write_text('{"best_model_checkpoint": "moved/checkpoint-500"}')
-    for checkpoint in (load_checkpoint(tmp_path), load_checkpoint(base, weights=tmp_path)):
-        assert_matches(checkpoint, outputs_of(tuned))
-    assert "checkpoint-1000, the last" in notes[0] and "checkpoint-500, the best" in notes[1]
-
-
-def test_configs_beside_the_weights_are_never_taken_or_left_in_silence(base, tmp_path, notes):
-    source = FAMILIES["vit"](tmp_path, hidden_act="quick_gelu")
-    assert_matches(load_checkpoint(base, weights=tmp_path), source.expected)
-    assert "Took config.json and preprocessor_config.json" in notes[0]
-    renamed = (tmp_path / "model.safetensors").rename(tmp_path / "best.safetensors")
-    assert load_checkpoint(base, weights=renamed).model.arch.activation == "gelu"
-    assert any("not config.json" in note and f"--model {tmp_path}" in note for note in notes)
-    assert_matches(load_checkpoint(tmp_path, weights=renamed), source.expected)
-
-
-@pytest.mark.parametrize(
-    ("key", "cure"),
-    [("vit.layers.0.attention.q_norm.weight", "whose config fits"), ("mlp.2.weight", "one linear layer")],
-)
-def test_a_refusal_names_what_is_lacking(base, tuned, key, cure):
-    with pytest.raises(BadInput, match=cure):
-        load_checkpoint(base, weights=tuned.state_dict() | {key: torch.ones(16)})
-
-
 def test_two_unrelated_models_are_not_chosen_between(base, tuned, tmp_path):
     with pytest.raises(BadInput, match="several models: 'left' and 'right'"):
         load_checkpoint(base, weights=saved(tmp_path, dict.fromkeys(("left", "right"), tuned.state_dict())))
-
-
-def test_tensors_outside_the_model_are_named(tiny, tmp_path, notes):
-    source = tiny("dinov2")
-    state = prefixed("backbone.", source.model.state_dict()) | {"neck.weight": torch.ones(3, 32, 1, 1)}
-    assert_matches(load_checkpoint(**source.load_args, weights=saved(tmp_path, state)), source.expected)
-    assert any("Left out" in note and "neck.weight" in note for note in notes)
-
-
-def test_a_head_of_another_size(base, tuned, tmp_path, notes):
-    tuned.classifier = torch.nn.Linear(32, 3)
-    path = saved(tmp_path, tuned.state_dict())
-    checkpoint = load_checkpoint(base, weights=path, class_names=["a", "b", "c"])
-    assert_matches(checkpoint, outputs_of(tuned))
-    assert checkpoint.labels == ("a", "b", "c")
-    assert load_checkpoint(base, weights=path).labels == ("0", "1", "2")
-    assert "--class-names" in notes[-1]
-    with pytest.raises(BadInput, match="3 classes, but 5 names"):
-        load_checkpoint(base, weights=path, class_names=LABELS)
-
-
-@pytest.mark.parametrize(("trunk", "family"), [("dinov2", "dinov2-classifier"), ("clip", "clip-classifier")])
-def test_a_head_on_a_model_that_had_none(tiny, tmp_path, trunk, family):
-    source = tiny(family)
-    path = saved(tmp_path, source.model.state_dict())
-    assert_matches(load_checkpoint(**tiny(trunk).load_args, weights=path), source.expected)
-
-
-def test_class_names_need_a_head(tiny):
-    with pytest.raises(BadInput, match="no classification head"):
-        load_checkpoint(**tiny("dinov2").load_args, class_names=["a"])
-
-
-def test_a_trainer_folder_brings_its_config_and_borrows_the_preprocessing(tiny, base, tmp_path):
-    source = FAMILIES["vit"](tmp_path, hidden_act="quick_gelu", num_attention_heads=4)
-    (tmp_path / "preprocessor_config.json").unlink()
-    with pytest.raises(BadInput, match="never guessed"):
-        load_checkpoint(tmp_path)
-    checkpoint = load_checkpoint(base, weights=tmp_path)
-    assert_matches(checkpoint, source.expected)
-    assert checkpoint.preprocessing == load_checkpoint(base).preprocessing
-    with pytest.raises(BadInput, match=r"of a vit model, but .* is a deit model"):
-        load_checkpoint(**tiny("deit").load_args, weights=tmp_path)
-
-
-def test_weights_that_were_trained_at_another_size(base, tmp_path):
-    source = FAMILIES["vit"](tmp_path, image_size=48)
-    path = saved(tmp_path, source.model.state_dict())
-    with pytest.raises(BadInput, match="give that size with `size`"):
-        load_checkpoint(base, weights=path)
-    assert_matches(load_checkpoint(base, weights=path, size=(48, 48)), source.expected)
-
-
-def test_names_from_the_training_code_of_dinov2(tiny, tmp_path):
-    source = tiny("timm-swiglu")
-    state = {"mask_token": torch.ones(1, 32)}
-    for key, value in source.model.state_dict().items():
-        state[key.replace("blocks.", "blocks.0.").replace("fc1", "w12").replace("fc2", "w3")] = value
-    checkpoint = load_checkpoint(**source.load_args, weights=saved(tmp_path, state))
-    assert_matches(checkpoint, partial(run_timm, source.model))
-
-
-@pytest.mark.parametrize(
-    ("dropped", "named"),
-    [
-        ("layers.1.mlp.fc2.bias", r"layers\.1\.mlp\.fc2\.bias"),
-        ("layers.0.attention.k_proj.weight", r"layers\.0\.attention\.k_proj\.weight"),
-        ("cls_token", "cls_token"),
-        ("classifier", "the head's"),
-    ],
-)
-def test_an_unfilled_parameter_is_named(base, tuned, tmp_path, dropped, named):
-    state = {key: value for key, value in tuned.state_dict().items() if dropped not in key}
-    with pytest.raises(BadInput, match=f"unfilled: .*{named}\\.\n"):
-        load_checkpoint(base, weights=saved(tmp_path, state))
-
-
-@pytest.mark.parametrize(
-    ("key", "value", "message"),
-    [
-        ("vit.layers.0.attention.q_norm.weight", torch.ones(16), r"no place for: vit\.layers\.0\.attention\.q_norm"),
-        ("vit.layers.2.mlp.fc1.bias", torch.ones(64), "no place for"),
-        ("vit.layers.0.mlp.fc1.weight", torch.ones(32, 64), r"fc1\.weight has shape \(32, 64\) where"),
-        ("vit.layers.0.attention.k_proj.weight", torch.ones(32, 8), r"k_proj\.weight has shape"),
-        ("vit.layernorm.bias", torch.full([32], torch.nan), r"vit\.layernorm\.bias holds NaN"),
-        ("vit.layernorm.bias", torch.ones(32, dtype=torch.int8), "unquantized"),
-    ],
-)
-def test_wrong_tensors_are_named(base, tuned, tmp_path, key, value, message):
-    with pytest.raises(BadInput, match=message):
-        load_checkpoint(base, weights=saved(tmp_path, tuned.state_dict() | {key: value}))
-
-
-@pytest.mark.parametrize("family", ["timm", "torchvision"])
-def test_weights_from_another_library_are_recognised(tiny, base, tmp_path, family):
-    with pytest.raises(BadInput, match=f"those of {family}"):
-        load_checkpoint(base, weights=saved(tmp_path, tiny(family).model.state_dict()))
-
-
-def test_an_untrained_head_is_left_out(base, tuned, tmp_path, notes):
-    tuned.classifier.weight.data.zero_()
-    tuned.classifier.bias.data.zero_()
-    checkpoint = load_checkpoint(base, weights=saved(tmp_path, tuned.state_dict()))
-    assert (checkpoint.model.head, checkpoint.labels) == (None, ())
-    assert "untrained" in notes[-1]
-
-
-def test_a_head_that_only_looks_fresh_is_kept_with_a_caution(tiny, notes):
-    folder = tiny("vit-headless").load_args["model"]
-    model = transformers.ViTForImageClassification.from_pretrained(folder, num_labels=20)
-    assert_matches(load_checkpoint(model), outputs_of(model))
-    assert any("newly made" in note for note in notes)
 
 
 class _Marker:
@@ -381,75 +193,6 @@ def test_the_parameters_outlive_their_file(tmp_path):
     with (tmp_path / "model.safetensors").open("rb+") as file:
         file.write(bytes((tmp_path / "model.safetensors").stat().st_size))
     assert_matches(checkpoint, source.expected)
-
-
-def test_wrapped_and_half_precision_loaded_models(tuned):
-    half = torch.nn.DataParallel(tuned.bfloat16())
-    checkpoint = load_checkpoint(half)
-    assert next(half.parameters()).dtype == torch.bfloat16
-    assert_matches(checkpoint, outputs_of(tuned.float()))
-
-
-def test_a_loaded_model_with_replaced_layers(tuned):
-    class Doubled(torch.nn.Module):
-        def forward(self, x):
-            return 2 * x
-
-    tuned.classifier = torch.nn.Identity()
-    assert load_checkpoint(tuned).model.head is None
-    tuned.vit.layers[0].mlp.activation_fn = Doubled()
-    assert_network_matches(load_checkpoint(tuned), lambda pixels: {"embedding": tuned(pixels).logits})
-
-
-def test_a_training_scripts_own_config_is_not_the_models(base, tuned, tmp_path):
-    save_file(tuned.state_dict(), tmp_path / "model.safetensors")
-    (tmp_path / "config.json").write_text('{"architecture": "mine", "lr": 0.1}')
-    assert_matches(load_checkpoint(base, weights=tmp_path), outputs_of(tuned))
-
-
-def test_a_head_that_may_read_the_pooler_is_refused(tiny, tmp_path):
-    source = tiny("vit")
-    torch.save(source.model.state_dict() | {"vit.pooler.dense.weight": torch.eye(32)}, tmp_path / "own.pt")
-    with pytest.raises(BadInput, match=r"(?s)a head and a pooler.*`head_input='pooler'`"):
-        load_checkpoint(**source.load_args, weights=tmp_path / "own.pt")
-
-
-def test_a_gpu_that_pytorch_has_no_kernels_for_is_named_and_left(monkeypatch, notes):
-    def no_kernel(*_, **__):
-        raise RuntimeError("no kernel image is available")
-
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch, "ones", no_kernel)
-    assert torch_device.__wrapped__().type == "cpu" and "no kernel image" in notes[0]
-
-
-def test_a_timm_runs_folder_gives_its_model_and_preprocessing(tmp_path, notes):
-    shape = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 2, "num_heads": 2}
-    model = randomise(timm.create_model("vit_tiny_patch16_224", num_classes=3, **shape))
-    args = {
-        "model": "vit_tiny_patch16_224",
-        "num_classes": 3,
-        "model_kwargs": shape,
-        "mean": [0.1] * 3,
-        "crop_pct": 0.8,
-    }
-    (tmp_path / "args.yaml").write_text(yaml.safe_dump(args))
-    saved(tmp_path, {"state_dict": model.state_dict(), "args": argparse.Namespace(**args)}, "model_best.pth.tar")
-    checkpoint = load_checkpoint(tmp_path)
-    assert_matches(checkpoint, partial(run_timm, model))
-    assert (checkpoint.preprocessing.mean, checkpoint.preprocessing.resize_to) == ((0.1,) * 3, (40, 40))
-    assert any("model_best.pth.tar" in note for note in notes)
-
-
-def test_a_sentence_transformers_folder(tiny, tmp_path):
-    source = tiny("clip")
-    shutil.copytree(source.load_args["model"], tmp_path / "0_CLIPModel")
-    modules = [{"idx": 0, "path": "0_CLIPModel", "type": "sentence_transformers.models.CLIPModel"}]
-    (tmp_path / "modules.json").write_text(json.dumps(modules))
-    assert_matches(load_checkpoint(tmp_path), source.expected)
-    (tmp_path / "modules.json").write_text(json.dumps([*modules, {"type": "sentence_transformers.models.Dense"}]))
-    with pytest.raises(BadInput, match="Dense module after the model"):
-        load_checkpoint(tmp_path)
 
 
 def test_a_pickle_protocol_that_the_safe_loader_lacks_is_named(base, tuned, tmp_path):

@@ -1,11 +1,7 @@
-"""The server, over real HTTP on loopback."""
+"""The server's routes, over real HTTP on loopback."""
 
 import io
-import socket
-import threading
-from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -13,79 +9,18 @@ import pytest
 
 pytest.importorskip("uvicorn")
 
-import httpx2
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-import vit_deploy
-from tests.artefacts import expected_outputs, make_graph, write_artefact
-from tests.deploy.support import png
-from tests.gate import BLACK, WHITE, Gate, wait_until
-from tests.runtime.rigs import open_rig, simulator
+from tests.artefacts import expected_outputs, make_graph
+from tests.serving.in_process import served
 from tests.serving.support import PIXELS, PNGS, assert_embeds, head, reply, samples
 from vit_deploy.artefact.manifest import read_manifest
 from vit_deploy.artefact.spec import TensorSpec
 from vit_deploy.pipeline import serve as pipeline
 from vit_deploy.runtime.loading import open_model
-from vit_deploy.serving import admission, connections, routes, service
-from vit_deploy.serving.metrics import Metrics
-from vit_deploy.serving.server import Settings, bind, listening
+from vit_deploy.serving import admission, connections, routes
 
 EXPECTED = expected_outputs(PIXELS)
-
-
-@contextmanager
-def served(*models, max_queue=32, key=None, loaded=True):
-    """Each load takes the next of the models."""
-    state = service.Service(iter([(model, {}) for model in models]).__next__, max_queue, Metrics())
-    if loaded:
-        state.load()
-    with ExitStack() as stack, bind("127.0.0.1", 0) as bound, ExitStack() as running:
-        running.enter_context(listening(state, Settings(bound, max_queue, key)))
-        running.callback(lambda: server.stopping or stack.close())
-        address = bound.getsockname()
-        client = stack.enter_context(
-            httpx2.Client(base_url="http://{}:{}".format(*address), trust_env=False, timeout=60, verify=False)
-        )
-
-        def connect(sent=b""):
-            connection = stack.enter_context(socket.create_connection(address, timeout=60))
-            connection.sendall(sent)
-            return connection
-
-        def stop():
-            server.stopping = True
-            running.close()
-
-        server = SimpleNamespace(
-            get=client.get, post=client.post, connect=connect, state=state, stop=stop, stopping=False
-        )
-        yield server
-
-
-@pytest.fixture
-def gate(monkeypatch):
-    (made := Gate(monkeypatch)).open.set()
-    return made
-
-
-@pytest.fixture
-def model(engine, gate):
-    with vit_deploy.load(engine, backend="cpu") as loaded:
-        yield loaded
-
-
-@pytest.fixture
-def server(model, gate):
-    with served(model) as running:
-        yield running
-        gate.open.set()
-
-
-def is_dropped(connection):
-    with suppress(ConnectionError):
-        while connection.recv(1 << 16):
-            pass
-    return True  # one that stays open times out
 
 
 def test_the_routes(server):
@@ -232,95 +167,6 @@ def test_bad_requests_are_told_why(server, photos):
         assert (response.status_code, detail in response.json()["detail"]) == (status, True), response.text
 
 
-@pytest.mark.parametrize("more", ["", "Expect: 100-continue\r\n"])
-def test_a_large_body_is_refused_before_it_is_sent(server, more):
-    assert reply(server.connect(head(10**12, more=more)))[0] == 413
-
-
-def test_requests_share_batches_and_a_full_queue_refuses_at_once(model, gate):
-    gate.open.clear()
-    with served(model, max_queue=12) as server:
-        waiting = []
-        for index in range(12):
-            waiting.append(server.connect(head(len(PNGS[index])) + PNGS[index]))
-            wait_until(lambda index=index: gate.sizes and model.scheduler.queued_rows == index)
-        assert reply(server.connect(head(1000)))[0] == 429  # its body has not been sent
-        assert server.post("/embed", content=PNGS[0]).headers["Retry-After"] == "1"
-        assert server.get("/health").status_code == 200
-        waiting.pop().close()
-        wait_until(lambda: server.state.queued == 11)
-        gate.open.set()
-        assert_embeds([reply(connection)[1]["embeddings"][0] for connection in waiting], slice(11))
-    assert gate.sizes[:2] == [1, 8]
-
-
-def test_bodies_share_one_budget(server, monkeypatch):
-    monkeypatch.setattr(admission, "MAX_BODIES", 10_000)
-    stalled = server.connect(head(9_900) + bytes(9_800))
-    wait_until(lambda: server.post("/embed", content=PNGS[0]).status_code == 429)
-    assert server.post("/embed", content=iter([PNGS[0]])).status_code == 429
-    stalled.close()
-    wait_until(lambda: server.post("/embed", content=PNGS[0]).status_code == 200)
-
-
-def test_clients_that_stall_are_dropped(server, monkeypatch):
-    monkeypatch.setattr(connections, "TIMEOUT_S", 0.2)
-    monkeypatch.setattr(admission, "_DISCARD_S", 0.2)
-    stalled = [server.connect(sent) for sent in (head(1000) + b"some", b"", b"POST /embed HT", head(10**12))]
-    assert reply(stalled[0])[0] == 408
-    assert all(map(is_dropped, stalled))
-
-
-def test_endless_headers_are_dropped(server):
-    endless = server.connect(b"GET /health HTTP/1.1\r\nX: ")
-    with pytest.raises(ConnectionError):
-        for _ in range(64):
-            endless.sendall(b"x" * (1 << 20))
-
-
-def test_beyond_the_limit_idle_connections_make_room_and_that_is_logged(model, gate, monkeypatch, notes):
-    monkeypatch.setattr(connections, "MAX_CONNECTIONS", 2)
-    monkeypatch.setattr(connections, "TIMEOUT_S", 600)
-    gate.open.clear()
-    with served(model) as server:
-        busy = server.connect(head(len(PNGS[0])) + PNGS[0])
-        wait_until(lambda: gate.sizes)
-        idle = [server.connect() for _ in range(3)]
-        assert server.get("/health").status_code == 200 and all(map(is_dropped, idle))
-        gate.open.set()
-        assert_embeds(reply(busy)[1]["embeddings"], [0])
-    assert len(notes) == 1 and "Over 2 connections" in notes[0]
-
-
-def test_a_request_that_outlasts_the_drain_gets_json_and_no_traceback(model, gate, monkeypatch, log_records):
-    monkeypatch.setattr("vit_deploy.serving.server.DRAIN_S", 0.05)
-    gate.open.clear()
-    with served(model) as server:
-        uploading, running = server.connect(head(1000) + b"some"), server.connect(head(len(PNGS[0])) + PNGS[0])
-        wait_until(lambda: gate.sizes)
-        server.stop()
-        gate.open.set()
-        for status, body in map(reply, (uploading, running)):
-            assert status == 503 and "stopped before it could answer" in body["detail"]
-    assert not any(record.exc_info for record in log_records)
-
-
-def test_a_reload_lets_the_earlier_model_finish_its_requests(model, gate, tmp_path):
-    with vit_deploy.load(write_artefact(tmp_path, seed=1), backend="cpu") as newer, served(model, newer) as server:
-        gate.open.clear()
-        gate.sizes.clear()
-        running, uploading = server.connect(head(len(PNGS[0])) + PNGS[0]), server.connect(head(len(PNGS[1])))
-        wait_until(lambda: gate.sizes)
-        (reloading := threading.Thread(target=server.state.reload)).start()
-        wait_until(lambda: server.state.loaded.model is newer)
-        uploading.sendall(PNGS[1])
-        gate.open.set()
-        assert_embeds(reply(running)[1]["embeddings"], [0])
-        assert_embeds(reply(uploading)[1]["embeddings"], [1], seed=1)
-        reloading.join()
-        assert "closed" in model.scheduler.guard.refusal
-
-
 def test_the_key(model):
     with served(model, key="sésame") as server:
         for header in (b"", b"Bearer", b"Bearer s", "Basic sésame".encode()):
@@ -331,74 +177,6 @@ def test_the_key(model):
         assert_embeds(allowed.json()["embeddings"], [0])
 
 
-def test_it_is_not_ready_before_the_model_is(tmp_path):
-    with vit_deploy.load(write_artefact(tmp_path, classes=None)) as model, served(model, loaded=False) as server:
-        assert [server.get("/health").status_code, server.post("/embed", content=PNGS[0]).status_code] == [503, 503]
-        server.state.load()
-        assert server.get("/health").status_code == 200
-        headless = server.post("/classify", content=PNGS[0])
-        assert headless.status_code == 404 and str(tmp_path) not in headless.text
-
-
-def test_the_servers_own_faults_are_5xx_and_show_no_path(server, monkeypatch, notes):
-    replies = [server.post("/embed", content=png(pixels[0])) for pixels in (WHITE, BLACK)]
-    server.state.loaded.model.close()  # which the library calls bad input
-    replies.append(server.post("/embed", content=PNGS[0]))
-    monkeypatch.setattr("starlette.requests.Request.stream", lambda request: open("/no/such/file"))  # noqa: SIM115, PTH123
-    replies.append(server.post("/embed", content=PNGS[0]))
-    assert [response.status_code for response in replies] == [500, 503, 500, 500]
-    assert not any("/" in response.json()["detail"] for response in replies)
-    assert "gate.py" in notes[1]
-    wait_until(lambda: "/no/such/file" in notes[-1])
-
-
-def test_a_dead_gpu_fails_the_health_check_until_it_is_back(engine, monkeypatch):
-    monkeypatch.setattr(service, "_PROBE_WAIT_S", 60)
-    with open_rig("simulated-cuda", engine) as rig, served(rig.load()) as server:
-        rig.device.fail("cudaMemcpyAsync", times=10**9)
-        assert [server.post("/embed", content=PNGS[0]).status_code, server.get("/health").status_code] == [503, 503]
-        rig.device.fail("cudaMemcpyAsync", times=0)
-        assert server.get("/health").status_code == 200
-        monkeypatch.setattr(service, "FRESH_S", 0)
-        rig.device.fail("cudaMemcpyAsync", times=10**9)
-        assert server.get("/health").status_code == 503  # with no request to find out
-
-
-def test_a_backend_that_hangs_fails_the_health_check(server, gate, monkeypatch):
-    gate.open.clear()
-    for name in ("FRESH_S", "_PROBE_WAIT_S"):
-        monkeypatch.setattr(service, name, 0)
-    assert server.get("/health").status_code == 200
-    monkeypatch.setattr(service, "HUNG_S", 0)
-    assert server.get("/health").json() == {"detail": "The backend does not answer."}
-
-
 def test_info_keeps_what_is_not_a_local_path():
     found = {"model": "google/vit", "labels": ["/dev"], "path": "a/b.onnx", "any": ["C:\\a\\b"], "warning": "see /a"}
     assert pipeline.without_paths(found) == found | {"path": "b.onnx", "any": ["b"], "warning": None}
-
-
-def test_a_worker_learns_that_its_backend_has_failed_without_a_health_check(engine):
-    with open_rig("simulated-cuda", engine) as rig, served(rig.load()) as server:
-        assert server.state.watch() is None
-        rig.device.fail("cudaMemcpyAsync", times=10**9)
-        assert server.post("/embed", content=PNGS[0]).status_code == 503
-        wait_until(lambda: server.state.watch() == "is failing")
-        rig.device.fail("cudaMemcpyAsync", times=0)
-        wait_until(lambda: server.state.watch() is None)
-
-
-def test_each_worker_touches_its_own_gpu_and_no_other(cli, tmp_path, monkeypatch):
-    def serve_with_workers(loaders, settings):
-        for loader in loaders:
-            device.trace = []
-            model, info = loader()
-            model.close()
-            used.append(({call[1][0] for call in device.trace if call[0] == "cudaSetDevice"}, info["gpu"]))
-        return 0
-
-    monkeypatch.setattr("vit_deploy.serving.workers.serve_with_workers", serve_with_workers)
-    with simulator().simulated_gpu(gpus=(("First", "8.9"), ("Second", "8.9"))) as device:
-        used, plan = [], vit_deploy.build(write_artefact(tmp_path)).plan
-        result = cli("serve", "--engine", plan, "--port", 0, "--device", "1,0", "--workers", 3)
-    assert used == [({1}, "Second"), ({0}, "First"), ({1}, "Second")], result.stderr

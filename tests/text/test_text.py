@@ -158,7 +158,7 @@ def test_the_openai_package_embeds_texts_and_images(searchable):
     import httpx2
     import openai
 
-    from tests.serving.test_routes import served
+    from tests.serving.in_process import served
 
     picture = base64.b64encode(PHOTOS[0].read_bytes()).decode()
     with vit_deploy.load(searchable("siglip")[0]) as model, served(model, key="k", max_queue=4) as server:
