@@ -93,9 +93,24 @@ def test_doctor_on_healthy_machines(no_gpu, simulated_gpu, diagnose, cli):
     findings = diagnose()
     assert findings["auto"] == "rtx" and findings["GPU"].startswith("absent")
     assert "vit-deploy[tensorrt]" in findings["TensorRT"]
+    assert findings["serve"].startswith("ok") and "starlette" in findings["serve"]
     with simulated_gpu(cuda_provider=True):
         assert diagnose()["auto"] == "tensorrt"
         assert "starts on Simulated GPU" in cli("doctor").stdout
+
+
+def test_doctor_asks_for_what_the_packages_own_metadata_lists(no_gpu, diagnose, monkeypatch):
+    listed = [
+        "always>=1",
+        "vit-deploy[fast]; extra == 'serve'",
+        "Quick_One; extra == 'fast'",
+        "old>=2; extra == 'serve'",
+        "gone; extra == 'serve'",
+        "elsewhere; python_version < '3' and extra == 'serve'",
+    ]
+    monkeypatch.setattr("importlib.metadata.requires", lambda name: listed)
+    monkeypatch.setattr(doctor, "packages", lambda: {"old": "1.5"})
+    assert diagnose()["serve"].startswith("absent: Lacks Quick_One, old>=2 (this is 1.5), gone. Install with")
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a shell")
@@ -128,4 +143,4 @@ def test_doctor_finds_clashes(simulated_gpu, diagnose, monkeypatch, graph):
     assert "pip uninstall -y tensorrt-cu12-libs tensorrt-cu13" in findings["TensorRT"]
     assert "pip uninstall -y onnxruntime onnxruntime-gpu" in findings["ONNX Runtime"]
     assert findings["cuDNN"].startswith("problem: nvidia-cudnn-cu12 and nvidia-cudnn-cu13")
-    assert "Lacks torch" in findings["export"] and "not writable" in findings["Cache"]
+    assert " torch," in findings["export"] and "not writable" in findings["Cache"]

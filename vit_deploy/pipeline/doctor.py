@@ -5,6 +5,7 @@ import platform
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError
 from typing import Literal
 
 from vit_deploy import __version__
@@ -18,18 +19,9 @@ from vit_deploy.runtime.backends.ort_cuda import require_cuda_provider
 from vit_deploy.runtime.choice import best_target
 from vit_deploy.system.cpus import available_cpus, cpu_name
 from vit_deploy.system.files import cache_folder
-from vit_deploy.system.packages import install_command
+from vit_deploy.system.packages import install_command, requirements_of
 
-_EXTRAS = {
-    "export": (
-        *("torch", "onnx", "onnx-ir", "onnxscript", "onnxsim", "safetensors", "huggingface_hub", "matplotlib"),
-        *("transformers", "timm", "open_clip_torch", "torchvision", "peft"),
-    ),
-    "fast": ("cykooz-resizer", "simplejpeg"),
-    "serve": ("fastapi", "uvicorn", "httptools", "prometheus-client", "python-multipart"),
-    "parquet": ("pyarrow",),
-    "ray": ("ray",),
-}
+_EXTRAS = ("export", "openvino", "fast", "serve", "text", "parquet", "ray")  # the others have findings of their own
 
 
 @dataclass(frozen=True)
@@ -54,7 +46,7 @@ def doctor() -> Diagnosis:
         *(_library(target, found) for target in TARGETS.values() if target.builder),
         *_onnxruntime(found),
         *_cudnn(),
-        *(_extra(extra, needed) for extra, needed in _EXTRAS.items()),
+        *_extras(),
         _cache(),
     )
     target = None
@@ -126,11 +118,27 @@ def _cudnn() -> Iterator[Finding]:
         )
 
 
-def _extra(extra: str, needed: tuple[str, ...]) -> Finding:
+def _extras() -> Iterator[Finding]:
     installed = packages()
-    if missing := [package for package in needed if canonical(package) not in installed]:
-        return Finding(extra, "absent", f"Lacks {', '.join(missing)}. Install with: {install_command(extra)}")
-    return Finding(extra, "ok", ", ".join(f"{package} {installed[canonical(package)]}" for package in needed))
+    try:
+        needs = {extra: requirements_of(extra) for extra in _EXTRAS}
+    except PackageNotFoundError:
+        yield Finding("Extras", "problem", "vit-deploy is not installed, so its extras are unknown. Run: pip install .")
+        return
+    for extra, requirements in needs.items():
+        present, missing = [], []
+        for requirement in requirements:
+            version = installed.get(canonical(requirement.name))
+            if version is None:
+                missing.append(requirement.name)
+            elif requirement.specifier.contains(version, prereleases=True):
+                present.append(f"{requirement.name} {version}")
+            else:
+                missing.append(f"{requirement.name}{requirement.specifier} (this is {version})")
+        if missing:
+            yield Finding(extra, "absent", f"Lacks {', '.join(missing)}. Install with: {install_command(extra)}")
+        else:
+            yield Finding(extra, "ok", ", ".join(present))
 
 
 def _cache() -> Finding:

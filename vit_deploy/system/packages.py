@@ -3,9 +3,13 @@
 import json
 from importlib import import_module
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from vit_deploy.errors import MachineLacks
 from vit_deploy.system import driver
+
+if TYPE_CHECKING:
+    from packaging.requirements import Requirement
 
 
 def install_command(*extras: str) -> str:
@@ -20,6 +24,24 @@ def install_command(*extras: str) -> str:
     if "url" in origin:
         requirement += f" @ {'git+' if 'vcs_info' in origin else ''}{origin['url']}"
     return f'pip install "{requirement}"'
+
+
+def requirements_of(extra: str) -> list["Requirement"]:
+    """Returns what an extra adds on this machine, as this package's own metadata lists it."""
+    from importlib import metadata
+
+    from packaging.requirements import Requirement
+
+    found = []
+    for requirement in map(Requirement, metadata.requires("vit-deploy") or ()):
+        marker = requirement.marker
+        if not marker or marker.evaluate({"extra": ""}) or not marker.evaluate({"extra": extra}):
+            continue
+        if requirement.name == "vit-deploy":
+            found += [inner for name in sorted(requirement.extras) for inner in requirements_of(name)]
+        else:
+            found.append(requirement)
+    return found
 
 
 def require(module: str, extra: str) -> ModuleType:
