@@ -10,6 +10,7 @@ from google.protobuf import text_format
 from tests.artefacts import expected_outputs, random_pixels, write_artefact
 from tests.deploy.support import run, run_json
 from vit_deploy.artefact.manifest import PlanInfo, read_manifest, write_manifest
+from vit_deploy.artefact.spec import TensorSpec
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +94,49 @@ def test_a_graph_quantized_for_tensorrt_is_not_rewritten(deploy, tmp_path):
     assert config.optimization.graph.level == 2
 
 
+def test_outputs_of_every_type_and_shape(deploy, schema, tmp_path):
+    manifest = read_manifest(graph := write_artefact(tmp_path, classes=None))
+    types = {"int64": "INT64", "int32": "INT32", "uint8": "UINT8", "bool": "BOOL", "float16": "FP16", "float64": "FP64"}
+    tensors = (*(TensorSpec(dtype, dtype, (4, 6)) for dtype in types), TensorSpec('one "猫" each', "float32", ()))
+    outputs = replace(manifest.outputs, names=tuple(tensor.name for tensor in tensors))
+    write_manifest(graph, replace(manifest, output_tensors=tensors, outputs=outputs))
+    *maps, number = deploy(graph)[1].output
+    assert {each.name: schema.DataType.Name(each.data_type).removeprefix("TYPE_") for each in maps} == types
+    assert (number.name, list(number.dims), list(number.reshape.shape)) == ('one "猫" each', [1], [])
+    assert number.HasField("reshape")
+
+
+def test_weights_that_can_overflow_need_a_word_on_the_servers_cpu(deploy, tmp_path):
+    deploy(graph := write_artefact(tmp_path, precision="int8"))
+    manifest = read_manifest(graph)
+    write_manifest(graph, replace(manifest, quantization=replace(manifest.quantization, for_vnni=True)))
+    arguments = "triton", "--engine", graph, "--out", tmp_path / "other"
+    refused = run(*arguments)
+    assert refused.exit_code == 2 and "--serving-cpu any" in refused.stderr and not (tmp_path / "other").exists()
+    assert run(*arguments, "--serving-cpu", "vnni").exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("file", "edit", "change"),
+    [("config.pbtxt", ("count: 1", "count: 3"), {"max_batch": 2}), ("labels.txt", ("class 3", "cat"), {"classes": 5})],
+)
+def test_an_edit_is_kept_or_the_command_stops(file, edit, change, deploy, tmp_path):
+    folder, _ = deploy(write_artefact(tmp_path))
+    (folder / file).write_text(edited := (folder / file).read_text().replace(*edit))
+    deploy(graph := write_artefact(tmp_path, seed=1))
+    assert (folder / file).read_text() == edited and (folder / "1/model.onnx").read_bytes() == graph.read_bytes()
+    refused = run("triton", "--engine", write_artefact(tmp_path, **change), "--out", folder.parent)
+    assert refused.exit_code == 2 and f"{file} was edited" in refused.stderr and (folder / file).read_text() == edited
+
+
+def test_writing_again_keeps_a_link_and_permissions(deploy, tmp_path):
+    folder, _ = deploy(write_artefact(tmp_path))
+    folder.symlink_to(folder.rename(tmp_path / "elsewhere"))
+    (folder / "1/model.onnx").chmod(0o640)
+    assert deploy(write_artefact(tmp_path, max_batch=2))[1].max_batch_size == 2
+    assert folder.is_symlink() and (folder / "1/model.onnx").stat().st_mode & 0o777 == 0o640
+
+
 def test_an_rtx_plan_is_refused(tmp_path):
     result = run("triton", "--engine", as_plan(write_artefact(tmp_path), "rtx"), "--out", tmp_path / "repository")
     assert result.exit_code == 2
@@ -118,7 +162,7 @@ def test_writing_again_replaces_that_model_alone(deploy, tmp_path):
     assert sorted(path.name for path in (folder / "1").iterdir()) == ["model.plan", "model.plan.json"]
 
 
-@pytest.mark.parametrize("theirs", ["config.pbtxt", "2"])
+@pytest.mark.parametrize("theirs", ["config.pbtxt", "2", "1/notes.txt"])
 def test_the_users_own_files_are_never_replaced(theirs, deploy, engine):
     folder, _ = deploy(engine)
     (folder / theirs).write_text("mine")

@@ -10,11 +10,18 @@ from vit_deploy.cli.output import echo
 @command
 @engine_option
 @click.option("--out", type=PATH, required=True, help="The model repository; other models in it are kept.")
-def triton(engine: Path, out: Path) -> Reply:
+@click.option(
+    "--serving-cpu",
+    type=click.Choice(("vnni", "any")),
+    default="any",
+    show_default=True,
+    help="The CPUs on which Triton will run an INT8 graph: only those with VNNI, or any.",
+)
+def triton(engine: Path, out: Path, serving_cpu: str) -> Reply:
     """Write a model repository for Triton Inference Server."""
     from vit_deploy.serving.triton import write_repository
 
-    model = write_repository(engine, out)
+    model = write_repository(engine, out, serving_cpu)
 
     def show() -> None:
         echo(f"Wrote {model.repository / model.name}: {model.platform}, batches of up to {model.max_batch}.")
