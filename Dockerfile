@@ -11,5 +11,6 @@ USER server
 WORKDIR /home/server
 EXPOSE 8000
 HEALTHCHECK --start-period=2m CMD ["python", "-c", "import urllib.request as web; web.urlopen('http://127.0.0.1:8000/health')"]
+# The server refuses this address unless VIT_DEPLOY_API_KEY is set, or --no-api-key is given.
 ENTRYPOINT ["vit-deploy", "serve", "--host", "0.0.0.0", "--port", "8000"]
 CMD ["--engine", "/model/vit.onnx"]

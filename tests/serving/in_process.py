@@ -12,17 +12,17 @@ import httpx2
 
 from vit_deploy.serving import service
 from vit_deploy.serving.metrics import Metrics
-from vit_deploy.serving.server import Settings, bind, listening
+from vit_deploy.serving.server import Settings, bind, listening, resolve
 
 
 @contextmanager
-def served(*models, max_queue=32, key=None, loaded=True):
+def served(*models, max_queue=32, key=None, loaded=True, drain_s=60):
     """Each load takes the next of the models."""
     state = service.Service(iter([(model, {}) for model in models]).__next__, max_queue, Metrics())
     if loaded:
         state.load()
-    with ExitStack() as stack, bind("127.0.0.1", 0) as bound, ExitStack() as running:
-        running.enter_context(listening(state, Settings(bound, max_queue, key)))
+    with ExitStack() as stack, bind(resolve("127.0.0.1", 0)) as bound, ExitStack() as running:
+        running.enter_context(listening(state, Settings(bound, max_queue, key), drain_s))
         running.callback(lambda: server.stopping or stack.close())
         address = bound.getsockname()
         client = stack.enter_context(

@@ -2,14 +2,17 @@
 
 import json
 import os
+import re
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -25,7 +28,7 @@ from tests.gate import wait_until
 from tests.serving.support import PIXELS, PNGS, assert_embeds, head, reply, samples
 from vit_deploy.artefact.manifest import read_manifest, write_manifest
 from vit_deploy.photos import PHOTOS
-from vit_deploy.serving.server import bind
+from vit_deploy.serving.server import bind, resolve
 
 KEY = "Authorization: Bearer k\r\n"
 
@@ -35,6 +38,8 @@ def serving(graph, *options, open_files=None):
     limit = f"import resource; resource.setrlimit(resource.RLIMIT_NOFILE, {open_files}); " if open_files else ""
     command = [sys.executable, "-c", f"{limit}from vit_deploy.cli import main; main()", "serve", "--engine", graph]
     log, environment = graph.with_name("log"), os.environ | {"VIT_DEPLOY_API_KEY": "k"}
+    graph.with_name("tmp").mkdir()
+    environment["TMPDIR"] = str(graph.with_name("tmp"))
     with ExitStack() as stack:
         streams = {"stdout": subprocess.PIPE, "stderr": stack.enter_context(log.open("w"))}
         process = subprocess.Popen([*command, "--port", "0", "--json", *options], env=environment, **streams)
@@ -49,6 +54,7 @@ def serving(graph, *options, open_files=None):
             return stack.enter_context(socket.create_connection(address, timeout=60))
 
         says("Ready at")
+        shutil.rmtree(environment["TMPDIR"])  # as the system's own tidying does
         url = log.read_text().split("Ready at ")[1].split(",")[0]
         client = httpx2.Client(base_url=url, trust_env=False, verify=False, headers={"Authorization": "Bearer k"})
         address = stack.enter_context(client).base_url.host, client.base_url.port
@@ -134,26 +140,104 @@ def test_workers_reload_are_replaced_and_count_together(tmp_path):
         try:
             write_wrong_artefact(tmp_path)
             server.process.send_signal(signal.SIGHUP)
-            server.says("the earlier model is still served", times=2)
+            server.says("the earlier model is still served")
             write_artefact(tmp_path, seed=1)
             server.process.send_signal(signal.SIGHUP)
-            server.says("Reloaded", times=2)
+            server.says("Reloaded")
         finally:
             reloaded.set()
         answers = np.array([answer for client in clients for answer in client.result()])
         old, new = (expected_outputs(PIXELS[:1], seed=seed)["embedding"] for seed in (0, 1))
         assert np.minimum(abs(answers - old).max(1), abs(answers - new).max(1)).max() < 1e-5
         wait_until(lambda: count("vit_deploy_requests_total", "/embed", "200") == len(answers))
-        assert (count("vit_deploy_workers"), count("vit_deploy_reloads_total", "failed")) == (2, 2)
+        assert (count("vit_deploy_workers"), count("vit_deploy_reloads_total", "failed")) == (2, 1)
 
         write_artefact(tmp_path, seed=2)  # with no SIGHUP, so only the replacement finds it at first
         children = psutil.Process(server.process.pid).children()
         next(child for child in children if "spawn_main" in " ".join(child.cmdline())).kill()
         server.says("ended with status -9, and is being replaced")
-        server.says("Reloaded", times=3)
+        server.says("Reloaded", times=2)
         for _ in range(8):
             assert_embeds(embedded(server), [0], seed=2)
         assert assert_drains(server, seed=2)["requests"] > len(answers) + 9
+
+
+@contextmanager
+def logging_to(log, graph, prelude=""):
+    """Yields the process, and a function that gives its status for /health, or None before it listens."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+
+    def health():
+        with suppress(httpx2.ConnectError):
+            return client.get("/health").status_code
+
+    code = f"{prelude}\nfrom vit_deploy.cli import main; main()"
+    command = [sys.executable, "-c", code, "serve", "--engine", graph, "--port", str(port)]
+    with httpx2.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, verify=False) as client:
+        process = subprocess.Popen(command, stdout=log, stderr=log)
+        try:
+            yield SimpleNamespace(process=process, client=client, health=health)
+        finally:
+            process.kill()
+            process.wait()
+
+
+def test_a_closed_log_stops_nothing(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as log, logging_to(log, write_artefact(tmp_path)) as server:  # noqa: PTH123
+        wait_until(lambda: server.health() == 200 or server.process.poll() is not None)
+        write_artefact(tmp_path, seed=1)
+        server.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: 'reloads_total{result="ok"} 1' in server.client.get("/metrics").text)
+        assert_embeds(server.client.post("/embed", content=PNGS[0]).json()["embeddings"], [0], seed=1)
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+
+
+def test_sigterm_ends_a_start_that_hangs_with_a_log_that_nobody_reads(engine):
+    hanging = """
+import time
+from vit_deploy import progress
+from vit_deploy.pipeline import serve
+
+def load(*arguments, **options):
+    progress.note("x" * 100_000)  # more than a pipe holds
+    while True:
+        try:
+            time.sleep(1)
+        except BaseException:  # as a library's callback may swallow what a signal's handler raises
+            pass
+
+serve.load = load
+"""
+    with logging_to(subprocess.PIPE, engine, hanging) as server, server.process.stdout, server.process.stderr:
+        wait_until(lambda: server.health() == 503)
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+
+
+def test_beyond_loopback_it_needs_a_key_or_to_be_told(cli, engine, monkeypatch):
+    def outcome(*options):
+        result = cli("serve", *options, "--engine", engine)
+        if "would have listened" in result.stderr:
+            return "listens"
+        assert result.exit_code == 2 and "VIT_DEPLOY_API_KEY" in result.stderr and "--no-api-key" in result.stderr
+        return "refuses"
+
+    def create_server(*arguments, **options):
+        raise OSError("would have listened")
+
+    monkeypatch.setattr(socket, "create_server", create_server)
+    monkeypatch.delenv("VIT_DEPLOY_API_KEY", raising=False)
+    dockerfile = (Path(__file__).parents[2] / "Dockerfile").read_text()
+    in_the_image = json.loads(re.search("^ENTRYPOINT (.*)", dockerfile, re.MULTILINE)[1])[2:]
+    assert {outcome("--host", host) for host in ("127.0.0.1", "127.0.0.2", "localhost", "::1")} == {"listens"}
+    assert {outcome("--host", host) for host in ("0.0.0.0", "0", "::", "192.0.2.1")} == {"refuses"}
+    assert [outcome(*in_the_image), outcome(*in_the_image, "--no-api-key")] == ["refuses", "listens"]
+    monkeypatch.setenv("VIT_DEPLOY_API_KEY", "k")
+    assert outcome(*in_the_image) == "listens"
 
 
 @pytest.mark.parametrize("workers", [1, 2])
@@ -163,13 +247,15 @@ def test_a_wrong_artefact_is_never_served(cli, tmp_path, workers):
 
 
 def test_the_command_refuses_to_start(cli, engine, monkeypatch):
-    with bind("127.0.0.1", 0) as taken:
+    with bind(resolve("127.0.0.1", 0)) as taken:
         result = cli("serve", "--engine", engine, "--port", taken.getsockname()[1])
     assert result.exit_code == 3 and "Choose another --host or --port" in result.stderr
     result = cli("serve", "--engine", engine.with_suffix(".plan"), "--port", 0)
     assert result.exit_code == 2 and f"{engine} is beside it" in result.stderr and "http://" not in result.stderr
     assert "Raise --workers" in cli("serve", "--engine", engine, "--device", "0,1", "--workers", 1).stderr
     assert "Invalid value for '--device'" in cli("serve", "--engine", engine, "--device", "0,").stderr
+    monkeypatch.setenv("VIT_DEPLOY_API_KEY", "k")
+    assert "Leave out one of them" in cli("serve", "--engine", engine, "--port", 0, "--no-api-key").stderr
     monkeypatch.setenv("VIT_DEPLOY_API_KEY", "")
     assert "set but empty" in cli("serve", "--engine", engine, "--port", 0).stderr
 

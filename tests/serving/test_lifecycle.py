@@ -17,10 +17,9 @@ from tests.serving.support import PNGS, assert_embeds, head, reply
 from vit_deploy.serving import service
 
 
-def test_a_request_that_outlasts_the_drain_gets_json_and_no_traceback(model, gate, monkeypatch, log_records):
-    monkeypatch.setattr("vit_deploy.serving.server.DRAIN_S", 0.05)
+def test_a_request_that_outlasts_the_drain_gets_json_and_no_traceback(model, gate, log_records):
     gate.open.clear()
-    with served(model) as server:
+    with served(model, drain_s=0.05) as server:
         uploading, running = server.connect(head(1000) + b"some"), server.connect(head(len(PNGS[0])) + PNGS[0])
         wait_until(lambda: gate.sizes)
         server.stop()
@@ -44,6 +43,15 @@ def test_a_reload_lets_the_earlier_model_finish_its_requests(model, gate, tmp_pa
         assert_embeds(reply(uploading)[1]["embeddings"], [1], seed=1)
         reloading.join()
         assert "closed" in model.scheduler.guard.refusal
+
+
+def test_a_worker_changes_model_at_the_moment_of_the_choice(model, tmp_path):
+    """It may hear from the supervisor much later than the other workers do."""
+    with vit_deploy.load(write_artefact(tmp_path, seed=1), backend="cpu") as newer, served(model, newer) as server:
+        server.state.standby = service.Standby(server.state.prepare(), (chosen := threading.Event()).is_set)
+        assert_embeds(server.post("/embed", content=PNGS[0]).json()["embeddings"], [0])
+        chosen.set()
+        assert_embeds(server.post("/embed", content=PNGS[0]).json()["embeddings"], [0], seed=1)
 
 
 def test_it_is_not_ready_before_the_model_is(tmp_path):
@@ -99,7 +107,7 @@ def test_a_worker_learns_that_its_backend_has_failed_without_a_health_check(engi
 
 
 def test_each_worker_touches_its_own_gpu_and_no_other(cli, tmp_path, monkeypatch):
-    def serve_with_workers(loaders, settings):
+    def serve_with_workers(loaders, settings, signals):
         for loader in loaders:
             device.trace = []
             model, info = loader()
@@ -107,7 +115,7 @@ def test_each_worker_touches_its_own_gpu_and_no_other(cli, tmp_path, monkeypatch
             used.append(({call[1][0] for call in device.trace if call[0] == "cudaSetDevice"}, info["gpu"]))
         return 0
 
-    monkeypatch.setattr("vit_deploy.serving.workers.serve_with_workers", serve_with_workers)
+    monkeypatch.setattr("vit_deploy.serving.supervisor.serve_with_workers", serve_with_workers)
     with simulator().simulated_gpu(gpus=(("First", "8.9"), ("Second", "8.9"))) as device:
         used, plan = [], vit_deploy.build(write_artefact(tmp_path)).plan
         result = cli("serve", "--engine", plan, "--port", 0, "--device", "1,0", "--workers", 3)

@@ -43,7 +43,7 @@ def test_requests_share_batches_and_a_full_queue_refuses_at_once(model, gate):
 
 
 def test_bodies_share_one_budget(server, monkeypatch):
-    monkeypatch.setattr(admission, "MAX_BODIES", 10_000)
+    monkeypatch.setattr(admission, "MAX_HELD", 10_000)
     stalled = server.connect(head(9_900) + bytes(9_800))
     wait_until(lambda: server.post("/embed", content=PNGS[0]).status_code == 429)
     assert server.post("/embed", content=iter([PNGS[0]])).status_code == 429

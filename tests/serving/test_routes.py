@@ -1,6 +1,7 @@
 """The server's routes, over real HTTP on loopback."""
 
 import io
+import socket
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +13,7 @@ pytest.importorskip("uvicorn")
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from tests.artefacts import expected_outputs, make_graph
+from tests.gate import wait_until
 from tests.serving.in_process import served
 from tests.serving.support import PIXELS, PNGS, assert_embeds, head, reply, samples
 from vit_deploy.artefact.manifest import read_manifest
@@ -126,12 +128,42 @@ def test_a_reply_has_a_size_limit(dense, monkeypatch):
     assert statuses == [200, 413, 413, 200, 200, 413]
 
 
+def test_a_reply_of_classify_has_a_size_limit(server, monkeypatch):
+    monkeypatch.setattr(routes, "MAX_PREDICTIONS", 40)
+    replies = [server.post("/classify?top_k=999", files=[("files", PNGS[0])] * count) for count in (2, 3)]
+    assert [each.status_code for each in replies] == [200, 413] and "lower top_k" in replies[1].text
+
+
+def test_a_reply_takes_its_memory_before_it_is_computed(server, gate, monkeypatch):
+    for name, size in {"_SMALL_REPLY": 100, "MAX_BODY": 1_000, "MAX_HELD": 3_000}.items():
+        monkeypatch.setattr(admission, name, size)
+    gate.open.clear()
+    first = server.connect(head(len(PNGS[0]), "/run") + PNGS[0])
+    wait_until(lambda: server.state.queued)
+    refused = server.post("/run", content=PNGS[0])
+    gate.open.set()
+    assert refused.status_code == 429 and "memory" in refused.text
+    assert reply(first)[0] == server.post("/run", content=PNGS[0]).status_code == 200
+
+
+def test_replies_that_wait_for_their_readers_share_the_budget_of_bodies(server, monkeypatch):
+    for name, size in {"MAX_BODY": 1 << 20, "MAX_HELD": 10 << 20}.items():
+        monkeypatch.setattr(admission, name, size)
+    server.state.loaded.info["large"] = "x" * (24 << 20)  # more than the system's buffers take
+    slow = server.connect(b"GET /info HTTP/1.1\r\nHost: x\r\n\r\n")
+    assert slow.recv(12, socket.MSG_WAITALL) == b"HTTP/1.1 200"
+    assert server.get("/info").status_code == 429
+    assert_embeds(server.post("/embed", content=PNGS[0]).json()["embeddings"], [0])
+    slow.close()
+    wait_until(lambda: server.get("/info").status_code == 200)
+
+
 def test_the_openapi_document_is_valid_and_describes_the_replies(server):
     import jsonschema
     from openapi_spec_validator import validate
 
     validate(document := server.get("/openapi.json").json())
-    answers = {"/classify", "/embed", "/run", "/v1/embeddings"}
+    answers = {"/classify", "/embed", "/run", "/v1/embeddings", "/embeddings", "/models"}
     assert set(document["paths"]) == answers | {"/v1/models", "/health", "/info", "/metrics", "/openapi.json"}
     for route in ("/classify", "/embed", "/run"):
         operation = document["paths"][route]["post"]

@@ -3,6 +3,7 @@ from typing import Any
 import click
 
 from vit_deploy.cli.common import Reply, backend_option, command, decode_option, engine_option
+from vit_deploy.cli.log import with_lossy_log
 from vit_deploy.cli.output import echo
 
 
@@ -11,6 +12,7 @@ def _devices(context: click.Context, option: click.Parameter, text: str) -> list
     return [index(part, option, context) for part in text.split(",")]
 
 
+@with_lossy_log
 @command
 @engine_option
 @click.option("--host", default="127.0.0.1", show_default=True, help="Address to listen on.")
@@ -28,8 +30,9 @@ def _devices(context: click.Context, option: click.Parameter, text: str) -> list
 @click.option(
     "--workers", type=click.IntRange(min=1), help="Processes, each with its own model.  [default: one for each device]"
 )
+@click.option("--no-api-key", is_flag=True, help="Listen beyond this machine with no key, for anyone to use.")
 def serve(**options: Any) -> Reply:
-    """Run the model over HTTP. SIGHUP reloads it. Set VIT_DEPLOY_API_KEY to ask for a key."""
+    """Run the model over HTTP. SIGHUP reloads it. Beyond this machine, it needs a key in VIT_DEPLOY_API_KEY."""
     from vit_deploy.pipeline import serve as pipeline
 
     served = pipeline.serve(**options)

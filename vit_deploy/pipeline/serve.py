@@ -1,13 +1,13 @@
 """`serve`: load and check the model, answer until told to stop, and then finish what has begun."""
 
-import ipaddress
 import os
 import re
+import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -16,8 +16,12 @@ from vit_deploy.errors import BadInput
 from vit_deploy.pipeline.inspect import inspect_loaded
 from vit_deploy.runtime.loading import is_graph, load
 from vit_deploy.runtime.model import Model
+from vit_deploy.serving.signals import noting_signals
 from vit_deploy.system.cpus import available_cores, available_cpus
 from vit_deploy.system.packages import require
+
+if TYPE_CHECKING:
+    from vit_deploy.serving.service import Loader
 
 _KEY = "VIT_DEPLOY_API_KEY"
 _FILE_FIELDS = ("path", "weights_file", "graph_file", "image_set", "worst_image")
@@ -42,39 +46,64 @@ def serve(
     backend: str | None,
     device: Sequence[int],
     workers: int | None,
+    no_api_key: bool,
 ) -> Served:
     """Serves until a signal says to stop, so it must run on the main thread. The workers take the devices in turn."""
-    for module in ("starlette", "uvicorn", "prometheus_client", "python_multipart"):
-        require(module, "serve")
-    from vit_deploy.serving.server import Settings, bind, serve_alone, url_of
-    from vit_deploy.serving.workers import serve_with_workers
+    api_key = _api_key(no_api_key)
+    loaders = _loaders(engine, device, workers or len(device), backend=backend, decode=decode)
+    with noting_signals(second_stop=signal.SIG_DFL) as signals:
+        for module in ("starlette", "uvicorn", "prometheus_client", "python_multipart"):
+            require(module, "serve")
+        from vit_deploy.serving.server import Settings, bind, resolve, serve_alone, url_of
+        from vit_deploy.serving.supervisor import serve_with_workers
 
-    api_key = os.environ.get(_KEY)
-    if api_key is not None and not (api_key := api_key.strip()):
-        raise BadInput(f"{_KEY} is set but empty. Give it a key, or unset it to serve without one.")
-    workers = workers or len(device)
-    if workers < len(device):
-        raise BadInput(f"Each of the {len(device)} devices needs a worker. Raise `workers`, or leave it out.")
+        address = resolve(host, port)
+        if not (api_key or no_api_key or address.is_loopback):
+            raise BadInput(
+                f"Other machines can reach {host}, and the server has no API key.\n"
+                f"Set {_KEY} to a key that clients must send, or let anyone in with `no_api_key=True`."
+            )
+        with bind(address) as bound:
+            url, settings = url_of(bound), Settings(bound, max_queue, api_key)
+            progress.inform(f"Loading and checking {engine}.")
+            if len(loaders) > 1:
+                requests = serve_with_workers(loaders, settings, signals)
+            else:
+                requests = serve_alone(loaders[0], settings, signals)
+    return Served(url=url, requests=requests)
+
+
+def _api_key(no_api_key: bool) -> str | None:
+    key = os.environ.get(_KEY)
+    if key is None:
+        return None
+    if not key.strip():
+        raise BadInput(f"{_KEY} is set but empty. Give it a key, or unset it.")
+    if no_api_key:
+        raise BadInput(f"{_KEY} is set, and `no_api_key=True` says to ask for no key. Leave out one of them.")
+    return key.strip()
+
+
+def _loaders(engine: Path, devices: Sequence[int], workers: int, **options: Any) -> list["Loader"]:
+    if workers < len(devices):
+        raise BadInput(f"Each of the {len(devices)} devices needs a worker. Raise `workers`, or leave it out.")
     cpus = available_cores() if is_graph(engine) else available_cpus()  # a plan's threads only decode
     threads = max(1, cpus // workers) if workers > 1 else None
-    loaders = [
-        partial(_load, engine, backend=backend, device=device[index % len(device)], threads=threads, decode=decode)
+    return [
+        partial(_load, engine, device=devices[index % len(devices)], threads=threads, **options)
         for index in range(workers)
     ]
-    with bind(host, port) as bound:
-        url, settings = url_of(bound), Settings(bound, max_queue, api_key)
-        if not api_key and not ipaddress.ip_address(bound.getsockname()[0]).is_loopback:
-            progress.note(f"Whoever can reach {url} can use the model. Set {_KEY} to ask for a key.")
-        progress.inform(f"Loading and checking {engine}.")
-        requests = serve_with_workers(loaders, settings) if workers > 1 else serve_alone(loaders[0], settings)
-    return Served(url=url, requests=requests)
 
 
 def _load(engine: Path, **options: Any) -> tuple[Model, dict[str, Any]]:
     model = load(engine, check=True, **options)
-    if model.require_manifest().text:
-        model.text.open()  # its self-check must pass too, before anyone is answered
-    info = without_paths(msgspec.to_builtins(inspect_loaded(model), enc_hook=str))
+    try:
+        if model.require_manifest().text:
+            model.text.open()  # its self-check must pass too, before anyone is answered
+        info = without_paths(msgspec.to_builtins(inspect_loaded(model), enc_hook=str))
+    except BaseException:
+        model.close()
+        raise
     return model, info | {"backend": model.backend, "device": model.device_name}
 
 

@@ -16,9 +16,18 @@ else:  # on Python 3.10; it takes 0.2 ms more for each request
     from uvicorn.protocols.http.h11_impl import H11Protocol as HttpProtocol  # type: ignore[assignment]
 
 TIMEOUT_S = 20.0  # for a client that neither sends nor reads
+MAX_BODY = 32 << 20
 MAX_CONNECTIONS = 4096
 _OTHER_FILES = 128  # descriptors kept for the model, its reload, and connections that are being accepted
 _NOTE_EVERY_S = 60.0
+
+_UNREADABLE = (
+    b'{"detail":"The address and headers are over the limit of 16 KiB, or the request is not valid HTTP/1.1. '
+    b'Send a long list of labels in a form: curl -F files=@cat.jpg -F labels=cat,dog"}'
+)
+_REFUSAL = (
+    b"HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\nconnection: close\r\ncontent-length: %d\r\n\r\n%b"
+)
 
 
 def connection_limit() -> int:
@@ -59,11 +68,19 @@ class Connection(asyncio.Protocol):
 
     def __init__(self, *, app_state: dict[str, Any], connections: Connections, **options: Any) -> None:
         self._http: Any = HttpProtocol(app_state=app_state | {"connection": self}, **options)
+        # uvicorn's own refusal is plain text, and names no cause.
+        self._http.send_400_response = self._refuse  # type: ignore[method-assign]
         self._connections = connections
         self._request: asyncio.Task[Any] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._reply_is_unread = False
-        self.lost = False
+        self._discarded = 0  # bytes, since a refusal
+        self._closed = False
+
+    @property
+    def lost(self) -> bool:
+        """Whether no reply can be sent any more."""
+        return self._closed or not self._http
 
     def begin(self, request: "asyncio.Task[Any]") -> None:
         """Notes the task that answers a request. It is cancelled if the client hangs up, and so leaves the queue."""
@@ -87,27 +104,51 @@ class Connection(asyncio.Protocol):
         self._connections.make_room()
 
     def data_received(self, data: bytes) -> None:
-        self._http.data_received(data)
+        if self._http:
+            self._http.data_received(data)
+            return
+        self._discarded += len(data)
+        if self._discarded > MAX_BODY:
+            self.abort()
 
     def pause_writing(self) -> None:
         self._reply_is_unread = True
         self._reset_timer()
-        self._http.pause_writing()
+        if self._http:
+            self._http.pause_writing()
 
     def resume_writing(self) -> None:
         self._reply_is_unread = False
         self._reset_timer()
-        self._http.resume_writing()
+        if self._http:
+            self._http.resume_writing()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._forget()
-        self._http.connection_lost(exc)
-        self._http = None  # it refers back, and its buffers must not wait for the collector
+        self._end_http(exc)
+
+    def _refuse(self, msg: str) -> None:
+        """Answers what the parser cannot read, and then discards the rest of the request.
+
+        Closing with the body unread would reset the connection, and many clients would never show the refusal.
+        """
+        if self._reply_is_unread:  # the refusal could land in the middle of that reply
+            self.abort()
+            return
+        self._end_http(ConnectionAbortedError(msg))
+        self._transport.write(_REFUSAL % (len(_UNREADABLE), _UNREADABLE))
+        self._transport.write_eof()
+        self._transport.resume_reading()
+
+    def _end_http(self, exc: Exception | None) -> None:
+        if self._http:
+            self._http.connection_lost(exc)
+            self._http = None  # it refers back, and its buffers must not wait for the collector
         if self._request:
             self._request.cancel()
 
     def _forget(self) -> None:
-        self.lost = True
+        self._closed = True
         self._connections.open.discard(self)
         self._reset_timer()
 
@@ -117,7 +158,7 @@ class Connection(asyncio.Protocol):
             self._timer.cancel()
         self._timer = None
         self._connections.idle.pop(self, None)
-        if not self.lost and (self._reply_is_unread or not self._request):
+        if not self._closed and (self._reply_is_unread or not self._request):
             self._timer = asyncio.get_running_loop().call_later(TIMEOUT_S, self.abort)
             if not self._reply_is_unread:
                 self._connections.idle[self] = None

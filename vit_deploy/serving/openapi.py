@@ -8,12 +8,7 @@ import msgspec
 from vit_deploy import __version__
 
 _BYTES = {"type": "string", "format": "binary"}
-_FORM = {"type": "object", "properties": {"files": {"type": "array", "items": _BYTES}}, "required": ["files"]}
-_IMAGES = {
-    "description": "One image's bytes, or a form of image files.",
-    "required": True,
-    "content": {"application/octet-stream": {"schema": _BYTES}, "multipart/form-data": {"schema": _FORM}},
-}
+_TEXTS = {"type": "array", "items": {"type": "string"}}
 
 
 class Operation(NamedTuple):
@@ -24,6 +19,7 @@ class Operation(NamedTuple):
     options: type | None = None  # its query's parameters
     other_type: str | None = None  # a media type that it gives besides JSON
     body: type | None = None  # of its request's JSON; a POST without one takes images
+    form_fields: tuple[str, ...] = ()  # options that a form of images may hold
 
 
 class Error(msgspec.Struct):
@@ -58,4 +54,14 @@ def _described(operation: Operation, json_of: dict[Any, Any]) -> dict[str, Any]:
         described["parameters"] = [{"name": name, "in": "query", "schema": schema} for name, schema in fields.items()]
     if operation.body:
         return described | {"requestBody": {"required": True, "content": json_of[operation.body]}}
-    return described | ({"requestBody": _IMAGES} if operation.method == "POST" else {})
+    return described | ({"requestBody": _images(operation.form_fields)} if operation.method == "POST" else {})
+
+
+def _images(form_fields: Sequence[str]) -> dict[str, Any]:
+    properties = {"files": {"type": "array", "items": _BYTES}, **dict.fromkeys(form_fields, _TEXTS)}
+    form = {"type": "object", "properties": properties, "required": ["files"]}
+    return {
+        "description": "One image's bytes, or a form of image files.",
+        "required": True,
+        "content": {"application/octet-stream": {"schema": _BYTES}, "multipart/form-data": {"schema": form}},
+    }

@@ -2,6 +2,7 @@
 
 import msgspec
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
 from starlette.responses import Response
 
 from vit_deploy.runtime.model import Model
@@ -12,12 +13,17 @@ def as_json(document: object) -> Response:
 
 
 def as_error(path: str, error: HTTPException) -> Response:
-    """Under /v1, OpenAI's and Infinity's clients read `error`. Jina's read `detail`, as on the other routes."""
+    """OpenAI's and Infinity's clients read `error`. Jina's read `detail`, as on the other routes."""
     document: dict[str, object] = {"detail": error.detail}
-    if path.startswith("/v1/"):
+    if path.startswith("/v1/") or path in ("/embeddings", "/models"):
         kind = "server_error" if error.status_code >= 500 else "invalid_request_error"
         document["error"] = {"message": error.detail, "type": kind, "param": None, "code": str(error.status_code)}
     return Response(msgspec.json.encode(document), error.status_code, error.headers, "application/json")
+
+
+def reserve_reply(request: Request, size: int) -> None:
+    """Sets memory aside before a reply that may be large is computed, or raises 429. See `AdmissionMiddleware`."""
+    request.scope["state"]["reserve_reply"](size)
 
 
 def shape_of(model: Model, name: str) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_t
 import msgspec
 import numpy as np
 from msgspec import Meta, Struct
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -18,20 +18,29 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from vit_deploy.bulk.rows import nine_digits
 from vit_deploy.runtime.backend import Arrays
 from vit_deploy.runtime.predictions import Prediction
-from vit_deploy.serving import openapi
-from vit_deploy.serving.embeddings import EmbeddingList, EmbeddingsRequest, ModelList, embeddings, models
+from vit_deploy.runtime.text import MAX_CHARACTERS
+from vit_deploy.serving import embeddings, openapi
+from vit_deploy.serving.embeddings import EmbeddingList, EmbeddingsRequest, InfinityModelList, ModelList
 from vit_deploy.serving.openapi import Operation
-from vit_deploy.serving.replies import as_json, require_text, shape_of
+from vit_deploy.serving.replies import as_json, require_text, reserve_reply, shape_of
 from vit_deploy.serving.service import Service
 from vit_deploy.serving.uploads import read_images
+from vit_deploy.system.threads import ThreadPool
 
 T = TypeVar("T")
 
 MAX_LABELS = 1_000
 MAX_JSON_VALUES = 2_000_000  # in a reply of /run; about 25 MB of text
 MAX_NPZ_VALUES = 64_000_000  # 256 MB of float32
+MAX_PREDICTIONS = 500_000  # in a reply of /classify
 
 _NPY, _NPZ = "application/x-npy", "application/x-npz"
+_LABEL_FIELDS = ("labels", "template")  # a form may hold them, as an address has no room for many
+_JSON_VALUE_BYTES = 16
+_PREDICTION_BYTES = 300  # as an object and as text, less its label
+
+# Encoding takes several times a reply's size for a moment, so replies take turns.
+_encoder = ThreadPool(1, "vit-deploy-encode")
 
 
 class ClassifyOptions(Struct):
@@ -70,17 +79,25 @@ class Health(Struct):
 async def classify(service: Service, request: Request) -> Response:
     """Gives the likeliest classes of each image, best first."""
     options = _options(request, ClassifyOptions)
-    labels = options.labels[0].split(",") if len(options.labels) == 1 else options.labels
-    if len(labels) * max(len(options.template), 1) > MAX_LABELS:
-        raise HTTPException(413, f"A request may have up to {MAX_LABELS:,} labels, counting each in each template.")
-    images = await read_images(request, service.require_room)
+    fields: dict[str, list[str]] = {name: [] for name in _LABEL_FIELDS}
+    images = await read_images(request, service.require_room, fields)
+    labels, templates = _labels_and_templates(options, fields)
+    fields.clear()  # the form's parser refers to it, and waits for the collector
     with service.answering(len(images)) as model:
         if labels:
             require_text(model)
-        elif len(shape_of(model, options.output)) != 1:
+        elif len(shape := shape_of(model, options.output)) != 1:
             raise HTTPException(422, f"The output {options.output!r} is no list of classes. Ask /run for it.")
+        count = len(images) * min(options.top_k, len(labels) or shape[0])
+        if count > MAX_PREDICTIONS:
+            raise HTTPException(
+                413,
+                f"The reply would have {count:,} predictions, and the limit is {MAX_PREDICTIONS:,}. "
+                "Send fewer images, or lower top_k.",
+            )
+        reserve_reply(request, count * (_PREDICTION_BYTES + max(map(len, labels), default=0)))
         predictions = await model.aclassify(
-            images, options.top_k, output=options.output, labels=labels or None, template=options.template or None
+            images, options.top_k, output=options.output, labels=labels or None, template=templates or None
         )
     return as_json(Predictions(predictions))
 
@@ -111,9 +128,15 @@ async def run(service: Service, request: Request) -> Response:
                 f"The reply would have {values:,} values. The limit is {MAX_JSON_VALUES:,} in JSON, and "
                 f"{MAX_NPZ_VALUES:,} with the header Accept: {_NPZ}. Send fewer images, or name fewer outputs.",
             )
+        if binary:
+            tensors = [output for output in model.outputs if output.name in names]
+            size = len(images) * sum(math.prod(each.shape) * np.dtype(each.dtype).itemsize for each in tensors)
+        else:
+            size = values * _JSON_VALUE_BYTES
+        reserve_reply(request, size)
         batches = await model.calls.arun(images, "rgb", lambda outputs: {name: outputs[name] for name in names})
-    outputs = {name: np.concatenate([batch[name] for batch in batches]) for name in names}
-    return await asyncio.to_thread(_npz if binary else _outputs_json, outputs)
+    outputs = {name: np.concatenate([batch.pop(name) for batch in batches]) for name in dict.fromkeys(names)}
+    return await asyncio.wrap_future(_encoder.submit(_npz if binary else _outputs_json, outputs))
 
 
 async def health(service: Service, request: Request) -> Response:
@@ -129,7 +152,7 @@ async def info(service: Service, request: Request) -> Response:
 
 async def metrics(service: Service, request: Request) -> Response:
     """Gives Prometheus metrics."""
-    return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    return Response(await asyncio.to_thread(service.metrics.text), media_type=CONTENT_TYPE_LATEST)
 
 
 async def describe(service: Service, request: Request) -> Response:
@@ -138,11 +161,13 @@ async def describe(service: Service, request: Request) -> Response:
 
 
 OPERATIONS = (
-    Operation("POST", "/classify", classify, Predictions, ClassifyOptions),
+    Operation("POST", "/classify", classify, Predictions, ClassifyOptions, form_fields=_LABEL_FIELDS),
     Operation("POST", "/embed", embed, Embeddings, EmbedOptions, other_type=_NPY),
     Operation("POST", "/run", run, Outputs, RunOptions, other_type=_NPZ),
-    Operation("POST", "/v1/embeddings", embeddings, EmbeddingList, body=EmbeddingsRequest),
-    Operation("GET", "/v1/models", models, ModelList),
+    Operation("POST", "/v1/embeddings", embeddings.embeddings, EmbeddingList, body=EmbeddingsRequest),
+    Operation("GET", "/v1/models", embeddings.models, ModelList),
+    Operation("POST", "/embeddings", embeddings.infinity_embeddings, EmbeddingList, body=EmbeddingsRequest),
+    Operation("GET", "/models", embeddings.infinity_models, InfinityModelList),
     Operation("GET", "/health", health, Health),
     Operation("GET", "/info", info, dict),
     Operation("GET", "/metrics", metrics, None, other_type="text/plain"),
@@ -184,6 +209,24 @@ def _options(request: Request, kind: type[T]) -> T:
         except msgspec.ValidationError:
             raise HTTPException(422, f"{name} is wrong. {get_args(types[name])[1].description}") from None
     return kind(**values)
+
+
+def _labels_and_templates(options: ClassifyOptions, fields: dict[str, list[str]]) -> tuple[list[str], list[str]]:
+    for name, given in fields.items():
+        if given and getattr(options, name):
+            raise HTTPException(422, f"The parameter {name} is given both in the address and in the form.")
+    labels, templates = fields["labels"] or options.labels, fields["template"] or options.template
+    if len(labels) == 1:
+        labels = labels[0].split(",", MAX_LABELS)
+    if len(labels) * max(len(templates), 1) > MAX_LABELS:
+        raise HTTPException(413, f"A request may have up to {MAX_LABELS:,} labels, counting each in each template.")
+    for text in (*labels, *templates):
+        if "\n" in text:
+            raise HTTPException(422, f"{text[:40]!r} has a line break. Repeat labels, or put commas between them.")
+    longest = max(map(len, labels), default=0)
+    if any(len(template) + template.count("{}") * longest > MAX_CHARACTERS for template in templates or ["{}"]):
+        raise HTTPException(413, f"A label in its template may have up to {MAX_CHARACTERS:,} characters.")
+    return labels, templates
 
 
 def _accepts(request: Request, media_type: str) -> bool:

@@ -1,16 +1,19 @@
-"""The socket, uvicorn, the signals, and a server of one process.
+"""The socket, uvicorn, and a server of one process.
 
-uvicorn runs on a thread of its own, so that it answers while the main thread loads or reloads the model.
+uvicorn runs on one thread and the model loads on another, so the main thread is always free to obey a signal.
 """
 
+import atexit
 import errno
+import ipaddress
 import logging
-import signal
+import os
 import socket
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,9 +26,12 @@ from vit_deploy.serving.connections import Connection, Connections, connection_l
 from vit_deploy.serving.metrics import Metrics, total_requests
 from vit_deploy.serving.routes import application
 from vit_deploy.serving.service import Loader, Service
+from vit_deploy.serving.signals import Signals
+from vit_deploy.system.threads import ThreadPool
 
 DRAIN_S = 25  # Kubernetes kills a process 30 seconds after it has asked it to stop
 POLL_S = 0.1
+_CLOSE_S = 0.5
 
 
 class Settings(NamedTuple):
@@ -34,35 +40,66 @@ class Settings(NamedTuple):
     api_key: str | None
 
 
-class _Stop(BaseException):
-    pass
+class Address(NamedTuple):
+    family: socket.AddressFamily
+    location: tuple[Any, ...]  # as `socket.bind` takes it
+
+    @property
+    def is_loopback(self) -> bool:
+        return ipaddress.ip_address(self.location[0]).is_loopback
 
 
-def serve_alone(loader: Loader, settings: Settings) -> int:
+def serve_alone(loader: Loader, settings: Settings, signals: Signals) -> int:
     """Serves in this process until a signal says to stop, and returns the number of requests."""
-    service = Service(loader, settings.max_queue, Metrics())
-    with closing(service), until_stopped(signal.SIG_DFL) as hangups, listening(service, settings) as http:
-        model = service.load()
-        progress.inform(f"Ready at {url_of(settings.bound)}, on {model.backend} ({model.device_name}).")
-        while http.is_alive():
-            time.sleep(POLL_S)
-            if hangups:
-                hangups.clear()
-                service.reload()
-        raise MachineLacks("The HTTP server has stopped by itself.")
-    return total_requests(service.metrics.registry)
+    service, loading = Service(loader, settings.max_queue, Metrics()), ThreadPool(1, "vit-deploy-load")
+    url = url_of(settings.bound)
 
+    def start() -> None:
+        service.load()
+        progress.inform(f"Ready at {url}, on {service.loaded.device}.")
 
-def bind(host: str, port: int) -> socket.socket:
     try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        bound = socket.create_server(address, family=family, backlog=2048)
+        with listening(service, settings, DRAIN_S) as http:
+            job: Future[None] = loading.submit(start)
+            while not signals.stop:
+                if not http.is_alive():
+                    raise MachineLacks("The HTTP server has stopped by itself.")
+                if job.done():
+                    job.result()
+                    if signals.reload:
+                        signals.reload = False
+                        job = loading.submit(service.reload)
+                time.sleep(POLL_S)
+    finally:
+        closing = loading.submit(service.close)
+        loading.shutdown(wait=False)
+    if wait([closing], _CLOSE_S).not_done:
+        # A load or a batch that hangs cannot be interrupted, and Python's own exit would wait for it.
+        atexit.register(os._exit, 0)
+    return total_requests(service.metrics.families())
+
+
+def resolve(host: str, port: int) -> Address:
+    with _naming_the_address(host, port):
+        family, *_, location = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    return Address(family, location)
+
+
+def bind(address: Address) -> socket.socket:
+    with _naming_the_address(*address.location[:2]):
+        bound = socket.create_server(address.location, family=address.family, backlog=2048)
+    bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return bound
+
+
+@contextmanager
+def _naming_the_address(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
     except (OSError, UnicodeError) as error:
         kind = MachineLacks if getattr(error, "errno", None) in (errno.EADDRINUSE, errno.EACCES) else BadInput
         reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
         raise kind(f"Cannot listen on {host} port {port}: {reason}.\nChoose another `host` or `port`.") from error
-    bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
-    return bound
 
 
 def url_of(bound: socket.socket) -> str:
@@ -71,8 +108,11 @@ def url_of(bound: socket.socket) -> str:
 
 
 @contextmanager
-def listening(service: Service, settings: Settings) -> Iterator[threading.Thread]:
-    """Answers requests on the thread that it yields. On leaving, it takes no more, and finishes those that began."""
+def listening(service: Service, settings: Settings, drain_s: int) -> Iterator[threading.Thread]:
+    """Answers requests on the thread that it yields.
+
+    On leaving, it closes the socket, and gives the requests that have begun `drain_s` seconds to finish.
+    """
     protocol: Any = partial(Connection, connections=Connections(connection_limit()))
     config = uvicorn.Config(
         AdmissionMiddleware(application(service), service.metrics, settings.api_key),
@@ -84,7 +124,7 @@ def listening(service: Service, settings: Settings) -> Iterator[threading.Thread
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        timeout_graceful_shutdown=DRAIN_S,
+        timeout_graceful_shutdown=drain_s,
     )
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # a bad form is the client's to hear of
     server = uvicorn.Server(config)
@@ -95,22 +135,3 @@ def listening(service: Service, settings: Settings) -> Iterator[threading.Thread
     finally:
         server.should_exit = True
         thread.join()
-
-
-@contextmanager
-def until_stopped(second_signal: signal.Handlers) -> Iterator[list[int]]:
-    """Ends its block on SIGTERM or SIGINT, and adds each SIGHUP to the list that it yields."""
-    hangups: list[int] = []
-
-    def stop(*_: object) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, second_signal)
-        raise _Stop
-
-    handlers: dict[int, Any] = {signal.SIGTERM: stop, signal.SIGINT: stop}
-    if hasattr(signal, "SIGHUP"):
-        handlers[signal.SIGHUP] = lambda number, _: hangups.append(number)
-    with ExitStack() as restoring, suppress(_Stop):
-        for number, handler in handlers.items():
-            restoring.callback(signal.signal, number, signal.signal(number, handler))
-        yield hangups

@@ -11,22 +11,30 @@ from vit_deploy.images.decode import Named
 from vit_deploy.system.files import printable
 
 _HOW = "Send an image's bytes as the body (curl --data-binary @cat.jpg), or files in a form (curl -F files=@cat.jpg)."
+_MAX_FIELDS = 2_000  # of one name
 _IN_MEMORY = {"MAX_MEMORY_FILE_SIZE": 1 << 62}  # the body's size is limited already
 
 
-async def read_images(request: Request, require_room: Callable[[int], None]) -> list[Named]:
-    """Returns the body as one image, or every file of a form. `require_room` raises if there are too many."""
+async def read_images(
+    request: Request, require_room: Callable[[int], None], fields: dict[str, list[str]] | None = None
+) -> list[Named]:
+    """Returns the body as one image, or every file of a form. `require_room` raises if there are too many.
+
+    A form's texts are added to the list of their name in `fields`, and are refused if there is none.
+    """
     require_room(1)  # before the body is read
     kind, parameters = parse_options_header(request.headers.get("content-type"))
     if kind.lower() == b"multipart/form-data":
-        return await _read_form(request, parameters.get(b"boundary"), require_room)
+        return await _read_form(request, parameters.get(b"boundary"), require_room, fields or {})
     body = b"".join([chunk async for chunk in request.stream()])
     if body[:100].lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[", b'"')):
         raise HTTPException(400, f"The body is JSON, which this route does not take. {_HOW}")
     return [Named(body, "the request's body")]
 
 
-async def _read_form(request: Request, boundary: bytes | None, require_room: Callable[[int], None]) -> list[Named]:
+async def _read_form(
+    request: Request, boundary: bytes | None, require_room: Callable[[int], None], fields: dict[str, list[str]]
+) -> list[Named]:
     """Starlette's own reader would pass over the last part of a form that is cut short."""
     images: list[Named] = []
     ended = []
@@ -39,11 +47,19 @@ async def _read_form(request: Request, boundary: bytes | None, require_room: Cal
         file.close()
 
     def on_field(field: Field) -> None:
-        raise HTTPException(
-            400,
-            f"The form's field {_text(field.field_name)!r} is not a file. "
-            f"Options go in the address, as in /embed?normalize=true. {_HOW}",
-        )
+        name = _text(field.field_name)
+        if name not in fields:
+            raise HTTPException(
+                400,
+                f"The form's field {name!r} is not a file. "
+                f"Options go in the address, as in /embed?normalize=true. {_HOW}",
+            )
+        if len(fields[name]) == _MAX_FIELDS:
+            raise HTTPException(413, f"The form has over {_MAX_FIELDS:,} fields that are named {name}.")
+        try:
+            fields[name].append((field.value or b"").decode())
+        except UnicodeDecodeError:
+            raise HTTPException(400, f"The form's field {name!r} is not UTF-8 text.") from None
 
     try:
         parser = FormParser(
