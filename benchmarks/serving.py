@@ -1,10 +1,12 @@
 """The server and the runtime, on a stand-in engine that takes 2 ms a batch, so that the host's work decides.
 
-    python -m benchmarks.serving --images photos/ [--parts rate faults batching]
+    python -m benchmarks.serving --images photos/ [--parts rate faults batching] [--against CHECKOUT]
 
 rate      Requests a second and p99 for 64 clients, against Mosec. Only the server whose turn it is runs.
-faults    10,000 mixed requests to two workers, across a reload and a killed worker. Some are bad, dropped or stalled.
+faults    10,000 mixed requests to two workers with a small real graph. Some are bad, dropped or stalled. Meanwhile the
+          model is exported again, copied over and reloaded, a worker is killed, and the log is closed.
 batching  64 callers of `classify` against one, and what a lone call waits beyond the engine itself.
+cost      The server's CPU time for a request, against the checkout that --against names. The two take turns.
 
 It needs Linux, and exits 1 if a target is missed.
 """
@@ -14,12 +16,10 @@ import asyncio
 import io
 import json
 import os
-import random
 import signal
 import tempfile
 import threading
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -28,11 +28,13 @@ from statistics import median
 import numpy as np
 import psutil
 import uvloop
+from PIL import Image
 
 import vit_deploy
 from benchmarks.support import standin_engine
-from benchmarks.support.http_load import FORM, ask, form, reply, request, running
+from benchmarks.support.http_load import reply, request, running
 from benchmarks.support.report import conclude, table, this_cpu
+from benchmarks.support.soak import soak
 from vit_deploy.artefact.manifest import read_manifest
 from vit_deploy.images import find_images, read_pixels
 from vit_deploy.runtime.predictions import top_predictions
@@ -42,8 +44,6 @@ CLIENTS = 64
 PEER, OURS = "mosec --our-decoder", f"serve --decode fast --workers {available_cpus()}"
 SERVERS = (PEER, "mosec", OURS, "serve --decode fast", "serve")
 MOSEC_TIMEOUT = b"inference timeout"
-GOOD = ("classify", "embed", "npy", "form")
-BAD = ("cut", "not an image", "bad part", "too large", "drops half-way", "drops after sending", "stalls")
 
 
 def rate(engine, files, expected, options):
@@ -92,100 +92,45 @@ def rate(engine, files, expected, options):
     return [(f"`{OURS}` matches `{options.servers[0]}`", ratios[OURS] >= 1)] if OURS in ratios else []
 
 
-class MixedRequests:
-    """Request number n is always the same one. Every tenth is bad."""
-
-    def __init__(self, port, files, expected):
-        self.port, self.files, self.expected = port, files, expected
-        self.stalled = []
-
-    async def is_answered_rightly(self, number, reader, writer):
-        dice = random.Random(number)
-        kind = dice.choice(GOOD if number % 10 else BAD)
-        picks = dice.sample(range(len(self.files)), 3 if kind == "form" else 1)
-        file = self.files[picks[0]]
-        if kind in BAD[3:]:
-            return await self._on_its_own_connection(kind, request("/embed", file))
-        if kind in ("form", "bad part"):
-            parts = {f"{pick}.jpg": self.files[pick] for pick in picks}
-            writer.write(request("/embed", form(parts | ({f"bad-{number}": b"?"} if kind in BAD else {})), FORM))
-        else:
-            body = file[: len(file) // 2] if kind == "cut" else bytes(4 << 20) if kind == "not an image" else file
-            accept = "application/x-npy" if kind == "npy" else "*/*"
-            writer.write(request("/classify" if kind == "classify" else "/embed", body, accept=accept))
-        status, answer = await reply(reader)
-        if kind in BAD:
-            return status == 400 and (f"bad-{number}" if kind == "bad part" else "body").encode() in answer
-        return status == 200 and self._is_right(kind, answer, picks)
-
-    def _is_right(self, kind, answer, picks):
-        if kind == "classify":
-            logits = self.expected["logits"][picks[0]]
-            return bool(logits[json.loads(answer)["predictions"][0][0]["index"]] > logits.max() - 1e-4)
-        vectors = np.load(io.BytesIO(answer)) if kind == "npy" else json.loads(answer)["embeddings"]
-        return len(vectors) == len(picks) and np.allclose(vectors, self.expected["embedding"][picks], atol=1e-5)
-
-    async def _on_its_own_connection(self, kind, message):
-        if kind == "too large":
-            too_large = b"POST /embed HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99999999\r\n\r\n"
-            return (await ask(self.port, too_large))[0] == 413
-        _, writer = await asyncio.open_connection("127.0.0.1", self.port)
-        writer.write(message if kind == "drops after sending" else message[: len(message) // 2])
-        self.stalled.append(writer) if kind == "stalls" else writer.close()
-        return True
-
-
 def faults(engine, files, expected, options):
-    """Sends SIGHUP after a quarter of the requests, and kills a worker after half of them."""
-    numbers, outcomes, memory, doomed = iter(range(options.requests)), Counter(), [], set()
+    return soak(engine.parent, files, CLIENTS, options.requests)
 
-    def workers():
-        return [child for child in psutil.Process(server.pid).children() if "spawn_main" in " ".join(child.cmdline())]
 
-    def disturb(number):
-        if number == options.requests // 4:
-            os.kill(server.pid, signal.SIGHUP)
-        elif number == options.requests // 2:
-            victim = max(workers(), key=lambda worker: worker.num_fds())
-            victim.suspend()  # so that its connections are known exactly
-            doomed.update(each.raddr.port for each in victim.net_connections() if each.raddr)
-            victim.kill()
-        elif number % 100 == 99:
-            memory.append(max(worker.memory_info().rss for worker in workers()) / 1e6)
+def cost(engine, files, expected, options):
+    """The image is tiny, so that what the server itself does is most of the cost."""
+    Image.open(io.BytesIO(files[0])).resize((32, 32)).save(small := io.BytesIO(), "JPEG")
+    message, requests = request("/classify", small.getvalue()), 10 * CLIENTS
 
-    async def client(requests):
-        reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
-        for number in numbers:
-            disturb(number)
-            port = writer.get_extra_info("sockname")[1]
-            try:
-                outcomes["right" if await requests.is_answered_rightly(number, reader, writer) else "wrong"] += 1
-            except (OSError, EOFError, RuntimeError):  # uvloop raises the last for a write after a reset
-                outcomes["lost with the killed worker" if port in doomed else "lost elsewhere"] += 1
-                writer.close()
-                reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
-        writer.close()
-
-    async def run():
-        requests = MixedRequests(server.port, files, expected)
-        await asyncio.gather(*(client(requests) for _ in range(CLIENTS)))
-        metrics = (await ask(server.port, b"GET /metrics HTTP/1.1\r\nHost: localhost\r\n\r\n"))[1].decode()
-        for writer in requests.stalled:
+    async def load(port):
+        async def client():
+            reader, writer = await asyncio.open_connection("127.0.0.1", port)
+            for _ in range(requests // CLIENTS):
+                writer.write(message)
+                assert (await reply(reader))[0] == 200
             writer.close()
-        return metrics
 
-    with running("serve --decode fast --workers 2", engine, request("/embed", files[0])) as server:
-        metrics = uvloop.run(run())
-        print(server.log.read_text())
-    peaks = [max(part) for part in np.array_split(memory, 5)]
-    print(", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.items()))
-    print(f"The larger worker's peak memory in each fifth: {', '.join(f'{peak:.0f}' for peak in peaks)} MB")
-    return [
-        ("no wrong answer", not outcomes["wrong"]),
-        ("requests fail only in the killed worker", not outcomes["lost elsewhere"]),
-        ("both workers reloaded", 'vit_deploy_reloads_total{result="ok"} 2.0' in metrics),
-        ("the killed worker was replaced", "vit_deploy_workers 2.0" in metrics),
-    ]
+        await asyncio.gather(*(client() for _ in range(CLIENTS)))
+
+    def turn(server):
+        """Returns the milliseconds of CPU that a request takes, in all of the server's processes."""
+        processes = [parent := psutil.Process(server.pid), *parent.children()]
+        before = sum(sum(process.cpu_times()[:2]) for process in processes)
+        uvloop.run(load(server.port))
+        return 1000 * (sum(sum(process.cpu_times()[:2]) for process in processes) - before) / requests
+
+    rows, targets = [], []
+    for name in ("serve --decode fast", "serve --decode fast --workers 2"):
+        with running(name, engine, message) as ours, running(name, engine, message, options.against) as theirs:
+            times = {ours.pid: [], theirs.pid: []}
+            for index in range(options.rounds + 1):
+                for server in (ours, theirs) if index % 2 else (theirs, ours):
+                    times[server.pid].append(turn(server))
+        here, there = (np.array(times[server.pid][1:]) for server in (ours, theirs))  # the first round warms up
+        ratio, error = np.mean(here / there), 2 * np.std(here / there, ddof=1) / np.sqrt(len(here))
+        rows.append((f"`{name}`", f"{median(here):.3f} ms", f"{median(there):.3f} ms", f"{ratio:.3f} ± {error:.3f}"))
+        targets.append((f"`{name}` costs no more, to within two standard errors", ratio - error <= 1))
+    print(table(("CPU time for a request", "This checkout", str(options.against), "Ratio"), rows))
+    return targets
 
 
 def batching(engine, files, expected, options):
@@ -248,15 +193,19 @@ def batching(engine, files, expected, options):
 
 
 def main():
-    parts = {part.__name__: part for part in (rate, faults, batching)}
+    parts = {part.__name__: part for part in (rate, faults, batching, cost)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--images", type=Path, required=True, help="a folder of JPEGs")
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--parts", nargs="+", choices=parts, help="by default, all that can run")
+    parser.add_argument("--against", type=Path, help="for cost: the folder of another checkout")
     parser.add_argument("--servers", nargs="+", default=SERVERS, help="for rate; ratios are to the first")
     parser.add_argument("--rounds", type=int, default=25)
     parser.add_argument("--seconds", type=float, default=2, help="of each turn in rate")
     parser.add_argument("--requests", type=int, default=10_000, help="for faults")
     options = parser.parse_args()
+    options.parts = options.parts or [part for part in parts if part != "cost" or options.against]
+    if "cost" in options.parts and not (options.against and (options.against / "vit_deploy").is_dir()):
+        parser.error("cost needs --against, with the folder of another checkout")
     files = [path.read_bytes() for path in find_images(options.images)]
     print(f"{this_cpu()}, shared with the clients")
     with tempfile.TemporaryDirectory() as folder:

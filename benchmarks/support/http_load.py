@@ -40,23 +40,38 @@ async def ask(port: int, message: bytes) -> tuple[int, bytes]:
 
 
 @contextmanager
-def running(name: str, engine: Path, probe: bytes) -> Iterator[SimpleNamespace]:
-    """Starts a server as servers.py names it, and yields its port, process id and log once it has answered `probe`."""
+def running(
+    name: str, engine: Path, probe: bytes, checkout: Path | None = None, *, real_engine: bool = False
+) -> Iterator[SimpleNamespace]:
+    """Starts a server as servers.py names it, and yields it once it has answered `probe`.
+
+    It runs from `checkout`, if that is given. Its log goes through a pipe, which `close_log` breaks.
+    """
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [sys.executable, "-m", "benchmarks.support.servers", str(port), engine, *name.split()]
+    if real_engine:
+        command = [sys.executable, "-m", "vit_deploy", *name.split(), "--engine", engine, "--port", str(port)]
+    else:
+        command = [sys.executable, "-m", "benchmarks.support.servers", str(port), engine, *name.split()]
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "TMPDIR": str(engine.parent)}
-    with engine.with_name(f"{port}.log").open("w+") as log:
-        process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
+    log = engine.with_name(f"{port}.log")
+    with log.open("w") as file, subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=file) as relay:
+        streams = {"stdout": relay.stdin, "stderr": relay.stdin}
+        process = subprocess.Popen(command, cwd=checkout, env=environment, start_new_session=True, **streams)
+
+        def stop() -> int:
+            process.terminate()
+            return process.wait(60)
+
         try:
             deadline = time.monotonic() + 60
             while not _answers(port, probe):
                 if process.poll() is not None or time.monotonic() > deadline:
-                    raise RuntimeError(f"{name} did not start:\n{Path(log.name).read_text()[-2000:]}")
+                    raise RuntimeError(f"{name} did not start:\n{log.read_text()[-2000:]}")
                 time.sleep(0.2)
-            while name.startswith("serve") and "Ready" not in Path(log.name).read_text() and process.poll() is None:
+            while name.startswith("serve") and "Ready" not in log.read_text() and process.poll() is None:
                 time.sleep(0.2)  # for the other workers
-            yield SimpleNamespace(port=port, pid=process.pid, log=Path(log.name))
+            yield SimpleNamespace(port=port, pid=process.pid, log=log, close_log=relay.kill, stop=stop)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # with its workers
