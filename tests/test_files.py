@@ -1,12 +1,15 @@
 import errno
 import os
+import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from tests.artefacts import write_artefact
 from tests.deploy.support import write_images
 from vit_deploy.errors import BadInput, MachineLacks
+from vit_deploy.system import files
 from vit_deploy.system.files import publish, staging, write_atomically
 
 
@@ -72,3 +75,67 @@ def test_no_command_replaces_its_own_input(cli, tmp_path, monkeypatch):
         result = cli(*command.split())
         assert result.exit_code == 2 and "would replace the input" in result.stderr, command
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs links and modes")
+@pytest.mark.parametrize("names", ["a", "ab"])
+def test_a_replaced_file_keeps_its_link_and_its_permissions(tmp_path, names):
+    write_atomically(real := tmp_path / "store" / "v1", b"old")
+    real.chmod(0o640)
+    os.utime(real, (0, 0))
+    (tmp_path / "a").symlink_to("store/v1")
+    with staging(tmp_path / "a") as folder:
+        publish(stage(folder, *names), tmp_path)
+    assert (tmp_path / "a").is_symlink() and list(real.parent.iterdir()) == [real]
+    assert (real.read_text(), real.stat().st_mode & 0o777) == ("new a", 0o640) and real.stat().st_mtime > 0
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs links and pipes")
+@pytest.mark.parametrize(("target", "message"), [("pipe", "regular"), ("link", "regular"), ("away/a", "missing")])
+def test_a_link_that_leads_to_no_file_is_refused(tmp_path, target, message):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "link").symlink_to(target)
+    with pytest.raises(BadInput, match=message):
+        write_atomically(tmp_path / "link", b"x")
+    assert (tmp_path / "pipe").is_fifo() and len(list(tmp_path.iterdir())) == 2
+
+
+def test_sets_of_files_are_published_one_at_a_time(tmp_path, monkeypatch):
+    def publish_own(text):
+        with staging(tmp_path / "a") as folder:
+            for name in "ab":
+                (folder / name).write_text(text)
+            publish([folder / "a", folder / "b"], tmp_path)
+
+    replace, second = Path.replace, threading.Thread(target=publish_own, args=["second"])
+
+    def overtaken(path, target):
+        if path.name == "b" and second.ident is None:
+            second.start()
+            second.join(0.2)
+        return replace(path, target)
+
+    monkeypatch.setattr(Path, "replace", overtaken)
+    publish_own("first")
+    second.join()
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a": "second", "b": "second"}
+
+
+@pytest.mark.parametrize("plan_is_ours", [True, False])
+def test_an_export_replaces_the_whole_set_or_nothing(tmp_path, plan_is_ours, monkeypatch):
+    from vit_deploy.pipeline.publishing import publish_set
+
+    def export():
+        with staging(graph) as folder:
+            publish_set([write_artefact(folder, seed=1), folder / "vit.onnx.json"], graph)
+
+    graph = write_artefact(tmp_path, external_data=True)
+    stage(tmp_path, "vit.plan", "vit.tokenizer.json", *(["vit.plan.json"] if plan_is_ours else []))
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with monkeypatch.context() as patch, pytest.raises(MachineLacks):
+        patch.setattr(files, "_keep_earlier", mock.Mock(side_effect=OSError(errno.EIO, "Input/output error")))
+        export()
+    assert before == {path: path.read_bytes() for path in tmp_path.iterdir()}
+    export()
+    users = {"vit.tokenizer.json"} if plan_is_ours else {"vit.tokenizer.json", "vit.plan"}
+    assert {path.name for path in tmp_path.iterdir()} == {"vit.onnx", "vit.onnx.json", *users}

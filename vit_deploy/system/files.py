@@ -4,9 +4,10 @@ import hashlib
 import os
 import shutil
 import stat
+import sys
 import tempfile
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -17,6 +18,7 @@ from vit_deploy.errors import BadInput, writing
 StrPath = str | os.PathLike[str]
 
 _STAGING_LOCK = "in-use.lock"
+_PUBLISHING_LOCK = ".vit-deploy.lock"
 
 
 def read_text(path: Path) -> str:
@@ -78,6 +80,27 @@ def _status(path: StrPath) -> os.stat_result | None:
         return None
 
 
+class Watch:
+    """Tells whether any file has been written, replaced or removed since it was added."""
+
+    def __init__(self, paths: Iterable[Path] = ()) -> None:
+        self._versions: dict[Path, tuple[int, ...] | None] = {}
+        self.add(paths)
+
+    def add(self, paths: Iterable[Path]) -> None:
+        for path in paths:
+            self._versions.setdefault(path, _version(path))
+
+    def changed(self) -> bool:
+        return any(_version(path) != version for path, version in self._versions.items())
+
+
+def _version(path: Path) -> tuple[int, ...] | None:
+    """`cp -p` and rsync set the modification time, but no program can set the time of the last change."""
+    status = _status(path)
+    return status and (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
 def write_atomically(path: Path, content: bytes | memoryview) -> None:
     with staging(path) as folder, writing(path):
         (folder / path.name).write_bytes(content)
@@ -110,29 +133,99 @@ def _remove_if_abandoned(folder: Path) -> None:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def publish(staged: Sequence[Path], folder: Path) -> None:
-    """Rename staged files into `folder`, in order. If that fails or is interrupted, the earlier files come back."""
-    with writing(folder):
+def publish(staged: Sequence[Path], folder: Path, obsolete: Callable[[], Iterable[Path]] = tuple) -> None:
+    """Renames staged files into `folder`, in order. If that fails or is interrupted, the earlier files come back.
+
+    A file that is replaced keeps its permissions, and a symbolic link stays a link to the new content. Sets of files
+    take turns in a folder. `obsolete` is called in this set's turn, and returns files of `folder` to remove with it.
+    """
+    with writing(folder), ExitStack() as stack:
+        moves = {}
         for file in staged:
-            if (folder / file.name).is_dir():
-                raise BadInput(f"Cannot write {folder / file.name}: it is a folder.")
+            target = file_behind(folder / file.name)
+            if target != folder / file.name:  # the link may lead to another disk, which no rename can reach
+                file = Path(shutil.move(file, stack.enter_context(staging(target)) / file.name))
             with file.open("rb+") as handle:
                 os.fsync(handle.fileno())
-        if len(staged) == 1:
-            staged[0].replace(folder / staged[0].name)
-            return
-        try:
-            for file in staged:
-                with suppress(FileNotFoundError):
-                    _keep_earlier(folder / file.name, _backup_of(file))
-                file.replace(folder / file.name)
-        except BaseException:
-            for file in staged:
-                if _backup_of(file).exists():
-                    _backup_of(file).replace(folder / file.name)
-                elif not file.exists():
-                    (folder / file.name).unlink()
-            raise
+            _copy_permissions(target, file)
+            moves[file] = target
+        if len(moves) > 1:
+            stack.enter_context(publishing_lock(folder))
+        removed = {path: _backup_of(staged[0].with_name(path.name)) for path in obsolete()}
+        if len(moves) == 1 and not removed:
+            Path.replace(*moves.popitem())
+        else:
+            _replace_all(moves, removed)
+
+
+def file_behind(path: Path) -> Path:
+    """Returns the file that writing `path` replaces, which is another if `path` is a symbolic link."""
+    target = Path(os.path.realpath(path)) if path.is_symlink() else path
+    if target.is_dir():
+        raise BadInput(f"Cannot write {path}: it is a folder.")
+    if os.path.lexists(target) and not target.is_file():
+        raise BadInput(f"Cannot write {path}: it is not a regular file.\nChoose another place.")
+    if target != path and not target.parent.is_dir():
+        raise BadInput(f"Cannot write {path}: it links into {target.parent}, which is missing.\nMend or remove it.")
+    return target
+
+
+@contextmanager
+def publishing_lock(folder: Path) -> Iterator[None]:
+    """Waits until nobody else publishes in the folder. Where it can, it locks the folder itself and leaves no file."""
+    with ExitStack() as stack:
+        if not _lock_folder(folder, stack):
+            stack.enter_context(FileLock(folder / _PUBLISHING_LOCK))
+        yield
+
+
+def _lock_folder(folder: Path, stack: ExitStack) -> bool:
+    if sys.platform == "win32":
+        return False
+    import fcntl
+
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        stack.callback(os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    except OSError:  # some network file systems lock only files
+        return False
+    stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child may have the descriptor too
+    return True
+
+
+def _copy_permissions(earlier: Path, file: Path) -> None:
+    if not (status := _status(earlier)):
+        return
+    if sys.platform != "win32":
+        for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+            with suppress(OSError):  # only root may give a file away
+                os.chown(file, owner, group)
+    written = file.stat()
+    with suppress(PermissionError):  # FAT and some shares have no permissions
+        shutil.copystat(earlier, file)  # unlike copymode, it takes access control lists along
+        os.utime(file, ns=(written.st_atime_ns, written.st_mtime_ns))
+
+
+def _replace_all(moves: dict[Path, Path], removed: dict[Path, Path]) -> None:
+    try:
+        for path, backup in removed.items():  # first, so that not even a kill leaves them beside the new files
+            with suppress(FileNotFoundError):
+                path.replace(backup)
+        for file, target in moves.items():
+            with suppress(FileNotFoundError):
+                _keep_earlier(target, _backup_of(file))
+            file.replace(target)
+    except BaseException:
+        for file, target in moves.items():
+            if _backup_of(file).exists():
+                _backup_of(file).replace(target)
+            elif not file.exists():
+                target.unlink()
+        for path, backup in removed.items():
+            if os.path.lexists(backup):
+                backup.replace(path)
+        raise
 
 
 def _backup_of(staged: Path) -> Path:
