@@ -32,7 +32,7 @@ def gate(monkeypatch):
 
 @pytest.fixture
 def model(_original, gate):
-    with vit_deploy.load(_original, backend="cpu") as loaded:
+    with vit_deploy.load(_original, backend="cpu", check=False) as loaded:
         yield loaded
         gate.open.set()
 
@@ -203,7 +203,7 @@ def test_batches_fill_while_images_queue_for_the_decoders(_original, gate, monke
         may_decode.release()
         return await asyncio.gather(*tasks)
 
-    with vit_deploy.load(_original, backend="cpu", threads=1) as model:
+    with vit_deploy.load(_original, backend="cpu", threads=1, check=False) as model:
         monkeypatch.setattr(model.calls.preprocessor, "row", lambda item: may_decode.acquire(timeout=60) and item.image)
         assert_embeds(np.concatenate(asyncio.run(main())), pixels)
 
@@ -245,7 +245,7 @@ def test_closing_from_the_loop_lets_calls_finish_and_ends_the_threads(model, gat
 
 
 def test_a_forgotten_model_is_freed_with_its_threads(_original):
-    before, model = set(threading.enumerate()), vit_deploy.load(_original, backend="cpu")
+    before, model = set(threading.enumerate()), vit_deploy.load(_original, backend="cpu", check=False)
     assert_embeds(asyncio.run(model.aembed(random_pixels(3))), random_pixels(3))
     del model
     wait_until(lambda: set(threading.enumerate()) <= before)

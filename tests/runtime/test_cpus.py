@@ -1,8 +1,10 @@
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
+from vit_deploy.errors import MachineLacks
 from vit_deploy.runtime.backends import ort
 from vit_deploy.system import cpus
 
@@ -53,3 +55,16 @@ def test_the_instructions_are_those_that_linux_lists():
     flags = Path("/proc/cpuinfo").read_text().split()
     assert ("AVX2" in cpus.matrix_instructions()) == ("avx2" in flags)
     assert cpus.has_vnni() == bool({"avx_vnni", "avx512_vnni"} & set(flags))
+
+
+@pytest.mark.parametrize(
+    ("version", "online", "refused"), [("1.24.2", "0-7", True), ("1.24.2", "0-11", False), ("1.25.0", "0-7", False)]
+)
+def test_an_onnxruntime_that_offline_cores_would_abort_is_refused(tmp_path, version, online, refused, monkeypatch):
+    (tmp_path / "present").write_text("0-11\n")
+    (tmp_path / "online").write_text(f"{online}\n")
+    monkeypatch.setattr(ort, "_CPUS", tmp_path)
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")
+    monkeypatch.setattr(ort, "installed_packages", lambda: {"onnxruntime-gpu": version})
+    with pytest.raises(MachineLacks, match="nvpmodel") if refused else nullcontext():
+        assert ort.require_onnxruntime().InferenceSession

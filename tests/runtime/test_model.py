@@ -180,7 +180,7 @@ def test_decoding_overlaps_inference(graph, monkeypatch):
 
     monkeypatch.setattr(preprocessor, "read_pixels", reading)
     monkeypatch.setattr(ort.CpuBackend, "run", lambda *arguments: second_batch.wait(30) and run(*arguments))
-    with vit_deploy.load(graph, backend="cpu") as model:
+    with vit_deploy.load(graph, backend="cpu", check=False) as model:
         assert len(model.embed(list(random_pixels(12, (20, 20))))) == 12
 
 

@@ -6,6 +6,7 @@ import random
 import shutil
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -103,12 +104,32 @@ def test_bad_texts_are_refused_and_a_long_one_is_cut_only_if_asked(searchable, t
             (lambda: model.classify(PHOTOS[0]), "Pass the labels"),
             (lambda: model.classify(PHOTOS[0], labels="cat"), "a list of texts"),
             (lambda: model.classify(PHOTOS[0], labels=["cat"]), "two or more"),
+            (lambda: model.classify(PHOTOS[0], labels=["cat", "dog", ""]), "Label 2 .* is blank"),
+            (lambda: model.classify(PHOTOS[0], labels=[" \u200b", "dog"]), "Label 0 .* is blank"),
             (lambda: model.classify(PHOTOS[0], labels=["a", "b"], template="a photo"), "has no {}"),
         ):
             with pytest.raises(BadInput, match=message):
                 call()
     with vit_deploy.load(write_artefact(tmp_path)) as model, pytest.raises(BadInput, match=r"export --model .* --text"):
         model.embed_text("cat")
+
+
+def test_only_one_batch_of_texts_is_held_as_tokens(searchable, monkeypatch):
+    class Batch(list):
+        pass
+
+    def counting(*arguments, **options):
+        most.append(sum(batch() is not None for batch in batches))
+        batches.append(weakref.ref(batch := Batch(encode(*arguments, **options))))
+        return batch
+
+    batches, most, encode = [], [], text.TextEncoder._encode
+    with vit_deploy.load(searchable("clip")[0]) as model:
+        texts = [f"{'dog ' * (number % 5)}{'cat ' * 40}" for number in range(70)]
+        expected = model.embed_text(texts[:5], truncate=True)
+        monkeypatch.setattr(text.TextEncoder, "_encode", counting)
+        np.testing.assert_allclose(model.embed_text(texts, truncate=True), np.tile(expected, (14, 1)), atol=1e-4)
+    assert len(most) == 5 and max(most) <= 1
 
 
 def test_the_files_move_and_are_checked_together(searchable, tmp_path):
@@ -118,7 +139,9 @@ def test_the_files_move_and_are_checked_together(searchable, tmp_path):
     manifest["text"]["cleaning"].remove("lower")
     path.write_text(json.dumps(manifest))
     assert "text tower failed its self-check" in vit_deploy.verify(graph).failures[0]
-    graph.with_name("vit.tokenizer.json").write_text("{}")
+    with vit_deploy.load(graph) as model, pytest.raises(BadInput, match="replaced since the model was loaded"):
+        graph.with_name("vit.tokenizer.json").write_text("{}")
+        model.embed_text("cat")
     with pytest.raises(BadInput, match=r"vit\.tokenizer\.json does not match its manifest"):
         vit_deploy.load(graph)
 

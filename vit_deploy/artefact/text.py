@@ -2,6 +2,7 @@
 
 import html
 import string
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -53,6 +54,11 @@ def cleaned(text: str, steps: Sequence[Cleaning]) -> str:
     for step in steps:
         text = _CLEANERS[step](text)
     return text
+
+
+def is_blank(label: str) -> bool:
+    """Returns whether it has only spaces and invisible characters, such as a zero-width space."""
+    return all(unicodedata.category(character) in ("Zs", "Zl", "Zp", "Cc", "Cf") for character in label)
 
 
 def checked_templates(templates: str | Sequence[str] | None) -> tuple[str, ...]:

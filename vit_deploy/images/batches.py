@@ -170,6 +170,8 @@ def is_one(images: object) -> bool:
 
 def _snapshot(image: ImageLike, position: int) -> ImageLike:
     """Copies what a generator has yielded, which it may refill or close before that is decoded."""
+    with naming_failures(image, position):
+        image = image_in_row(image)  # the row's other cells are never read
     if isinstance(image, Image.Image):
         with decoded(image, position) as (picture, turn, *_):
             copy = picture.transpose(turn) if turn is not None else picture.copy() if picture is image else picture

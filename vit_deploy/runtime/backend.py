@@ -30,7 +30,8 @@ class Timing:
 class Backend(ABC):
     """Safe from many threads. Its `Guard` never closes it while it is running.
 
-    One that runs ONNX files is made as `Backend(path, manifest, device, threads)`.
+    One that runs ONNX files is made as `Backend(path, manifest, device, threads, weights)`. The last are files of
+    weights that may be overwritten later, so it must not leave them mapped.
     """
 
     name: str

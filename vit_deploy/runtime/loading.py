@@ -2,12 +2,13 @@
 
 import shlex
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from vit_deploy import progress
-from vit_deploy.artefact.manifest import Manifest, find_manifest, read_manifest
+from vit_deploy.artefact.manifest import Manifest, find_manifest, manifest_path, parse_manifest, read_manifest
 from vit_deploy.artefact.precisions import PRECISIONS
 from vit_deploy.artefact.spec import BatchProfile
 from vit_deploy.artefact.targets import CPU, TARGETS, Target
@@ -24,7 +25,13 @@ from vit_deploy.runtime.backends.ort_cuda import CudaBackend
 from vit_deploy.runtime.backends.tensorrt import TensorRtBackend
 from vit_deploy.runtime.model import Model, require_count
 from vit_deploy.runtime.preprocessor import require_decoder
-from vit_deploy.system.files import StrPath
+from vit_deploy.system.files import StrPath, Watch, publishing_lock
+
+_ATTEMPTS = 5
+
+
+class _FilesChanged(Exception):
+    """What was opened may not be what was verified."""
 
 
 def load(
@@ -38,21 +45,51 @@ def load(
 ) -> Model:
     """Load a `.plan` or an `.onnx` file, after verifying its checksums.
 
+    If the files are replaced meanwhile, it starts again. Replacing them afterwards never changes the model's answers.
+
     backend: `tensorrt`, `rtx`, `cuda`, `cpu` or `openvino`; it runs or raises. By default a plan runs on the library
         that built it. An ONNX file runs on `cuda` where that works, and otherwise on the CPU backend that its export
         found to be the fastest. An ONNX file with `tensorrt` or `rtx` is built once, and the plan is cached.
     device: the GPU's index.
     threads: CPU threads for inference and for decoding; by default, what the container allows.
-    check: whether to run the self-check; by default, whenever TensorRT runs the model. A file from another tool has no
-        manifest, and needs `check=False`.
+    check: whether to run the self-check; by default it runs, and on a CPU with just one photograph. A file from another
+        tool has no manifest, and needs `check=False`.
     decode: `exact` gives the source model's pixels. `fast` is within a few levels of them. `gpu` decodes JPEGs there.
     """
     try:
         path = Path(path)
     except TypeError as error:
         raise BadInput(f"load takes the path of a .plan or an .onnx file, not {type(path).__name__}.") from error
-    manifest = read_manifest(path) if check or check is None else find_manifest(path)
-    return _open(path, manifest, backend, device, threads, check, decode)
+    for _ in range(_ATTEMPTS):
+        watch = _watch(path)
+        try:
+            manifest = read_manifest(path) if check or check is None else find_manifest(path)
+            return _open(path, manifest, backend, device, threads, check, decode, watch)
+        except _FilesChanged:
+            continue
+        except VitDeployError:
+            if not _was_being_replaced(path, watch):
+                raise
+    raise BadInput(f"{path} kept changing while it was being loaded.\nLoad it when the export or the copy has ended.")
+
+
+def _watch(path: Path) -> Watch:
+    if not path.name:  # such as ".", which reading the manifest refuses
+        return Watch()
+    watch = Watch([path, manifest_path(path)])
+    with suppress(BadInput):  # verifying the files will say what is wrong
+        manifest = parse_manifest(manifest_path(path))
+        watch.add(map(path.with_name, manifest.external_data | manifest.text_files))
+    return watch
+
+
+def _was_being_replaced(path: Path, watch: Watch) -> bool:
+    """An export may be between two of its renames, so this waits for it."""
+    with suppress(OSError, ValueError):
+        if path.is_file():
+            with publishing_lock(path.parent):
+                pass
+    return watch.changed()
 
 
 def open_model(
@@ -86,11 +123,12 @@ def _open(
     threads: int | None,
     check: bool | None,
     decode: str,
+    watch: Watch | None = None,
 ) -> Model:
     backend = backend_named(name)
     require_decoder(decode)
     builds = bool(backend and backend.builder)
-    checked = builds or not is_graph(path) if check is None else check
+    checked, brief = check is None or bool(check), check is None
     require_count("device", device, minimum=0)
     if threads is not None:
         require_count("threads", threads)
@@ -101,7 +139,9 @@ def _open(
             if manifest and decode == "gpu":
                 model.calls.preprocessor.start_gpu_decoder()
             if check:
-                selfcheck.check(model)
+                selfcheck.check(model, brief=brief and not TARGETS[model.backend].on_gpu)
+            if watch and watch.changed():  # here, so that a plan of the wrong graph never enters the cache
+                raise _FilesChanged
         except BaseException:
             model.close()
             raise
@@ -116,7 +156,8 @@ def _open(
         return _build_and_open(
             path, manifest, backend, device, lambda opened, new: finish(opened, checked or (new and provable))
         )
-    return finish(_open_graph(path, manifest, backend, device, threads))
+    weights = list(map(path.with_name, manifest.external_data)) if manifest and watch else []
+    return finish(_open_graph(path, manifest, backend, device, threads, weights))
 
 
 def quantized_for_cpu(path: Path) -> BadInput:
@@ -137,10 +178,10 @@ def _open_plan(path: Path, manifest: Manifest | None, backend: Target | None, de
     try:
         gpu = require_gpu(device)
     except MachineLacks as error:
-        raise MachineLacks(
-            f"{path} needs an NVIDIA GPU. {error}"
-            + f"\n{graph} is the same model, and runs on a CPU." * (not manifest or manifest.float_type.runs_on_cpu)
-        ) from error
+        message = f"{path} needs an NVIDIA GPU. {error}"
+        if not stale and (not manifest or manifest.float_type.runs_on_cpu):
+            message += f"\n{graph} is the same model, and runs on a CPU."
+        raise MachineLacks(message) from error
     return TensorRtBackend(path, library_for(info, backend), gpu, info)
 
 
@@ -170,34 +211,39 @@ def _build_and_open(
 
 
 def _open_graph(
-    path: Path, manifest: Manifest | None, backend: Target | None, device: int, threads: int | None
+    path: Path,
+    manifest: Manifest | None,
+    backend: Target | None,
+    device: int,
+    threads: int | None,
+    weights: Sequence[Path],
 ) -> Backend:
     if backend and device and not backend.on_gpu:
         raise BadInput(f"Device {device} names a GPU, and {path} is to run on the CPU. Leave the device out.")
     if backend:
-        return backend_of(backend)(path, manifest, device, threads)
+        return backend_of(backend)(path, manifest, device, threads, weights)
     only_for_cpu = bool(manifest and manifest.quantized_for_cpu)
     if device and only_for_cpu:
         raise quantized_for_cpu(path)
     if device:
-        return CudaBackend(path, manifest, device, threads)
+        return CudaBackend(path, manifest, device, threads, weights)
     require_onnxruntime()
     try:
         if not only_for_cpu and ((found := gpu_status()).gpus or found.unusable):
-            return CudaBackend(path, manifest, device, threads)
+            return CudaBackend(path, manifest, device, threads, weights)
     except VitDeployError as error:
         warnings.warn(f"Running on the CPU. {error}", stacklevel=4)
-    return _open_on_cpu(path, manifest, threads)
+    return _open_on_cpu(path, manifest, threads, weights)
 
 
-def _open_on_cpu(path: Path, manifest: Manifest | None, threads: int | None) -> Backend:
+def _open_on_cpu(path: Path, manifest: Manifest | None, threads: int | None, weights: Sequence[Path]) -> Backend:
     """Takes the backend that the export found to be the fastest, where this machine can run it."""
     if manifest and manifest.fastest_backend not in (None, CPU.name):
         try:
-            return backend_of(TARGETS[str(manifest.fastest_backend)])(path, manifest, 0, threads)
+            return backend_of(TARGETS[str(manifest.fastest_backend)])(path, manifest, 0, threads, weights)
         except MachineLacks as error:
             progress.note(f"Running on {CPU.title}, though {manifest.fastest_backend} was faster at export. {error}")
-    backend = CpuBackend(path, manifest, 0, threads)
+    backend = CpuBackend(path, manifest, 0, threads, weights)
     if manifest and TARGETS[manifest.target].on_gpu:
         _note_slow_path(path.absolute(), manifest.source.model or "MODEL")
     return backend

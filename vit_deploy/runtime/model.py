@@ -58,8 +58,9 @@ class Model:
         self.scheduler = Scheduler(guard, backend, preprocessor, check)
         if preprocessor:
             self._calls = ImageCalls(self.scheduler, preprocessor)
-        self._text = TextEncoder(path.parent, manifest.text, threads) if manifest and manifest.text else None
-        if self._text:
+        self._text = None
+        if manifest and manifest.text:
+            self._text = TextEncoder(path.parent, manifest.text, threads, manifest.text_files)
             self._text_thread = ThreadPool(1, "vit-deploy-text")
             guard.on_close += [self._text.close, partial(self._text_thread.shutdown, wait=False)]
 

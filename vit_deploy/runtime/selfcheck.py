@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from vit_deploy.artefact.manifest import SelfCheck
 from vit_deploy.artefact.metrics import FEW_CLASSES, Floats, is_integer, relative_errors, shares_changed, without_means
+from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.engine.plans import known_fault
 from vit_deploy.errors import BadInput, CheckFailed
 from vit_deploy.images import read_batch, to_model_input
@@ -42,14 +43,17 @@ def batch_sizes(max_batch: int) -> tuple[int, ...]:
     return tuple(sorted({1, min(5, max_batch - 1 + max_batch % 2), max_batch}))
 
 
-def check(model: Model) -> float:
-    """The worst relative error of any output, for any photograph, at any of `batch_sizes`."""
+def check(model: Model, *, brief: bool = False) -> float:
+    """The worst relative error of any output, for any photograph, at any of `batch_sizes`.
+
+    A `brief` check runs only the first photograph. That does for a CPU, which compiles no kernels for each batch size.
+    """
     manifest = model.require_manifest()
     preprocessing = manifest.preprocessing  # exactly, however the model decodes
-    pixels = to_model_input(read_batch(PHOTOS, preprocessing), preprocessing, model.input)
+    pixels = to_model_input(read_batch(PHOTOS[:1] if brief else PHOTOS, preprocessing), preprocessing, model.input)
     expected, tolerance = _stored(model)
-    sizes = list(batch_sizes(model.max_batch))
-    while sum(sizes) < len(PHOTOS):
+    sizes = [1] if brief else list(batch_sizes(model.max_batch))
+    while sum(sizes) < len(pixels):
         sizes.append(model.max_batch)
     worst, start = 0.0, 0
     for size in sizes:
@@ -59,17 +63,25 @@ def check(model: Model) -> float:
             found = errors(name, _sampled(values), expected[name][photos], is_map=name in manifest.outputs.maps)
             row = int(found.argmax())
             if not found[row] <= tolerance:
-                cure = known_fault(model.path, model.manifest) or (
-                    "This engine gives wrong answers here. Export again with `keep_fp32` or a higher precision, "
-                    "or build with another TensorRT version."
-                )
                 raise CheckFailed(
                     f"The self-check failed on {model.backend} ({model.device_name}): {name!r} for "
                     f"{PHOTOS[photos[row]].name}, row {row} of a batch of {size}, has a relative error of "
-                    f"{found[row]:.3g}, over the allowed {tolerance:.3g}.\n{cure}"
+                    f"{found[row]:.3g}, over the allowed {tolerance:.3g}.\n{_cure(model)}"
                 )
             worst = max(worst, float(found[row]))
     return worst
+
+
+def _cure(model: Model) -> str:
+    if model.backend in TARGETS and TARGETS[model.backend].builder:
+        return known_fault(model.path, model.manifest) or (
+            "This engine gives wrong answers here. Export again with `keep_fp32` or a higher precision, "
+            "or build with another TensorRT version."
+        )
+    return (
+        "This model gives other answers here than it gave at export. If its manifest was edited, undo that. "
+        "Otherwise choose another `backend`, or export again on this machine."
+    )
 
 
 def _sampled(values: NDArray[Any]) -> NDArray[Any]:

@@ -2,17 +2,19 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from vit_deploy.artefact.manifest import Checksum
 from vit_deploy.artefact.metrics import relative_errors, unit_rows
-from vit_deploy.artefact.text import TEXTS, TextInfo, checked_templates, cleaned, prompts
+from vit_deploy.artefact.text import TEXTS, TextInfo, checked_templates, cleaned, is_blank, prompts
 from vit_deploy.errors import BadInput, BadInputText, CheckFailed, MachineLacks
 from vit_deploy.runtime.backends import ort
+from vit_deploy.system.files import Watch
 from vit_deploy.system.packages import install_command, require
 
 MAX_CHARACTERS = 10_000  # in one text; no tower reads nearly so many
@@ -29,8 +31,12 @@ class Embedded(NamedTuple):
 class TextEncoder:
     """Safe from many threads. Nothing is loaded until it is first used."""
 
-    def __init__(self, folder: Path, info: TextInfo, threads: int | None) -> None:
+    def __init__(
+        self, folder: Path, info: TextInfo, threads: int | None, files: Mapping[str, Checksum] | None = None
+    ) -> None:
+        """`files` are the manifest's. They are verified when they are opened, which may be long after `load`."""
         self.info, self._folder, self._threads = info, folder.absolute(), threads
+        self._files = {self._folder / name: checksum for name, checksum in (files or {}).items()}
         self._opened: tuple[Any, Any] | None = None
         self._labels: OrderedDict[tuple[tuple[str, ...], tuple[str, ...]], NDArray[np.float32]] = OrderedDict()
         self._loading, self._caching = threading.Lock(), threading.Lock()
@@ -39,11 +45,7 @@ class TextEncoder:
         """Returns the tokenizer and the session, which have passed the self-check."""
         with self._loading:
             if self._opened is None:
-                path = self._folder / self.info.tokenizer_file
-                if not path.is_file():
-                    raise BadInput(f"{path} has gone since the model was loaded. Load it again.")
-                tokenizer = _read_tokenizer(path)
-                session = ort.session(self._folder / self.info.graph_file, threads=self._threads)
+                tokenizer, session = self._read()
                 self._check(tokenizer, session)
                 self._opened = tokenizer, session
             return self._opened
@@ -64,6 +66,9 @@ class TextEncoder:
             key = tuple(as_texts(labels)), checked_templates(templates)
         except BadInput as error:
             raise BadInputText(str(error)) from None
+        for index, label in enumerate(key[0]):
+            if is_blank(label):
+                raise BadInputText(f"Label {index} of the `labels` is blank. Remove it, or the comma that made it.")
         if len(key[0]) < (2 if self.info.logit_bias is None else 1):
             raise BadInputText("There are too few `labels`. A model like CLIP scores two or more against each other.")
         if (count := len(key[0]) * len(key[1])) > MAX_PROMPTS:
@@ -77,6 +82,21 @@ class TextEncoder:
                 self._labels.popitem(last=False)
             return self._labels[key]
 
+    def _read(self) -> tuple[Any, Any]:
+        watch = Watch(self._files)
+        graph, tokenizer = self._folder / self.info.graph_file, self._folder / self.info.tokenizer_file
+        for path, checksum in self._files.items():
+            if not path.is_file():
+                raise BadInput(f"{path} has gone since the model was loaded. Load it again.")
+            if Checksum.of(path) != checksum:
+                raise BadInput(f"{path} has been replaced since the model was loaded. Load it again.")
+        weights = [path for path in self._files if path not in (graph, tokenizer)]
+        try:
+            return _read_tokenizer(tokenizer), ort.session(graph, threads=self._threads, weights=weights)
+        finally:
+            if watch.changed():
+                raise BadInput(f"{graph} was replaced while it was being read. Load the model again.")
+
     def _encode(self, tokenizer: Any, texts: Sequence[str], *, truncate: bool) -> list[Any]:
         encodings = tokenizer.encode_batch([cleaned(text[:MAX_CHARACTERS], self.info.cleaning) for text in texts])
         for text, encoding in zip(texts, encodings, strict=True):
@@ -88,15 +108,20 @@ class TextEncoder:
         return encodings
 
     def _embed(self, tokenizer: Any, session: Any, texts: Sequence[str], truncate: bool) -> Embedded:
+        vectors, tokens = np.empty((len(texts), session.get_outputs()[0].shape[1]), np.float32), 0
         starts = range(0, len(texts), _BATCH)
-        batches = [self._encode(tokenizer, texts[start : start + _BATCH], truncate=truncate) for start in starts]
-        parts = [np.empty((0, session.get_outputs()[0].shape[1]), np.float32)]
-        for batch in batches:
+        if not truncate:  # so that a long text is refused before the slow part
+            for start in starts[1:]:
+                self._encode(tokenizer, texts[start : start + _BATCH], truncate=False)
+        for start in starts:  # an encoding holds all that was cut off its text, so only one batch's are kept
+            batch = self._encode(tokenizer, texts[start : start + _BATCH], truncate=truncate)
+            ids = np.array([each.ids for each in batch], np.int64)
+            tokens += sum(sum(each.attention_mask) for each in batch)
             try:
-                parts += session.run(None, {"input_ids": np.array([each.ids for each in batch], np.int64)})
+                vectors[start : start + _BATCH] = session.run(None, {"input_ids": ids})[0]
             except Exception as error:
                 raise ort.translated(error, f"embed {len(batch)} texts") from error
-        return Embedded(np.concatenate(parts), sum(sum(each.attention_mask) for batch in batches for each in batch))
+        return Embedded(vectors, tokens)
 
     def _check(self, tokenizer: Any, session: Any) -> None:
         if not self.info.self_check and not self.info.worst_cosine:  # the export is still checking it

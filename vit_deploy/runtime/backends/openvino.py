@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,11 +33,13 @@ class OpenVinoBackend(CpuBackend):
     def require(target: Target) -> None:
         require_openvino()
 
-    def __init__(self, path: Path, manifest: Manifest | None, device: int, threads: int | None) -> None:
-        super().__init__(path, manifest, device, threads)
+    def __init__(
+        self, path: Path, manifest: Manifest | None, device: int, threads: int | None, weights: Sequence[Path] = ()
+    ) -> None:
+        super().__init__(path, manifest, device, threads, weights)
         self.at_once = 1
 
-    def _open(self, path: Path, manifest: Manifest | None, threads: int | None) -> "_Session":
+    def _open(self, path: Path, manifest: Manifest | None, threads: int | None, weights: Sequence[Path]) -> "_Session":
         if manifest and manifest.has_full_8_bit_weights and saturates_8_bit_sums():
             raise MachineLacks(
                 f"{path} has full 8-bit weights, whose sums OpenVINO would overflow on this CPU, as it has no VNNI.\n"
@@ -53,6 +56,7 @@ class OpenVinoBackend(CpuBackend):
         }
         try:
             core = openvino.Core()
+            core.set_property({"ENABLE_MMAP": not weights})
             core.add_extension(extensions(openvino))
             return _Session(core.compile_model(core.read_model(path), "CPU", settings))
         except RuntimeError as error:

@@ -1,10 +1,17 @@
 """ONNX Runtime: sessions as the runtime sets them up, and the CPU backend."""
 
+import errno
 import os
+import platform
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
 from importlib import metadata
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -14,6 +21,7 @@ from vit_deploy import progress
 from vit_deploy.artefact.manifest import Manifest
 from vit_deploy.artefact.spec import BatchProfile, TensorSpec
 from vit_deploy.artefact.targets import CPU, Target
+from vit_deploy.engine.library import version_numbers
 from vit_deploy.engine.shapes import SIDES, filled, image_shape, require_one_input
 from vit_deploy.errors import BadInput, MachineLacks, VitDeployError
 from vit_deploy.runtime.backend import Arrays, Backend
@@ -24,6 +32,8 @@ _FATAL_ONLY = 4  # errors arrive as exceptions, so logging them says everything 
 _DTYPES = {"float": "float32", "double": "float64"}
 _OUT_OF_MEMORY = ("bad_alloc", "bad allocation", "failed to allocate", "out of memory")
 _GPU_FAULTS = ("cuda failure", "cuda error", "cublas failure", "cudnn failure")
+_FIRST_FOR_OFFLINE_CORES = (1, 25)
+_CPUS = Path("/sys/devices/system/cpu")
 
 
 @cache
@@ -45,11 +55,33 @@ def require_onnxruntime() -> Any:
             "Remove both with: pip uninstall -y onnxruntime onnxruntime-gpu\n"
             f"Then install one (the cpu extra, if there is no NVIDIA GPU): {install_command('gpu')}"
         )
+    _refuse_known_crash()
     # Read on import. Otherwise it uploads usage data, from a thread that also hangs a forked child as that exits.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     onnxruntime = require("onnxruntime", "cpu")
     onnxruntime.disable_telemetry_events()  # for Windows, and for an application that imported it first
     return onnxruntime
+
+
+def _refuse_known_crash() -> None:
+    """On ARM Linux, early releases index a table of the online cores by a core's number, and abort the process."""
+    if platform.machine() != "aarch64":
+        return
+    for name, version in installed_packages().items():
+        if version_numbers(version) < _FIRST_FOR_OFFLINE_CORES and _has_offline_cores():
+            raise MachineLacks(
+                f"{name} {version} crashes on an ARM machine with cores offline, as in a Jetson's lower power modes.\n"
+                "Choose a mode that uses every core with nvpmodel (/etc/nvpmodel.conf lists them), "
+                f"or install {name} 1.25 or later, which needs Python 3.11."
+            )
+
+
+def _has_offline_cores() -> bool:
+    """Linux's own list of offline cores also counts empty sockets, which do no harm."""
+    try:
+        return (_CPUS / "online").read_text() != (_CPUS / "present").read_text()
+    except OSError:
+        return False
 
 
 def fuses_qdq(manifest: Manifest | None) -> bool:
@@ -76,19 +108,62 @@ def session_options(*, threads: int | None, optimize: bool = True, fuse_qdq: boo
     return options
 
 
-def open_session(model: Path | bytes, options: Any, providers: list[Any]) -> Any:
+def open_session(model: Path | bytes, options: Any, providers: list[Any], weights: Sequence[Path] = ()) -> Any:
+    """`weights` are files beside the graph. The session gets a copy, as it would map them and see later changes."""
     onnxruntime = require_onnxruntime()
-    source = model if isinstance(model, bytes) else str(model)
-    try:
-        return onnxruntime.InferenceSession(source, options, providers=providers, enable_fallback=0)
-    except Exception as error:  # ONNX Runtime's exceptions share no narrower base
-        raise translated(error, f"load {'the graph' if isinstance(model, bytes) else model}") from error
+    with ExitStack() as stack:
+        source = model if isinstance(model, bytes) else str(stack.enter_context(_detached(model, weights, options)))
+        try:
+            return onnxruntime.InferenceSession(source, options, providers=providers, enable_fallback=0)
+        except Exception as error:  # ONNX Runtime's exceptions share no narrower base
+            raise translated(error, f"load {'the graph' if isinstance(model, bytes) else model}") from error
 
 
-def session(model: Path | bytes, *, threads: int | None = None, optimize: bool = True, fuse_qdq: bool = False) -> Any:
+@contextmanager
+def _detached(graph: Path, weights: Sequence[Path], options: Any) -> Iterator[Path]:
+    """Yields the graph to open: a temporary copy, whose mapped parts outlive its removal, or else the graph itself.
+
+    Where no disk has room the weights go through memory, which more than doubles the peak.
+    """
+    if not weights or sys.platform == "win32":  # Windows lets nobody write to a mapped file
+        yield graph
+        return
+    with ExitStack() as stack:
+        try:
+            folder = Path(stack.enter_context(TemporaryDirectory(prefix="vit-deploy-", ignore_cleanup_errors=True)))
+            if shutil.disk_usage(folder).free < sum(file.stat().st_size for file in (graph, *weights)):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            for file in (graph, *weights):
+                shutil.copyfile(file, folder / file.name)
+            graph = folder / graph.name
+        except OSError as error:
+            stack.close()
+            if not hasattr(options, "add_external_initializers_from_files_in_memory"):
+                raise MachineLacks(
+                    f"Cannot make a temporary copy of the weights of {graph}: {error.strerror}.\n"
+                    "Point TMPDIR at a disk with room for them, or upgrade ONNX Runtime, which then needs none."
+                ) from error
+            progress.note(f"Loading {graph} takes more memory, as TMPDIR has no room for a copy of its weights.")
+            try:
+                contents = [file.read_bytes() for file in weights]  # they must last until the session is made
+            except (OSError, MemoryError) as failure:
+                raise translated(failure, f"load {graph}") from failure
+            names, sizes = [file.name for file in weights], list(map(len, contents))
+            options.add_external_initializers_from_files_in_memory(names, contents, sizes)
+        yield graph
+
+
+def session(
+    model: Path | bytes,
+    *,
+    threads: int | None = None,
+    optimize: bool = True,
+    fuse_qdq: bool = False,
+    weights: Sequence[Path] = (),
+) -> Any:
     """A CPU session. Q/DQ nodes are evaluated as written, unless `fuse_qdq`."""
     options = session_options(threads=threads, optimize=optimize, fuse_qdq=fuse_qdq)
-    return open_session(model, options, ["CPUExecutionProvider"])
+    return open_session(model, options, ["CPUExecutionProvider"], weights)
 
 
 def translated(error: Exception, action: str, library: str = CPU.title) -> VitDeployError:
@@ -150,13 +225,15 @@ class CpuBackend(Backend):
     def require(target: Target) -> None:
         require_onnxruntime()
 
-    def __init__(self, path: Path, manifest: Manifest | None, device: int, threads: int | None) -> None:
+    def __init__(
+        self, path: Path, manifest: Manifest | None, device: int, threads: int | None, weights: Sequence[Path] = ()
+    ) -> None:
         if manifest and not manifest.float_type.runs_on_cpu:
             raise MachineLacks(
                 f"{path} is in {manifest.precision.upper()}, which {self.title} cannot run on a CPU.\n"
                 "Use a TensorRT backend, or export in another `precision`. verify simulates it."
             )
-        self._session = self._open(path, manifest, threads)
+        self._session = self._open(path, manifest, threads, weights)
         signature = Signature(path, self._session, manifest, self.title)
         self.device_name = cpu_name()
         self.input, self.outputs, self.max_batch = signature.input, signature.outputs, signature.max_batch
@@ -179,8 +256,8 @@ class CpuBackend(Backend):
     def close(self) -> None:
         self._session = None
 
-    def _open(self, path: Path, manifest: Manifest | None, threads: int | None) -> Any:
-        return session(path, threads=threads, fuse_qdq=fuses_qdq(manifest))
+    def _open(self, path: Path, manifest: Manifest | None, threads: int | None, weights: Sequence[Path]) -> Any:
+        return session(path, threads=threads, fuse_qdq=fuses_qdq(manifest), weights=weights)
 
 
 def _dims(tensor: Any) -> list[int]:

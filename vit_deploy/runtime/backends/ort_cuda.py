@@ -1,6 +1,7 @@
 """ONNX Runtime's CUDA provider, bound to our own device buffers. It runs on the GPU or raises."""
 
 import warnings
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import cache
@@ -65,8 +66,8 @@ def _preload_libraries(onnxruntime: Any) -> None:
         onnxruntime.preload_dlls()  # the CUDA and cuDNN that pip installed are on no library path
 
 
-def _cuda_session(model: Path | bytes, options: Any, settings: dict[str, object]) -> Any:
-    opened = open_session(model, options, [(_PROVIDER, settings)])
+def _cuda_session(model: Path | bytes, options: Any, settings: dict[str, object], weights: Sequence[Path] = ()) -> Any:
+    opened = open_session(model, options, [(_PROVIDER, settings)], weights)
     if opened.get_providers()[0] != _PROVIDER:  # it only warns, and carries on with the CPU
         raise MachineLacks(
             "ONNX Runtime could not load its CUDA provider: CUDA or cuDNN is missing, or of another major version.\n"
@@ -82,7 +83,9 @@ class CudaBackend(GpuBackend):
     def require(target: Target) -> None:
         require_cuda_provider(0)
 
-    def __init__(self, path: Path, manifest: Manifest | None, device: int, threads: int | None) -> None:
+    def __init__(
+        self, path: Path, manifest: Manifest | None, device: int, threads: int | None, weights: Sequence[Path] = ()
+    ) -> None:
         super().__init__(require_cuda_provider(device))
         version = require_onnxruntime().__version__
         if manifest and manifest.architecture.prefix_tokens and version_numbers(version) < _FIRST_WITH_PAD:
@@ -99,7 +102,7 @@ class CudaBackend(GpuBackend):
             "cudnn_conv_algo_search": "HEURISTIC",  # the default searches anew for every batch size
         }
         with self.cuda.on(device):
-            self._session = _cuda_session(path, options, settings)
+            self._session = _cuda_session(path, options, settings, weights)
             _refuse_work_on_cpu(path, self._session)
             signature = Signature(path, self._session, manifest)
             self.input, self.outputs = signature.input, signature.outputs
