@@ -6,7 +6,7 @@ rate      Requests a second and p99 for 64 clients, against Mosec. Only the serv
 faults    10,000 mixed requests to two workers with a small real graph. Some are bad, dropped or stalled. Meanwhile the
           model is exported again, copied over and reloaded, a worker is killed, and the log is closed.
 batching  64 callers of `classify` against one, and what a lone call waits beyond the engine itself.
-cost      The server's CPU time for a request, against the checkout that --against names. The two take turns.
+cost      The server's CPU time for a request, against the checkout that --against names.
 
 It needs Linux, and exits 1 if a target is missed.
 """
@@ -111,22 +111,23 @@ def cost(engine, files, expected, options):
 
         await asyncio.gather(*(client() for _ in range(CLIENTS)))
 
-    def turn(server):
+    async def turn(server):
         """Returns the milliseconds of CPU that a request takes, in all of the server's processes."""
         processes = [parent := psutil.Process(server.pid), *parent.children()]
         before = sum(sum(process.cpu_times()[:2]) for process in processes)
-        uvloop.run(load(server.port))
+        await load(server.port)
         return 1000 * (sum(sum(process.cpu_times()[:2]) for process in processes) - before) / requests
+
+    async def side_by_side(*servers):
+        """Both work at once, so whatever else the machine does slows them alike. The first round warms them up."""
+        return [await asyncio.gather(*map(turn, servers)) for _ in range(options.rounds + 1)][1:]
 
     rows, targets = [], []
     for name in ("serve --decode fast", "serve --decode fast --workers 2"):
         with running(name, engine, message) as ours, running(name, engine, message, options.against) as theirs:
-            times = {ours.pid: [], theirs.pid: []}
-            for index in range(options.rounds + 1):
-                for server in (ours, theirs) if index % 2 else (theirs, ours):
-                    times[server.pid].append(turn(server))
-        here, there = (np.array(times[server.pid][1:]) for server in (ours, theirs))  # the first round warms up
-        ratio, error = np.mean(here / there), 2 * np.std(here / there, ddof=1) / np.sqrt(len(here))
+            here, there = np.transpose(uvloop.run(side_by_side(ours, theirs)))
+        logs = np.log(here / there)
+        ratio, error = np.exp(logs.mean()), 2 * logs.std(ddof=1) / np.sqrt(len(logs))
         rows.append((f"`{name}`", f"{median(here):.3f} ms", f"{median(there):.3f} ms", f"{ratio:.3f} ± {error:.3f}"))
         targets.append((f"`{name}` costs no more, to within two standard errors", ratio - error <= 1))
     print(table(("CPU time for a request", "This checkout", str(options.against), "Ratio"), rows))

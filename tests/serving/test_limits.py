@@ -59,6 +59,16 @@ def test_clients_that_stall_are_dropped(server, monkeypatch):
     assert all(map(is_dropped, stalled))
 
 
+def test_a_connection_that_is_in_use_outlives_the_timeout(server, gate, monkeypatch):
+    monkeypatch.setattr(connections, "TIMEOUT_S", 0.5)
+    gate.open.clear()
+    busy = server.connect(head(len(PNGS[0])) + PNGS[0])
+    wait_until(lambda: gate.sizes)
+    assert is_dropped(server.connect())
+    gate.open.set()
+    assert reply(busy)[0] == 200 and is_dropped(busy)
+
+
 def test_endless_headers_are_dropped(server):
     endless = server.connect(b"GET /health HTTP/1.1\r\nX: ")
     with pytest.raises(ConnectionError):

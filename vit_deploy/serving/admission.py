@@ -49,8 +49,7 @@ class AdmissionMiddleware:
             elif not connection.lost:
                 connection.abort()
         finally:
-            stream.release_body()
-            stream.reserve_reply(0)
+            stream.release()
             connection.end(stream.task)
             # nginx's 499 stands for a client that left first.
             self._metrics.answered(scope["path"], stream.status or 499, time.perf_counter() - started)
@@ -116,7 +115,8 @@ class _RequestStream:
 
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
-            self.release_body()
+            self._admission.held_bytes -= self._received
+            self._received = 0
             self.reserve_reply(int(dict(message["headers"])[b"content-length"]))
             self.status = message["status"]
             if self._must_close:
@@ -148,9 +148,8 @@ class _RequestStream:
         """Stops reading the body. The connection then closes after the reply."""
         self._more_body, self._must_close = False, True
 
-    def release_body(self) -> None:
-        self._admission.held_bytes -= self._received
-        self._received = 0
+    def release(self) -> None:
+        self._admission.held_bytes -= self._received + self._reserved
 
     async def _discard_body(self) -> None:
         """Closing with the body unread would reset the connection, and many clients would never show the refusal."""

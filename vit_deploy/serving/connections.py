@@ -73,6 +73,7 @@ class Connection(asyncio.Protocol):
         self._connections = connections
         self._request: asyncio.Task[Any] | None = None
         self._timer: asyncio.TimerHandle | None = None
+        self._deadline: float | None = None
         self._reply_is_unread = False
         self._discarded = 0  # bytes, since a refusal
         self._closed = False
@@ -151,14 +152,25 @@ class Connection(asyncio.Protocol):
         self._closed = True
         self._connections.open.discard(self)
         self._reset_timer()
+        if self._timer:
+            self._timer.cancel()
 
     def _reset_timer(self) -> None:
         """The timer runs whenever it is the client's turn: to send a request's headers, or to read a reply."""
-        if self._timer:
-            self._timer.cancel()
-        self._timer = None
         self._connections.idle.pop(self, None)
+        self._deadline = None
         if not self._closed and (self._reply_is_unread or not self._request):
-            self._timer = asyncio.get_running_loop().call_later(TIMEOUT_S, self.abort)
+            self._deadline = time.monotonic() + TIMEOUT_S
+            if not self._timer:  # one that is set already looks at the deadline again, which is cheaper than a new one
+                self._timer = asyncio.get_running_loop().call_later(TIMEOUT_S, self._check_deadline)
             if not self._reply_is_unread:
                 self._connections.idle[self] = None
+
+    def _check_deadline(self) -> None:
+        self._timer = None
+        if self._deadline is None:
+            return
+        if (left := self._deadline - time.monotonic()) > 0:
+            self._timer = asyncio.get_running_loop().call_later(left, self._check_deadline)
+        else:
+            self.abort()

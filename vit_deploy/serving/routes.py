@@ -4,7 +4,8 @@ import asyncio
 import io
 import math
 import zipfile
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+from functools import cache
+from typing import Annotated, Any, Literal, TypeVar, cast, get_args, get_origin, get_type_hints
 
 import msgspec
 import numpy as np
@@ -81,8 +82,10 @@ async def classify(service: Service, request: Request) -> Response:
     options = _options(request, ClassifyOptions)
     fields: dict[str, list[str]] = {name: [] for name in _LABEL_FIELDS}
     images = await read_images(request, service.require_room, fields)
-    labels, templates = _labels_and_templates(options, fields)
-    fields.clear()  # the form's parser refers to it, and waits for the collector
+    labels, templates = options.labels, options.template
+    if labels or templates or any(fields.values()):
+        labels, templates = _labels_and_templates(options, fields)
+        fields.clear()  # the form's parser refers to it, and waits for the collector
     with service.answering(len(images)) as model:
         if labels:
             require_text(model)
@@ -95,7 +98,7 @@ async def classify(service: Service, request: Request) -> Response:
                 f"The reply would have {count:,} predictions, and the limit is {MAX_PREDICTIONS:,}. "
                 "Send fewer images, or lower top_k.",
             )
-        reserve_reply(request, count * (_PREDICTION_BYTES + max(map(len, labels), default=0)))
+        reserve_reply(request, count * (_PREDICTION_BYTES + (max(map(len, labels)) if labels else 0)))
         predictions = await model.aclassify(
             images, options.top_k, output=options.output, labels=labels or None, template=templates or None
         )
@@ -195,7 +198,7 @@ def _options(request: Request, kind: type[T]) -> T:
     """Returns the query's parameters, and refuses any that is unknown, repeated or of the wrong type."""
     if not request.scope["query_string"]:
         return kind()
-    types, values = get_type_hints(kind, include_extras=True), dict[str, Any]()
+    types, values = _option_types(cast(type, kind)), dict[str, Any]()
     for name, text in request.query_params.multi_items():
         if name not in types:
             raise HTTPException(422, f"There is no parameter {name[:100]!r}. This route takes {', '.join(types)}.")
@@ -209,6 +212,11 @@ def _options(request: Request, kind: type[T]) -> T:
         except msgspec.ValidationError:
             raise HTTPException(422, f"{name} is wrong. {get_args(types[name])[1].description}") from None
     return kind(**values)
+
+
+@cache
+def _option_types(kind: type) -> dict[str, Any]:
+    return get_type_hints(kind, include_extras=True)
 
 
 def _labels_and_templates(options: ClassifyOptions, fields: dict[str, list[str]]) -> tuple[list[str], list[str]]:

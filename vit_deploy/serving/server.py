@@ -5,6 +5,7 @@ uvicorn runs on one thread and the model loads on another, so the main thread is
 
 import atexit
 import errno
+import gc
 import ipaddress
 import logging
 import os
@@ -51,6 +52,7 @@ class Address(NamedTuple):
 
 def serve_alone(loader: Loader, settings: Settings, signals: Signals) -> int:
     """Serves in this process until a signal says to stop, and returns the number of requests."""
+    spare_the_collector()
     service, loading = Service(loader, settings.max_queue, Metrics()), ThreadPool(1, "vit-deploy-load")
     url = url_of(settings.bound)
 
@@ -77,6 +79,14 @@ def serve_alone(loader: Loader, settings: Settings, signals: Signals) -> int:
         # A load or a batch that hangs cannot be interrupted, and Python's own exit would wait for it.
         atexit.register(os._exit, 0)
     return total_requests(service.metrics.families())
+
+
+def spare_the_collector() -> None:
+    """Busy servers often start a full garbage collection, which need not walk through every imported module.
+
+    It is called before the first load, so that no model is kept for ever.
+    """
+    gc.freeze()
 
 
 def resolve(host: str, port: int) -> Address:

@@ -71,7 +71,7 @@ class Service:
         metrics.queued.set_function(lambda: self.queued)
         self._loader = loader
         self._loaded: Loaded | None = None
-        self._users: set[object] = set()
+        self._users: set[object] = set()  # calls in progress, whose model a reload must not close
         self._answered_at = self._probed_at = 0.0
         self._request_failed = self._probe_failed = False  # since the last answer
         self._probe: Future[Any] | None = None
@@ -133,9 +133,9 @@ class Service:
         """Takes places in the queue for one call of the model, and turns its failure into the right status."""
         self.require_room(images)
         self.queued += images
+        self._users.add(user := object())
         try:
-            with self._using() as loaded:
-                yield loaded.model
+            yield self.loaded.model
         except HTTPException:
             raise
         except (BadInputImage, BadInputText) as error:
@@ -146,6 +146,7 @@ class Service:
             status = 503 if isinstance(error, MachineLacks) else 500
             raise HTTPException(status, "The model failed. The server's log says why.") from None
         finally:
+            self._users.remove(user)
             self.queued -= images
         self._answered()
 
@@ -166,7 +167,9 @@ class Service:
 
     def _start_probe(self) -> "Future[Any] | None":
         """Gives the model a photograph, unless it has just answered someone."""
-        with self._using() as loaded:
+        self._users.add(user := object())
+        try:
+            loaded = self.loaded
             if time.monotonic() - self._answered_at < FRESH_S and not self._request_failed:
                 return None
             if self._probe is None or self._probe.done():
@@ -174,6 +177,8 @@ class Service:
                 self._probe = loaded.model.scheduler.submit(loaded.photograph, dict)
                 self._probe.add_done_callback(self._probe_ended)
             return self._probe
+        finally:
+            self._users.remove(user)
 
     def _probe_ended(self, probe: "Future[Any]") -> None:
         if error := probe.exception():
@@ -202,12 +207,3 @@ class Service:
                 time.sleep(0.01)
             earlier.model.scheduler.guard.close(wait=False)
             trim_heap()
-
-    @contextmanager
-    def _using(self) -> Iterator[Loaded]:
-        """Keeps a reload from closing the model that it yields."""
-        self._users.add(user := object())
-        try:
-            yield self.loaded
-        finally:
-            self._users.remove(user)

@@ -23,9 +23,9 @@ async def read_images(
     A form's texts are added to the list of their name in `fields`, and are refused if there is none.
     """
     require_room(1)  # before the body is read
-    kind, parameters = parse_options_header(request.headers.get("content-type"))
-    if kind.lower() == b"multipart/form-data":
-        return await _read_form(request, parameters.get(b"boundary"), require_room, fields or {})
+    kind = dict(request.scope["headers"]).get(b"content-type", b"")
+    if kind.lower().startswith(b"multipart/form-data"):
+        return await _read_form(request, parse_options_header(kind)[1].get(b"boundary"), require_room, fields or {})
     body = b"".join([chunk async for chunk in request.stream()])
     if body[:100].lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[", b'"')):
         raise HTTPException(400, f"The body is JSON, which this route does not take. {_HOW}")

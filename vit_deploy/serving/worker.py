@@ -21,7 +21,7 @@ from prometheus_client import Metric
 from vit_deploy import progress
 from vit_deploy.errors import VitDeployError
 from vit_deploy.serving.metrics import Metrics
-from vit_deploy.serving.server import DRAIN_S, POLL_S, Settings, listening
+from vit_deploy.serving.server import DRAIN_S, POLL_S, Settings, listening, spare_the_collector
 from vit_deploy.serving.service import Loader, Service, Standby
 from vit_deploy.serving.signals import Signals, noting_signals
 
@@ -58,6 +58,7 @@ def work(loader: Loader, settings: Settings, chosen: c_uint64, pipe: Connection)
     """Runs a worker's process. `chosen` is the identity of the model to serve, in memory that all the workers share."""
     # A terminal or systemd signals every process, and then the supervisor does too.
     with noting_signals(second_stop=signal.SIG_IGN) as signals:
+        spare_the_collector()
         status = _Worker(loader, settings, chosen, pipe).run(signals)
         os._exit(status)  # Python's own exit would wait for a load, or for a backend that hangs
 
