@@ -12,6 +12,7 @@ import shutil
 import signal
 import time
 from collections import Counter
+from contextlib import suppress
 from itertools import count
 
 import numpy as np
@@ -145,8 +146,9 @@ class Soak:
         while not self._ended:
             number, port = next(self._numbers), writer.get_extra_info("sockname")[1]
             if number % 100 == 99:
-                processes = [psutil.Process(self.server.pid), *self._workers()]
-                self.memory.append(sum(process.memory_info().rss for process in processes) / 1e6)
+                with suppress(psutil.NoSuchProcess):  # the worker that has just been killed
+                    processes = [psutil.Process(self.server.pid), *self._workers()]
+                    self.memory.append(sum(process.memory_info().rss for process in processes) / 1e6)
             try:
                 outcome = "right" if await self.mixed.is_answered_rightly(number, reader, writer) else "wrong"
             except (OSError, EOFError, RuntimeError):  # uvloop raises the last for a write after a reset
@@ -204,7 +206,7 @@ class Soak:
 
     def _workers(self):
         children = psutil.Process(self.server.pid).children()
-        return [child for child in children if child.status() != "zombie" and "spawn_main" in " ".join(child.cmdline())]
+        return [child for child in children if "spawn_main" in " ".join(child.cmdline())]
 
 
 async def _until(condition, what):
