@@ -3,16 +3,16 @@
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
 from itertools import takewhile
 from typing import Any
 
 from vit_deploy.errors import BadInputImage, CheckFailed
 from vit_deploy.images.batches import batched
 from vit_deploy.images.decode import image_in_row, name_of
+from vit_deploy.runtime.guard import interruptible
 from vit_deploy.runtime.preprocessor import Item, Preprocessor
 from vit_deploy.runtime.scheduler import Postprocess, Result, Scheduler
-from vit_deploy.system.threads import ThreadPool
+from vit_deploy.system.threads import Future, ThreadPool
 
 _LONG_CALLS = 4  # that event loops run at once; each fills batches by itself
 
@@ -26,6 +26,7 @@ class ImageCalls:
         self._long_calls = ThreadPool(_LONG_CALLS, "vit-deploy-call")
         self._guard.on_close.append(self._close)
 
+    @interruptible
     def run(self, images: Any, order: str, postprocess: Postprocess) -> list[Any]:
         """Returns what `postprocess` makes of each batch. One unreadable image fails the call."""
         with self._guard:
@@ -49,8 +50,8 @@ class ImageCalls:
 
     def stream(self, items: Iterable[Item], postprocess: Postprocess) -> Iterator[Result]:
         """Yields a result for each batch, in order. Whatever ends it, the images before that are answered first."""
-        with self._guard:  # refuses a closed model before any image is read
-            ahead = 1 + self.preprocessor.threads // self.batch_size  # batches that decode while one is awaited
+        self._require_open()  # before any image is read
+        ahead = 1 + self.preprocessor.threads // self.batch_size  # batches that decode while one is awaited
         pending: deque[tuple[list[Item], Future[Result]]] = deque()
         try:
             for submitted in self._submit_all(items, postprocess):
@@ -63,6 +64,12 @@ class ImageCalls:
             while pending:
                 pending.pop()[1].cancel()
 
+    @interruptible
+    def _require_open(self) -> None:
+        with self._guard:
+            pass
+
+    @interruptible
     def _start(self, items: Iterable[Item], postprocess: Postprocess) -> "Future[list[Any]]":
         with self._guard:
             future = self._long_calls.submit(self._collect, items, postprocess)

@@ -22,12 +22,12 @@ from vit_deploy.images import ImageLike
 from vit_deploy.runtime.backend import Arrays, Backend
 from vit_deploy.runtime.calls import ImageCalls, wait
 from vit_deploy.runtime.gpu.interchange import is_on_gpu
-from vit_deploy.runtime.guard import Guard
+from vit_deploy.runtime.guard import Guard, interruptible
 from vit_deploy.runtime.predictions import Prediction, TopK, TopLabels
 from vit_deploy.runtime.preprocessor import Preprocessor
 from vit_deploy.runtime.scheduler import Scheduler
 from vit_deploy.runtime.text import TextEncoder, as_texts
-from vit_deploy.system.threads import ThreadPool
+from vit_deploy.system.threads import Future, ThreadPool
 
 T = TypeVar("T")
 Images = ImageLike | Iterable[ImageLike]
@@ -79,6 +79,7 @@ class Model:
             )
         return self._text
 
+    @interruptible
     def run(self, batch: Any) -> dict[str, Any]:
         """Returns every output for a batch of any length, as `preprocess` makes it, in arrays that the caller owns.
 
@@ -126,6 +127,7 @@ class Model:
         self._require_output("embedding")
         return _vectors(self.calls.run(images, order, _EMBEDDING), normalize)
 
+    @interruptible
     def embed_text(
         self, texts: str | Iterable[str], normalize: bool = False, *, truncate: bool = False
     ) -> NDArray[np.float32]:
@@ -158,6 +160,10 @@ class Model:
         """Texts take turns on one thread, since each run uses every core."""
         import asyncio  # not for programs that never await
 
+        return await asyncio.wrap_future(self._start_on_text_thread(function))
+
+    @interruptible
+    def _start_on_text_thread(self, function: Callable[[TextEncoder], T]) -> Future[T]:
         def call(encoder: TextEncoder) -> T:
             with self._guard.continuing():
                 return function(encoder)
@@ -166,7 +172,7 @@ class Model:
             encoder = self.text
             future = self._text_thread.submit(call, encoder)
             self._guard.hold_until(future)
-        return await asyncio.wrap_future(future)
+        return future
 
     async def aembed(self, images: Images, normalize: bool = False, *, order: str = "rgb") -> NDArray[np.float32]:
         """Does what `embed` does, without blocking the event loop."""
@@ -219,14 +225,17 @@ class Model:
         if labels is not None:
             if output != "logits" or isinstance(labels, str):
                 raise BadInputText("`labels` takes a list of texts, which stand in place of a head and its output.")
-            with self._guard:
-                listed = as_texts(labels)
-                return TopLabels(self.text.info, listed, self.text.label_rows(listed, template), top_k)
+            return self._label_ranking(as_texts(labels), template, top_k)
         if template is not None:
             raise BadInputText("`template` words the `labels`. Add those, or leave it out.")
         if len(shape := self._require_output(output).shape) != 1:
             raise BadInput(f"{output!r} has the shape {list(shape)}, which is no list of classes. Use run or stream.")
         return TopK(self.require_manifest(), top_k, output)
+
+    @interruptible
+    def _label_ranking(self, labels: list[str], template: str | Sequence[str] | None, top_k: int) -> TopLabels:
+        with self._guard:
+            return TopLabels(self.text.info, labels, self.text.label_rows(labels, template), top_k)
 
     def _require_output(self, name: str) -> TensorSpec:
         manifest = self.require_manifest()

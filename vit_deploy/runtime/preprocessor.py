@@ -17,7 +17,7 @@ from vit_deploy.runtime.gpu.backend import GpuBackend
 from vit_deploy.runtime.gpu.images import GpuImages, Row
 from vit_deploy.runtime.gpu.interchange import DeviceArray, is_on_gpu
 from vit_deploy.runtime.gpu.resize import Frame
-from vit_deploy.runtime.guard import Guard
+from vit_deploy.runtime.guard import Guard, interruptible
 from vit_deploy.system.cpus import available_cpus
 
 _LIBRARIES = {"exact": lambda: None, "fast": fast.require_libraries, "gpu": gpu_jpeg.require_library}
@@ -50,6 +50,7 @@ class Preprocessor:
         self._opening = threading.Lock()
         guard.on_close.append(self._close)
 
+    @interruptible
     def start_gpu_decoder(self) -> None:
         with self._guard as backend:
             if not isinstance(backend, GpuBackend):
@@ -62,9 +63,7 @@ class Preprocessor:
             raise BadInput(f"order is {' or '.join(map(repr, _ORDERS))}, not {order!r}.")
         bgr, listed = order == "bgr", is_listed(images)
         if is_on_gpu(images):
-            with self._guard:
-                frames = self._gpu().frames(images, bgr=bgr)
-            return [Item(frame, position, bgr) for position, frame in enumerate(frames)]
+            return [Item(frame, position, bgr) for position, frame in enumerate(self._frames(images, bgr))]
         items = (
             Item(self._from_gpu(image, position, bgr, copy=not listed) if is_on_gpu(image) else image, position, bgr)
             for position, image in enumerate(each_image(images))
@@ -83,6 +82,7 @@ class Preprocessor:
         pixels = read_pixels(image, self._preprocessing, item.position, fast=self.decode == "fast", bgr=item.bgr)
         return to_model_input(pixels[None], self._preprocessing, self._input)[0]
 
+    @interruptible
     def batch(self, images: Any, order: str) -> NDArray[Any] | DeviceArray:
         """Returns the model's input for these images. It is on the GPU if any of them was."""
         rows: list[Any] = map_all(self.row, list(self.items(images, order)), self.threads)
@@ -103,6 +103,12 @@ class Preprocessor:
             self._gpu_images = self._gpu_images or GpuImages(backend, self._preprocessing)
             return self._gpu_images
 
+    @interruptible
+    def _frames(self, tensor: object, bgr: bool) -> Sequence[Frame]:
+        with self._guard:
+            return self._gpu().frames(tensor, bgr=bgr)
+
+    @interruptible
     def _from_gpu(self, tensor: object, position: int, bgr: bool, *, copy: bool) -> Any:
         with self._guard:
             try:

@@ -1,12 +1,14 @@
 """The one way to the backend: `submit` decodes a request's images, batches it with others, and resolves its future.
 
 A lone request runs at once. Others wait only while the backend or the decoders are busy, and then share a batch.
+
+Ctrl-C can stop a caller's thread between any two calls. So it takes only plain locks, whose `with` has no gap, and
+whatever it leaves half done is either undone by the request's cancellation or harmless.
 """
 
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -17,10 +19,10 @@ from numpy.typing import NDArray
 from vit_deploy.errors import BadInputImage, MachineLacks, VitDeployError
 from vit_deploy.images.decode import HugeImage, refusing_huge_images
 from vit_deploy.runtime.backend import Arrays, Backend
-from vit_deploy.runtime.guard import Guard
+from vit_deploy.runtime.guard import Guard, interruptible
 from vit_deploy.runtime.preprocessor import Item, Preprocessor
 from vit_deploy.system.heap import trim_heap
-from vit_deploy.system.threads import ThreadPool
+from vit_deploy.system.threads import Future, ThreadPool
 
 QUEUED_BATCHES = 4  # while so many wait for the backend, no more images are decoded
 _LONGEST_FILL_S = 0.025  # that a batch waits for images which queue for the decoders
@@ -50,22 +52,24 @@ class Scheduler:
         self, guard: Guard, backend: Backend, preprocessor: Preprocessor | None, check: Callable[[Arrays], None]
     ) -> None:
         """Without a preprocessor it takes only finished batches. `check` raises for outputs that nobody may get."""
-        self.guard = guard
+        self.guard = self._guard = guard
         # Another tool's graph may be quantized by the range of the whole batch, so its requests never share one.
         self.batch_limit = backend.max_batch if preprocessor else 1
         self.on_batch: Callable[[int], None] = lambda rows: None
         self.queued_rows = 0
         self._preprocessor: Any = preprocessor
         self._check = check
-        self._undecoded = 0  # images that wait for a decoding thread
         self._queue: deque[_Request] = deque()
-        self._lock = threading.Condition()  # notified when the queue shrinks
-        self._slots = threading.Semaphore(backend.at_once)
+        self._at_once = backend.at_once
+        self._running: set[_Request] = set()  # the first of each batch that has the backend
+        self._lock = threading.RLock()
+        self._queue_changed, self._slot_freed = threading.Condition(self._lock), threading.Condition(self._lock)
         self._runners = ThreadPool(backend.at_once, "vit-deploy-batch")
         self._decoders = ThreadPool(preprocessor.threads if preprocessor else 0, "vit-deploy-decode")
         self._huge_decoder = ThreadPool(1, "vit-deploy-decode-huge")
         guard.on_close.append(self._close)
 
+    @interruptible
     def submit(
         self,
         inputs: list[Item] | NDArray[Any],
@@ -82,7 +86,7 @@ class Scheduler:
         that is about to wait says `blocking`, and its own thread then does what it can, which saves waking another.
         """
         request = _Request(inputs, postprocess, skip_bad)
-        with self.guard as backend:
+        with self._guard as backend:
             undecoded = range(len(inputs) if isinstance(inputs, list) else 0)
             if blocking and len(undecoded) == 1:
                 request.rows, undecoded = [self._preprocessor.row(inputs[0])], range(0)
@@ -94,15 +98,25 @@ class Scheduler:
         """Answers the request on this thread, if it fills a batch, or if the backend is free and nobody waits."""
         if request.size >= self.batch_limit:
             outputs = self._infer(backend, request.rows)
-        elif not self._queue and self._slots.acquire(blocking=False):
-            try:
-                outputs = self._infer(backend, request.rows)
-            finally:
-                self._slots.release()
         else:
-            return False
+            try:
+                with self._lock:
+                    if self._queue or len(self._running) >= self._at_once:
+                        return False
+                    self._running.add(request)
+                outputs = self._infer(backend, request.rows)
+                self._free_slot(request)
+            except BaseException:  # unlike `finally`, this also covers an interrupt while the slot is being freed
+                self._free_slot(request)
+                raise
         request.future.set_result(Result(self._postprocess(request, outputs), {}))
         return True
+
+    def _free_slot(self, request: _Request) -> None:
+        with self._lock:
+            self._running.discard(request)
+            if self._queue:
+                self._slot_freed.notify_all()
 
     def _start(self, request: _Request, undecoded: range, after: "Future[Result] | None") -> None:
         rows = request.rows
@@ -112,13 +126,11 @@ class Scheduler:
 
         request.steps_left = len(undecoded) + 1
         try:
-            self.guard.hold_until(request.future)
+            self._guard.hold_until(request.future)
             if undecoded:
                 request.future.add_done_callback(drop_images)
             for index in undecoded:
-                with self._lock:
-                    self._decoders.submit(self._decode_unless_huge, request, index)
-                    self._undecoded += 1
+                self._decoders.submit(self._decode_unless_huge, request, index)
             if after:
                 after.add_done_callback(lambda _: self._step_done(request))
             else:
@@ -129,10 +141,9 @@ class Scheduler:
 
     def _decode_unless_huge(self, request: _Request, index: int) -> None:
         """Huge images are decoded one at a time. They get a thread of their own, so that small ones do not wait."""
-        with self._lock:
-            self._undecoded -= 1
-            if not self._undecoded:
-                self._lock.notify_all()
+        if not self._decoders.has_backlog():
+            with self._lock:
+                self._queue_changed.notify_all()
         try:
             with refusing_huge_images():
                 self._decode(request, index)
@@ -144,7 +155,7 @@ class Scheduler:
 
     def _decode(self, request: _Request, index: int) -> None:
         with self._lock:
-            self._lock.wait_for(lambda: self.queued_rows < QUEUED_BATCHES * self.batch_limit)
+            self._queue_changed.wait_for(lambda: self.queued_rows < QUEUED_BATCHES * self.batch_limit)
         if (item := request.rows[index]) is None:
             return
         try:
@@ -162,16 +173,16 @@ class Scheduler:
                 return
         try:
             self._enqueue(request)
-        except BaseException as error:
-            if request.future.set_running_or_notify_cancel():
-                request.future.set_exception(_without_traceback(error))
+        except Exception as error:
+            request.future.set_exception(_without_traceback(error))
 
     def _enqueue(self, request: _Request) -> None:
         if isinstance(request.rows, list):
             errors = {index: row for index, row in enumerate(request.rows) if isinstance(row, BaseException)}
             for index, error in errors.items():
                 if not (request.skip_bad and isinstance(error, BadInputImage)):
-                    raise error
+                    request.future.set_exception(error)
+                    return
                 request.errors[index] = error
             if errors:
                 request.rows = [row for index, row in enumerate(request.rows) if index not in errors]
@@ -182,16 +193,20 @@ class Scheduler:
                 self._queue.append(request)
                 self.queued_rows += request.size
                 if self._is_worth_running():
-                    self._lock.notify_all()
+                    self._queue_changed.notify_all()
 
     def _run_next_batch(self) -> None:
         with self._lock:
-            self._lock.wait_for(self._is_worth_running, _LONGEST_FILL_S)
-        with self._slots:
+            self._queue_changed.wait_for(self._is_worth_running, _LONGEST_FILL_S)
+            self._slot_freed.wait_for(lambda: not self._queue or len(self._running) < self._at_once)
             if not (requests := self._take_batch()):
                 return
-            with self.guard.continuing() as backend:
+            self._running.add(requests[0])
+        try:
+            with self._guard.continuing() as backend:
                 outcomes = self._outcomes(backend, requests)
+        finally:
+            self._free_slot(requests[0])
         for request, outcome in zip(requests, outcomes, strict=True):
             if isinstance(outcome, BaseException):
                 request.future.set_exception(outcome)
@@ -200,7 +215,7 @@ class Scheduler:
 
     def _is_worth_running(self) -> bool:
         """While images queue for the decoders, those set the pace, and fuller batches leave them more of the CPU."""
-        return not self._queue or not self._undecoded or self.queued_rows >= self._preprocessor.batch_size
+        return not self._queue or not self._decoders.has_backlog() or self.queued_rows >= self._preprocessor.batch_size
 
     def _take_batch(self) -> list[_Request]:
         """Takes requests in order of arrival, so that none starves."""
@@ -212,7 +227,10 @@ class Scheduler:
                 if request.future.set_running_or_notify_cancel():
                     requests.append(request)
                     rows += request.size
-            self._lock.notify_all()
+            if not self._queue:
+                self.queued_rows = 0  # whatever an interrupted caller left
+                self._slot_freed.notify_all()
+            self._queue_changed.notify_all()
         return requests
 
     def _outcomes(self, backend: Backend, requests: list[_Request]) -> list[Any]:
@@ -263,7 +281,8 @@ class Scheduler:
         with self._lock:  # only cancelled requests are left
             self._queue.clear()
             self.queued_rows = 0
-            self._lock.notify_all()
+            self._slot_freed.notify_all()
+            self._queue_changed.notify_all()
         for pool in (self._decoders, self._huge_decoder, self._runners):
             pool.shutdown(wait=False, cancel_futures=True)
 
