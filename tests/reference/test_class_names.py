@@ -10,9 +10,9 @@ from vit_deploy.sources.class_names import read_class_names
 NAMES = ("tench, Tinca tinca", "crème brûlée", "7 Up")
 
 
-def read(folder, name, text, encoding="utf-8"):
+def read(folder, name, text, encoding="utf-8", counted=True):
     (folder / name).write_bytes(text.encode(encoding))
-    return read_class_names(folder / name)
+    return read_class_names(folder / name, counted=counted)
 
 
 @pytest.mark.parametrize(
@@ -75,6 +75,52 @@ def test_names_that_look_like_indices_or_headers(tmp_path, name, text, names):
 def test_ambiguous_files_name_the_cause(tmp_path, name, text, message):
     with pytest.raises(BadInput, match=message):
         read(tmp_path, name, text)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "# Ours\n\ncat\n  # more\ndog\n\n\nred fox\n"),
+        ("a.txt", "cat\n\ndog\n\nred fox\n"),
+        ("a.txt", "cat, dog,\nred fox\n"),
+        ("a.txt", '"cat",\n"dog",\n"red fox",\n'),
+        ("a.txt", "cat, dog, red fox,\n"),
+        ("a.txt", "```\ncat\ndog\nred\xa0fox\n```\n"),
+        ("a.txt", "- cat\n- dog\n- red fox\n"),
+        ("a.txt", "1. cat\n2. dog\n3. red fox\n"),
+        ("a.csv", "Animal report\n\nLabel\ncat\ndog\nred fox\n"),
+        ("a.csv", "# Exported today, by hand\nprompt\ncat\ndog\nred fox\n"),
+        ("a.csv", "Report;\n;\nlabel;note\ncat;a\ndog;b\nred fox;\n"),
+    ],
+)
+def test_zero_shot_labels_are_read_without_what_surrounds_them(tmp_path, name, text):
+    assert read(tmp_path, name, text, counted=False) == ("cat", "dog", "red fox")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.txt", "Animal report\n\ncat\ndog\n", "'Animal report' .* a title"),
+        ("a.txt", "Animals\n- cat\n- dog\n", "'Animals' .* a title"),
+        ("a.csv", "Animal report\nlabel\ncat\ndog\n", "'label' .* a header"),
+        ("a.txt", "labels\ncat\ndog\n", "a header"),
+        ("a.txt", "cat\ndog\nBirds:\nhen\n", "'Birds:' .* a heading"),
+        ("a.txt", "cat\n#dog\nhen\n", "a comment"),
+        ("a.txt", "cat\ndog  # not wolves\n", "a comment"),
+        ("a.txt", "cat, dog\nfish, hen\n", "a list"),
+        ("a.csv", "index,name\n", "a header"),
+        ("a.csv", "label\ncat\ndog\nTotal\n", "a total"),
+        ("a.txt", "cat\n\u200b\ndog\n", "not a name"),
+    ],
+)
+def test_a_line_that_may_be_no_zero_shot_label_is_named(tmp_path, name, text, message):
+    with pytest.raises(BadInput, match=message):
+        read(tmp_path, name, text, counted=False)
+
+
+@pytest.mark.parametrize("names", [NAMES, ("#sunset", "#food"), ("text", "photo"), ("C#", "#", "F#")])
+def test_odd_zero_shot_labels_stay_as_they_are(tmp_path, names):
+    assert read(tmp_path, "a.txt", "\n".join(names), counted=False) == names
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])

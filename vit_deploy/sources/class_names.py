@@ -8,7 +8,9 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from vit_deploy.artefact.text import is_blank
 from vit_deploy.errors import BadInput
+from vit_deploy.sources import label_lists
 from vit_deploy.system.files import StrPath, delimiter_of, read_text
 
 Names = tuple[str, ...]
@@ -21,34 +23,43 @@ _WORDNET_ROW = re.compile(r"n[0-9]{8}\s*[\s,;:|]\s*(.+)")
 _FORMS = "Write one name a line, or rows of index and name."
 
 
-def read_class_names(given: StrPath | Sequence[str]) -> tuple[str, ...]:
+def read_class_names(given: StrPath | Sequence[str], *, counted: bool = False) -> tuple[str, ...]:
+    """Returns the names. Unless a head's size will show a misreading, as `counted` says, a doubtful line is refused."""
     if not isinstance(given, str | os.PathLike):
         return _checked(list(given), "class_names")
     path = Path(given)
-    text = read_text(path)
+    text = label_lists.without_comments(read_text(path))
     if path.suffix.lower() == ".json" or re.match(r"""\s*([\[({]\s*["']|\{\s*[0-9]+\s*:)""", text):
         return _checked(_from_literal(text, path), path)
     lines = [line.strip() for line in text.split("\n") if line.strip()]
     if lines and all(matches := [_WORDNET_ROW.fullmatch(line) for line in lines]):  # in the head's order
         return _checked([match[1].strip('"') for match in matches if match], path)
+    is_table = path.suffix.lower() in (".csv", ".tsv")
     try:
-        rows = _rows(text, is_table=path.suffix.lower() in (".csv", ".tsv"))
+        rows = _rows(text, is_table)
     except csv.Error as error:
         raise BadInput(f"{path} is not a valid table: {error}.\n{_FORMS}") from error
-    return _checked(_from_rows(rows, path), path)
+    if counted:
+        return _checked(_from_rows(rows, path), path)
+    if len(rows) > 1 and len(rows[0]) == 1:
+        labels = _checked(label_lists.labels_in([row[0] for row in rows], text, path, is_table=is_table), path)
+    else:
+        labels = _checked(_from_rows(label_lists.below_titles(rows), path), path)
+    label_lists.check_ends(labels, path)
+    return tuple(" ".join(label.split()) for label in labels)  # a tokenizer may not know a no-break space
 
 
 def read_names_by_output(given: ClassNames | None) -> dict[str, Names]:
     """Names that are given for no output in particular are those of `logits`."""
     by_output = {} if given is None else given if isinstance(given, Mapping) else {"logits": given}
-    return {output: read_class_names(names) for output, names in by_output.items()}
+    return {output: read_class_names(names, counted=True) for output, names in by_output.items()}
 
 
 def _checked(names: Sequence[object], origin: object) -> tuple[str, ...]:
     if not names:
         raise BadInput(f"There are no class names in {origin}.")
     for index, name in enumerate(names):
-        if not isinstance(name, str) or not name.strip():
+        if not isinstance(name, str) or is_blank(name):
             raise BadInput(f"Class {index} in {origin} is {name!r}, which is not a name.")
     return tuple(map(str, names))
 
