@@ -1,4 +1,4 @@
-"""Any output of a model reaches a table, and a Parquet table can be brought up to date."""
+"""Any output of a model reaches a table."""
 
 import csv
 import json
@@ -64,6 +64,11 @@ def read(path):
     return read_jsonl(path) if path.suffix == ".jsonl" else pq.read_table(path).to_pylist()
 
 
+def rename_all(folder):
+    for path in list(folder.iterdir()):
+        path.rename(path.with_stem(f"{path.stem}a"))
+
+
 class TestOutputs:
     @pytest.mark.parametrize("format", ["parquet", "jsonl", "csv"])
     def test_a_model_without_logits_or_embedding_gives_all_it_has(self, heads, photos, tmp_path, format):
@@ -107,6 +112,13 @@ class TestOutputs:
         assert not inferred and not list(photos.glob("rows*"))
 
 
+def test_the_command_makes_no_lists_of_maps_that_it_only_summarises(heads, photos, monkeypatch):
+    monkeypatch.setattr("vit_deploy.bulk.rows.nine_digits", None)
+    shown = run("predict", "--engine", heads, photos).stdout
+    assert "depth: [{:g}, {:g}, {:g}, {:g}, ...]".format(*HEADS["depth"][0, 0]) in shown
+    assert f"age: {HEADS['age'][0]:.4g}" in shown
+
+
 class TestUpdate:
     @pytest.fixture
     def update(self, engine, photos, monkeypatch, inferred):
@@ -127,7 +139,7 @@ class TestUpdate:
             Image.new("RGB", (16, 16), (len(name), 99, int(name[3]))).save(photos / name)
         (photos / "0003.png").unlink()
         rows = update()
-        assert sum(inferred) == 3 and any("no longer among those named: 1" in note for note in notes)
+        assert sum(inferred) == 3 and any("their images are gone: 1" in note for note in notes)
         assert [Path(row["path"]).name for row in rows] == sorted(path.name for path in photos.iterdir())
         assert rows[4:] == first[4:]
         for row in rows:
@@ -144,7 +156,8 @@ class TestUpdate:
     def test_predictions_with_no_other_output_come_back(self, tmp_path):
         rows = [Row("a", "1", Answer("bad")), Row("b", "2", Answer(None, [(3, "cat", 0.5)]))]
         tables.write_table(tmp_path / "a.parquet", rows, Columns(1, ()), {"model": "0"})
-        assert list(tables.read_table(tmp_path / "a.parquet", Columns(1, ()), {"model": "0"})) == rows
+        with tables.open_table(tmp_path / "a.parquet", Columns(1, ()), {"model": "0"}) as (_, read):
+            assert list(read) == rows
 
     def test_a_cell_that_names_a_file_of_the_same_size_and_age_is_run(self, update):
         for number in range(2):
@@ -170,7 +183,7 @@ class TestUpdate:
         options = {
             "another model": lambda: {"engine": write_artefact(tmp_path / "other", seed=1)},
             "another `normalize`": lambda: {"normalize": True},
-            "None of these": lambda: {"images": PHOTOS},
+            "None of these": lambda: rename_all(photos),
             "does not record": lambda: pq.write_table(table.replace_schema_metadata(), index),
             "changed": lambda: pq.write_table(table.append_column("mine", table["path"]), index),
             "Cannot read": lambda: os.truncate(index, 100),

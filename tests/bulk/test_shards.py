@@ -1,6 +1,7 @@
 import gzip
 import io
 import os
+import shutil
 import sqlite3
 import tarfile
 import tracemalloc
@@ -17,7 +18,7 @@ from hypothesis import strategies as st
 import vit_deploy
 from tests.artefacts import expected_outputs, random_pixels
 from tests.deploy.support import png, read_jsonl
-from vit_deploy.bulk import parquet
+from vit_deploy.bulk import parquet, tar
 from vit_deploy.bulk.rows import File
 from vit_deploy.bulk.shards import Reader, entries_of
 from vit_deploy.errors import BadInput
@@ -158,8 +159,8 @@ def test_parts_can_be_read_in_any_order(tmp_path_factory, order):
     entries = [entry for shard in shards for entry in entries_of(str(shard), None)]
     with closing(Reader()) as reader:
         for index in order:
-            _, location, part, _ = entries[index]
-            assert reader.with_content(File(0, "", location, "", part)).content == PNGS[index % 40]
+            _, location, part, _, stamp = entries[index]
+            assert reader.with_content(File(0, "", location, stamp, part)).content == PNGS[index % 40]
 
 
 @pytest.mark.parametrize("damage", ["a hole", "zeros to the end", "joined", "joined and compressed"])
@@ -284,5 +285,35 @@ def test_a_journal_of_the_first_release_is_resumed(predict, photos):
     with pytest.raises(BadInput):
         predict(photos, skip_bad=False)
     with closing(sqlite3.connect("out.jsonl.progress")) as journal:
+        journal.execute("ALTER TABLE answers DROP COLUMN checksum")
         journal.executescript("ALTER TABLE files DROP COLUMN part; DELETE FROM job WHERE setting LIKE '`%'")
     assert (len(predict(photos)), predict.report.resumed) == (11, 7)
+
+
+def test_a_damaged_answer_in_the_journal_is_worked_out_again(predict, photos):
+    (photos / "0005.png").write_bytes(b"")
+    with pytest.raises(BadInput):
+        predict(photos, skip_bad=False)
+    journal = Path("out.jsonl.progress")
+    journal.write_bytes(journal.read_bytes().replace(b"class ", b"glass ", 1))
+    assert "glass" not in str(predict(photos)) and predict.report.resumed == 6
+
+
+@pytest.mark.parametrize("when", ["while it is listed", "before it is read", "while it is read"])
+def test_a_shard_that_changes_gives_no_row_under_another_name(predict, when, monkeypatch):
+    def reshuffle():
+        monkeypatch.setattr(owner, name, real)
+        os.utime(write_tar("new.tar", samples(reversed(range(20)))), (1, 1))
+        (shutil.copy2 if when == "while it is read" else shutil.move)("new.tar", "a.tar")
+
+    owner, name = {
+        "while it is listed": (tar, "_damage"),
+        "before it is read": (Reader, "image"),
+        "while it is read": (tar.TarReader, "read"),
+    }[when]
+    real = getattr(owner, name)
+    write_tar("a.tar", samples(range(20)))
+    monkeypatch.setattr(owner, name, lambda *arguments: reshuffle() or real(*arguments))
+    with pytest.raises(BadInput, match="has changed since it was listed"):
+        predict("a.tar")
+    assert_rows(sorted(predict("a.tar"), key=lambda row: row["path"]), range(20))

@@ -2,15 +2,16 @@
 
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
-from itertools import groupby
+from itertools import groupby, starmap
 from operator import attrgetter
 from pathlib import Path
 
 import msgspec
 
-from vit_deploy.bulk.rows import Answer, Entry, File, Part, Row
+from vit_deploy.bulk.rows import Answer, Entry, File, Part, Row, stamp_of
 from vit_deploy.errors import BadInput, MachineLacks, writing
 from vit_deploy.system.files import printable
 
@@ -21,11 +22,17 @@ DROP TABLE IF EXISTS files;
 CREATE TABLE files (
     position INTEGER PRIMARY KEY, name TEXT, location BLOB, stamp TEXT, place TEXT, part BLOB, error TEXT
 );
+DROP TABLE IF EXISTS identities;
+CREATE TABLE identities (identity TEXT, position INTEGER, PRIMARY KEY (identity, position)) WITHOUT ROWID;
+DROP TABLE IF EXISTS kept;
+CREATE TABLE kept (is_first INTEGER, name TEXT, stamp TEXT, answer BLOB);
 """
+_SAVE = "INSERT OR REPLACE INTO answers SELECT location, stamp, ?, ?, ? FROM files WHERE position = ?"
 _PAGE = 256
 
 
 def journal_path(out: Path) -> Path:
+    out = Path(os.path.realpath(out)) if out.is_symlink() else out  # so that runs on one table find each other
     return out.with_name(f"{out.name}.progress")
 
 
@@ -36,13 +43,16 @@ def open_journal(out: Path | None, settings: dict[str, str]) -> Iterator["Journa
     if path:
         with writing(out):
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch()
+            path.touch(out.stat().st_mode & 0o666 | 0o600 if out and out.exists() else 0o666)  # it holds the same rows
     # With no path, SQLite makes a temporary database, and deletes it itself.
     with _naming_failures(path), closing(sqlite3.connect(path or "", timeout=0)) as database:
         database.execute("PRAGMA locking_mode = EXCLUSIVE")  # one run at a time, and no shared memory, so NFS works
         database.execute("PRAGMA journal_mode = WAL")
         database.execute("PRAGMA synchronous = NORMAL")
         database.executescript(_SCHEMA)
+        if "checksum" not in (column[1] for column in database.execute("PRAGMA table_info(answers)").fetchall()):
+            database.execute("ALTER TABLE answers ADD COLUMN checksum INTEGER")  # older journals have none
+        database.create_function("crc32", 1, zlib.crc32)
         journal = Journal(database, path)
         try:
             journal.claim(settings)
@@ -104,27 +114,35 @@ class Journal:
             if not known and self.has_answers():
                 raise self._another_job("on other files")
             self._database.execute("DELETE FROM answers WHERE failed")  # the cause may have been put right
+            self._database.execute("DELETE FROM answers WHERE checksum != crc32(CAST(ifnull(answer, '') AS BLOB))")
 
-    def reuse(self, rows: Iterable[Row]) -> tuple[int, int]:
-        """Takes the answers for unchanged files from an earlier table.
-
-        Returns how many of its rows are for listed files, changed or not, and how many are for others.
-        """
-        insert = """
-            INSERT OR REPLACE INTO answers
-            SELECT location, stamp, 0, ? FROM files WHERE name = ? AND stamp || place = ?
-        """
-        listed = others = 0
+    @contextmanager
+    def indexed_by(self, identity: Callable[[str], str]) -> Iterator[None]:
+        """A transaction in which `listed_as` finds files by what `identity` makes of their names."""
+        self._database.create_function("identity", 1, identity)
         with self._database:
-            self._database.execute("CREATE INDEX names ON files (name)")
-            for path, stamp, answer in rows:
-                if not self._database.execute("SELECT 1 FROM files WHERE name = ?", (path,)).fetchone():
-                    others += 1
-                    continue
-                listed += 1
-                if answer.error is None:
-                    self._database.execute(insert, (msgspec.msgpack.encode(answer), path, stamp))
-        return listed, others
+            self._database.execute("INSERT INTO identities SELECT identity(name), position FROM files")
+            yield
+
+    def listed_as(self, identity: str) -> list[tuple[int, str]]:
+        """Returns the position and the row's stamp of each such file. A shard may have several of one name."""
+        query = "SELECT position, stamp || place FROM identities JOIN files USING (position) WHERE identity = ?"
+        return self._database.execute(query, (identity,)).fetchall()
+
+    def reuse(self, position: int, answer: Answer, stamp: str | None = None) -> None:
+        """Takes an earlier table's answer for a file, and with `stamp` also the state in which the file then was."""
+        if stamp is not None:
+            self._database.execute("UPDATE files SET stamp = ? WHERE position = ?", (stamp, position))
+        self._database.execute(_SAVE, _stored(position, answer))
+
+    def keep(self, row: Row, *, first: bool) -> None:
+        """Takes an earlier table's row for an image that is not listed. It goes before those that are, or after."""
+        values = first, row.path, row.stamp, msgspec.msgpack.encode(row.answer)
+        self._database.execute("INSERT INTO kept VALUES (?, ?, ?, ?)", values)
+
+    def files_at(self, positions: Iterable[int]) -> list[File]:
+        query = "SELECT position, name, location, stamp, part, error FROM files WHERE position = ?"
+        return [_file(*self._database.execute(query, (position,)).fetchone()) for position in positions]
 
     def progress(self) -> tuple[int, int]:
         """Returns how many files there are, and how many of those are finished."""
@@ -139,27 +157,25 @@ class Journal:
         """
         position = 0
         while page := self._database.execute(query, (position, _PAGE)).fetchall():
-            for position, name, location, stamp, part, error in page:
-                holder = os.fsdecode(location.partition(b"\0")[0])
-                yield File(position, name, holder, stamp, part and msgspec.msgpack.decode(part, type=Part), error)
+            yield from starmap(_file, page)
+            position = page[-1][0]
 
     def save(self, answers: Iterable[tuple[int, Answer]]) -> None:
         with self._database:
-            self._database.executemany(
-                "INSERT OR REPLACE INTO answers SELECT location, stamp, ?, ? FROM files WHERE position = ?",
-                ((answer.error is not None, msgspec.msgpack.encode(answer), position) for position, answer in answers),
-            )
+            self._database.executemany(_SAVE, starmap(_stored, answers))
 
     def rows(self) -> Iterator[Row]:
-        """Yields one row for each file, in the order of the files."""
-        query = """
+        """Yields one row for each file, in the order of the files, between the rows that were kept."""
+        listed = """
             SELECT name, stamp || place, answer FROM files LEFT JOIN answers USING (location, stamp) ORDER BY position
         """
+        kept = "SELECT name, stamp, answer FROM kept WHERE {} ORDER BY rowid"
         decoder = msgspec.msgpack.Decoder(Answer)
-        for name, stamp, answer in self._database.execute(query):
-            if answer is None:
-                raise MachineLacks(f"No answer came back for {name}.\nRun the same command again.")
-            yield Row(name, stamp, decoder.decode(answer))
+        for query in (kept.format("is_first"), listed, kept.format("NOT is_first")):
+            for name, stamp, answer in self._database.execute(query):
+                if answer is None:
+                    raise MachineLacks(f"No answer came back for {name}.\nRun the same command again.")
+                yield Row(name, stamp, decoder.decode(answer))
 
     def _count(self, query: str) -> int:
         return int(self._database.execute(query).fetchone()[0])
@@ -171,22 +187,25 @@ class Journal:
         )
 
 
+def _stored(position: int, answer: Answer) -> tuple[bool, bytes, int, int]:
+    """SQLite would not notice damage inside a value."""
+    encoded = msgspec.msgpack.encode(answer)
+    return answer.error is not None, encoded, zlib.crc32(encoded), position
+
+
+def _file(position: int, name: str, location: bytes, stamp: str, part: bytes | None, error: str | None) -> File:
+    holder = os.fsdecode(location.partition(b"\0")[0])
+    return File(position, name, holder, stamp, msgspec.msgpack.decode(part, type=Part) if part else None, error)
+
+
 def _records(entries: Iterable[Entry]) -> Iterator[tuple[str, bytes, str, str, bytes | None, str | None]]:
     folder = os.getcwd()  # noqa: PTH109
     for path, of_one_file in groupby(entries, key=attrgetter("path")):
         location, stamp = os.fsencode(os.path.join(folder, path)), stamp_of(path)  # noqa: PTH118
-        for name, _, part, error in of_one_file:
+        for name, _, part, error, listed_stamp in of_one_file:
             if part is None:  # where a Parquet cell names the file, the cell may come to name another
                 key, place, stored = location, "" if name == path else f" {printable(path)}", None
             else:
                 numbers = " ".join(str(number) for number in (part.start, part.extent, part.item) if number is not None)
                 key, place, stored = location + f"\0{numbers}".encode(), f" {numbers}", msgspec.msgpack.encode(part)
-            yield printable(name), key, stamp, place, stored, error and printable(error)
-
-
-def stamp_of(path: str) -> str:
-    try:
-        status = os.stat(path)  # noqa: PTH116
-    except OSError:
-        return ""  # reading it will say why
-    return f"{status.st_size} {status.st_mtime_ns}"
+            yield printable(name), key, listed_stamp or stamp, place, stored, error and printable(error)

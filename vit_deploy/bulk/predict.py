@@ -3,27 +3,32 @@
 import hashlib
 import os
 import time
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from vit_deploy import progress
 from vit_deploy.artefact.manifest import Manifest, manifest_path, parse_manifest, read_manifest
-from vit_deploy.artefact.spec import Scoring
+from vit_deploy.artefact.spec import Preprocessing, Scoring
 from vit_deploy.bulk.journal import Journal, journal_path, open_journal
-from vit_deploy.bulk.rows import Columns, Entry, File
-from vit_deploy.bulk.shards import entries_of, list_files
-from vit_deploy.bulk.tables import Origin, check_destination, check_row_size, is_parquet, read_table, write_table
+from vit_deploy.bulk.rows import Answer, Columns, Entry, File
+from vit_deploy.bulk.shards import DAMAGE, entries_of, is_shard, list_files
+from vit_deploy.bulk.tables import Origin, check_destination, check_row_size, is_parquet, open_table, write_table
+from vit_deploy.bulk.update import Update
 from vit_deploy.bulk.worker import AnsweredBatch, PredictJob, Worker
 from vit_deploy.errors import BadInput, MachineLacks
 from vit_deploy.runtime.loading import backend_named
 from vit_deploy.runtime.model import require_count
 from vit_deploy.runtime.preprocessor import require_decoder
-from vit_deploy.system.files import StrPath, protect_inputs, sha256_of
+from vit_deploy.system.files import StrPath, protect_inputs, read_text, sha256_of
+
+_FIRST_PREPROCESSING = ("size", "resize_to", "keep_aspect", "crop_rounding", "interpolation", "mean", "std")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,9 +62,31 @@ def predict(
     """Classify or embed files, folders and shards, into `rows` or into `out`: a .parquet, .jsonl or .csv file.
 
     `column` names the images' column in Parquet files, and `outputs` the model's outputs to keep.
-    `normalize` gives embeddings unit length. `update` reuses the rows of `out` for files that have not changed.
+    `normalize` gives embeddings unit length. `update` reuses the rows of `out` for files that have not changed,
+    and keeps those of images that are not named.
     Finished work is kept beside `out`, and the same call carries on after any interruption.
     """
+    return predict_as(None, **locals())
+
+
+def predict_as(
+    convert: Callable[[np.ndarray], Any] | None,
+    engine: StrPath,
+    images: StrPath | Iterable[StrPath],
+    *,
+    top_k: int,
+    out: StrPath | None,
+    skip_bad: bool,
+    ray: str | None,
+    backend: str | None,
+    device: int,
+    decode: str,
+    column: str | None,
+    outputs: str | Sequence[str] | None,
+    normalize: bool,
+    update: bool,
+) -> PredictReport:
+    """Does what `predict` does. With `convert`, the report's rows hold only what that makes of each array."""
     started = time.perf_counter()
     engine, table = Path(engine), None if out is None else Path(out)
     paths = [images] if isinstance(images, str | os.PathLike) else list(images)
@@ -88,10 +115,13 @@ def predict(
     )
     origin = _origin(job, column)
     with open_journal(table, _journal_settings(job, origin)) as journal:
+        whole_shards: list[str] = []
         with progress.task("Listing images"):
-            journal.set_files(_entries(paths, column, table))
+            journal.set_files(_entries(paths, column, table, whole_shards))
         if update and table and table.exists():
-            _reuse(table, journal, columns, origin)
+            earlier = open_table(table, columns, origin, same_model=_released_hash(job))
+            with progress.task(f"Reading {table}"), earlier as (recorded, rows):
+                Update(table, journal, paths, whole_shards).take(rows, recorded, partial(_answers, job, ray))
         files, resumed = journal.progress()
         if resumed:
             progress.inform(f"Resuming: {resumed:,} of {files:,} files are done.")
@@ -112,7 +142,7 @@ def predict(
             backends=backends,
             scoring=manifest.architecture.scoring,
             out=table,
-            rows=None if table else list(map(columns.plain, journal.rows())),
+            rows=None if table else [columns.plain(row, convert) for row in journal.rows()],
             seconds=time.perf_counter() - started,
         )
 
@@ -139,15 +169,34 @@ def _columns(manifest: Manifest, asked: str | Sequence[str] | None, top_k: int, 
 def _origin(job: PredictJob, column: str | None) -> Origin:
     """Returns all that decides a row besides its image. A graph and the plans built from it count as one model."""
     manifest = job.manifest
-    model = msgspec.json.encode([manifest.graph_hash, manifest.preprocessing, manifest.labels])
     return {
-        "model": hashlib.sha256(model).hexdigest(),
+        "model": _model_hash(manifest, _settings_of(manifest.preprocessing)),
+        "scoring": manifest.architecture.scoring if job.columns.top_k else "",
         "top_k": str(job.columns.top_k),
         "outputs": ",".join(job.columns.names),
         "normalize": str(job.normalize).lower(),
         "decode": job.decode,
         "column": column or "",
     }
+
+
+def _model_hash(manifest: Manifest, preprocessing: dict[str, Any]) -> str:
+    return hashlib.sha256(msgspec.json.encode([manifest.graph_hash, preprocessing, manifest.labels])).hexdigest()
+
+
+def _released_hash(job: PredictJob) -> str:
+    """Older tables hashed just the settings that the manifest spells out, and it may leave out a default."""
+    written = msgspec.json.decode(read_text(manifest_path(job.engine)))
+    return _model_hash(job.manifest, written["preprocessing"])
+
+
+def _settings_of(preprocessing: Preprocessing) -> dict[str, Any]:
+    """A setting that later releases added counts only away from its default, so that a model keeps its hash."""
+    settings = {name: getattr(preprocessing, name) for name in _FIRST_PREPROCESSING}
+    for field in fields(preprocessing):
+        if (value := getattr(preprocessing, field.name)) != field.default:
+            settings[field.name] = value
+    return settings
 
 
 def _journal_settings(job: PredictJob, origin: Origin) -> dict[str, str]:
@@ -157,23 +206,24 @@ def _journal_settings(job: PredictJob, origin: Origin) -> dict[str, str]:
     return {"model": sha256_of(manifest_path(job.engine)), "--top-k": origin["top_k"], **options}
 
 
-def _reuse(table: Path, journal: Journal, columns: Columns, origin: Origin) -> None:
-    with progress.task(f"Reading {table}"):
-        listed, others = journal.reuse(read_table(table, columns, origin))
-    if others and not listed:
-        raise BadInput(
-            f"None of these images is in {table}, so `update` would drop all {others:,} of its rows.\n"
-            "Name all the images, with their paths spelt as in the table, or leave out `update` to replace it."
-        )
-    if others:
-        progress.note(f"Rows dropped from {table} because their images are no longer among those named: {others:,}.")
-
-
-def _entries(paths: Sequence[StrPath], column: str | None, table: Path | None) -> Iterator[Entry]:
+def _entries(
+    paths: Sequence[StrPath], column: str | None, table: Path | None, whole_shards: list[str]
+) -> Iterator[Entry]:
+    """Yields every image, and adds each shard that has no damage to `whole_shards`."""
     replaced = [table] if table and table.exists() else []
     for path in list_files(paths, column):
         protect_inputs([path], replaced)
-        yield from entries_of(path, column)
+        is_whole = is_shard(path)
+        for entry in entries_of(path, column):
+            is_whole = is_whole and entry.part != DAMAGE
+            yield entry
+        if is_whole:
+            whole_shards.append(path)
+
+
+def _answers(job: PredictJob, ray: str | None, files: list[File]) -> dict[int, Answer]:
+    with closing(_run(job, files, len(files), ray)) as batches:
+        return {position: answer for batch in batches for position, answer in batch.answers}
 
 
 def _write(table: Path, journal: Journal, columns: Columns, origin: Origin) -> None:

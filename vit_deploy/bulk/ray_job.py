@@ -19,9 +19,8 @@ import numpy as np
 from vit_deploy import progress
 from vit_deploy.artefact.manifest import write_manifest
 from vit_deploy.artefact.targets import CPU, CUDA, TARGETS
-from vit_deploy.bulk.journal import stamp_of
 from vit_deploy.bulk.ray_cluster import connected
-from vit_deploy.bulk.rows import File
+from vit_deploy.bulk.rows import File, stamp_of
 from vit_deploy.bulk.shards import Reader
 from vit_deploy.bulk.worker import AnsweredBatch, PredictJob, Worker
 from vit_deploy.errors import MachineLacks, VitDeployError, writing
@@ -111,7 +110,7 @@ def _quieten(ray: ModuleType) -> None:
 
 def _ship(ray: ModuleType, job: PredictJob) -> dict[str, Any]:
     """The artefact's files in Ray's object store, by name."""
-    names = [job.engine.name, *job.manifest.external_data]
+    names = [job.engine.name, *job.manifest.external_data, *job.manifest.text_files]
     return {name: ray.put(np.asarray(np.memmap(job.engine.with_name(name), np.uint8, "r"))) for name in names}
 
 
@@ -178,10 +177,13 @@ class _Sender:
     def __init__(self) -> None:
         self._thread = threading.local()
 
-    def with_contents(self, files: list[File]) -> list[File]:
+    def with_contents(self, files: list[File]) -> list[File] | VitDeployError:
         if not hasattr(self._thread, "reader"):
             self._thread.reader = Reader()
-        return [self._thread.reader.with_content(file) for file in files]
+        try:
+            return [self._thread.reader.with_content(file) for file in files]
+        except VitDeployError as error:
+            return error
 
 
 class _Actor:
@@ -217,7 +219,9 @@ class _Actor:
         assert self._remote
         messages = [self._remote.sender.with_contents.remote(some) for some in batched(files, _FILES_PER_MESSAGE)]
         while messages:
-            yield from ray.get(messages.pop(0))
+            if isinstance(received := ray.get(messages.pop(0)), VitDeployError):
+                raise received
+            yield from received
 
 
 def _worker_from_store(job: PredictJob, threads: int, shipped: dict[str, Any]) -> Worker:

@@ -1,5 +1,7 @@
 """What bulk prediction takes and gives."""
 
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -29,6 +31,7 @@ class Entry(NamedTuple):
     path: str  # of the file that holds it
     part: Part | None = None
     error: str | None = None
+    stamp: str | None = None  # of the shard that was listed, which may not be the one at `path` by now
 
 
 class File(NamedTuple):
@@ -79,8 +82,8 @@ class Columns:
         pairs = zip(self.names, self.outputs, strict=True)
         return np.dtype([(name, np.dtype(output.dtype).newbyteorder("<"), output.shape) for name, output in pairs])
 
-    def plain(self, row: Row) -> dict[str, Any]:
-        """Returns the row in JSON's types."""
+    def plain(self, row: Row, convert: Callable[[np.ndarray], Any] | None = None) -> dict[str, Any]:
+        """Returns the row in JSON's types, or with whatever `convert` makes of each output."""
         error, predictions, values = row.answer
         ranked = [
             {"index": index, "label": label, "score": float(f"{score:.9g}")}
@@ -90,8 +93,21 @@ class Columns:
         if values is not None:
             record = np.frombuffer(values, self.record)
             for name in self.names:
-                (cells[name],) = nine_digits(record[name]) if record[name].dtype.kind == "f" else record[name].tolist()
+                cells[name] = (convert or _as_lists)(record[name][0, ...])
         return cells
+
+
+def stamp_of(file: str | int) -> str:
+    """Returns the size and modification time of a path or an open descriptor."""
+    try:
+        status = os.stat(file)  # noqa: PTH116
+    except OSError:
+        return ""  # reading it will say why
+    return f"{status.st_size} {status.st_mtime_ns}"
+
+
+def _as_lists(values: np.ndarray) -> Any:
+    return nine_digits(values[None])[0] if values.dtype.kind == "f" else values.tolist()
 
 
 def nine_digits(values: np.ndarray) -> list[Any]:

@@ -1,23 +1,31 @@
 """The images of a bulk job, loose or inside tar and Parquet shards: listing them, and reading any one of them."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import IO
 
 from vit_deploy.bulk import tar
 from vit_deploy.bulk.parquet import ParquetReader, list_parquet, parquet_has_images
-from vit_deploy.bulk.rows import Entry, File, Part
+from vit_deploy.bulk.rows import Entry, File, Part, stamp_of
 from vit_deploy.errors import BadInput, BadInputImage
 from vit_deploy.images.decode import Named, naming_failures, open_file
 from vit_deploy.images.folders import files_under, is_image, walk_images
 from vit_deploy.system.files import StrPath
 from vit_deploy.system.packages import require
 
+DAMAGE = Part(-1, -1)  # the entry stands for whatever of a shard could not be listed
+
+_IN_A_SHARD = re.compile(
+    rf"(.*?(?:{'|'.join(map(re.escape, (*tar.SUFFIXES, '.parquet')))}))#", re.IGNORECASE | re.DOTALL
+)
+
 
 def list_files(paths: Sequence[StrPath], column: str | None) -> Iterator[str]:
     """Yields the named files, and each named folder's images or shards."""
-    named = {os.path.realpath(path) for path in paths if _is_shard(os.fspath(path))}
+    named = {os.path.realpath(path) for path in paths if is_shard(os.fspath(path))}
     found_parquet = False
     for path in walk_images(paths, lambda folder: _wanted_in(folder, named, column)):
         found_parquet = found_parquet or _is_parquet(path)
@@ -28,16 +36,24 @@ def list_files(paths: Sequence[StrPath], column: str | None) -> Iterator[str]:
 
 def entries_of(path: str, column: str | None) -> Iterator[Entry]:
     """Yields the file itself, or a shard's images and then any damage to it."""
-    if not _is_shard(path):
+    if not is_shard(path):
         yield Entry(path, path)
         return
     if _is_parquet(path):
         require("pyarrow.parquet", "parquet")
     try:
         with naming_failures(path, None), open_file(path) as file:
-            yield from tar.list_tar(file, path) if _is_tar(path) else list_parquet(file, path, column)
+            stamp = stamp_of(file.fileno())
+            for entry in tar.list_tar(file, path) if _is_tar(path) else list_parquet(file, path, column):
+                yield entry._replace(stamp=stamp) if entry.part else entry
     except BadInputImage as error:
-        yield Entry(path, path, Part(-1, -1), str(error))
+        yield Entry(path, path, DAMAGE, str(error))
+
+
+def shard_of(name: str) -> str | None:
+    """Returns the shard that an entry's name leads into, if it has that form."""
+    match = _IN_A_SHARD.match(name) if "#" in name else None
+    return match[1] if match else None
 
 
 class Reader:
@@ -46,6 +62,7 @@ class Reader:
     def __init__(self) -> None:
         self._cleanup = ExitStack()
         self._open: dict[str, tar.TarReader | ParquetReader] = {}
+        self._file: IO[bytes] | None = None
 
     def image(self, file: File) -> Named | BadInputImage:
         if file.error:
@@ -57,6 +74,12 @@ class Reader:
                 return Named(self._shard(file.location).read(file.part), file.name)
         except BadInputImage as error:
             return BadInputImage(str(error))  # without the traceback, whose frames hold the shard's buffers
+        finally:  # after the reading, as the shard may be overwritten while it is open
+            if self._file and stamp_of(self._file.fileno()) != file.stamp:
+                raise BadInput(
+                    f"{file.location} has changed since it was listed, so its images may have moved.\n"
+                    "Run the same command again."
+                )
 
     def with_content(self, file: File) -> File:
         """Returns the file with its bytes or its error, for a worker that cannot reach the disk."""
@@ -71,12 +94,13 @@ class Reader:
 
     def close(self) -> None:
         self._open.clear()
+        self._file = None
         self._cleanup.close()
 
     def _shard(self, location: str) -> tar.TarReader | ParquetReader:
         if location not in self._open:
             self.close()
-            file = self._cleanup.enter_context(open_file(location))
+            self._file = file = self._cleanup.enter_context(open_file(location))
             self._open[location] = tar.TarReader(file) if _is_tar(location) else ParquetReader(file)
         return self._open[location]
 
@@ -97,7 +121,7 @@ def _wanted_in(folder: Path, named: set[str], column: str | None) -> Callable[[s
     def first(kind: Callable[[str], bool]) -> str | None:
         return next(files_under(folder, kind), None)
 
-    if not first(_is_shard):
+    if not first(is_shard):
         return is_image
     if column is not None and first(is_table_of_images):
         return is_table_of_images
@@ -123,5 +147,5 @@ def _is_parquet(path: str) -> bool:
     return path.lower().endswith(".parquet")
 
 
-def _is_shard(path: str) -> bool:
+def is_shard(path: str) -> bool:
     return _is_tar(path) or _is_parquet(path)

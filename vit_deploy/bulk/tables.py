@@ -3,7 +3,9 @@
 import csv
 import json
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +15,12 @@ import numpy as np
 from vit_deploy.bulk.rows import Answer, Columns, Row
 from vit_deploy.errors import BadInput, writing
 from vit_deploy.images.batches import batched
-from vit_deploy.system.files import publish, staging
+from vit_deploy.system.files import file_behind, printable, publish, staging
 from vit_deploy.system.packages import require
 
 Origin = dict[str, str]  # the model and the options that made a table's rows
+
+REPLACE_IT = "Leave out `update` to replace it, or choose another `out`."
 
 _ORIGIN_KEY = b"vit_deploy"
 _GROUP_ROWS, _GROUP_BYTES = 1000, 32 << 20
@@ -33,8 +37,7 @@ def check_destination(out: Path) -> None:
     if out.suffix.lower() not in _WRITERS:
         raise BadInput(f"Cannot tell the format of {out}. End the name in .parquet, .jsonl or .csv.")
     with writing(out):
-        if out.is_dir():
-            raise BadInput(f"Cannot write {out}: it is a folder.")
+        file_behind(out)
     if is_parquet(out):
         require("pyarrow.parquet", "parquet")
 
@@ -50,31 +53,67 @@ def check_row_size(columns: Columns, out: Path | None) -> None:
 
 
 def write_table(out: Path, rows: Iterable[Row], columns: Columns, origin: Origin) -> None:
-    with staging(out) as folder, writing(out):
-        _WRITERS[out.suffix.lower()](folder / out.name, rows, columns, origin)
+    with staging(file_behind(out)) as folder, writing(out):
+        _WRITERS[out.suffix.lower()](folder / out.name, rows, columns, origin | {"folder": working_folder(out)})
         publish([folder / out.name], out.parent)
 
 
-def read_table(path: Path, columns: Columns, origin: Origin) -> Iterator[Row]:
-    """Yields the rows of an earlier Parquet table, if the same model and options made it."""
-    import pyarrow as pa
+def working_folder(table: Path) -> str:
+    """Returns where relative paths start, as seen from the table, so that the two can move together."""
+    try:
+        return printable(Path(os.path.relpath(Path.cwd(), table.resolve().parent)).as_posix())
+    except ValueError:  # another drive
+        return printable(Path.cwd().as_posix())
+
+
+@contextmanager
+def open_table(
+    path: Path, columns: Columns, origin: Origin, same_model: str = ""
+) -> Iterator[tuple[Origin, Iterator[Row]]]:
+    """Yields what an earlier Parquet table records, and its rows, if the same model and options made it.
+
+    `same_model` is another hash by which the table may know the model.
+    """
     import pyarrow.parquet as pq
 
-    cure = "Leave out `update` to replace it, or choose another `out`."
+    with ExitStack() as stack:
+        with _naming_damage(path):
+            file = stack.enter_context(path.open("rb"))
+            table = stack.enter_context(pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True))
+            recorded = msgspec.json.decode((table.schema_arrow.metadata or {}).get(_ORIGIN_KEY, "{}"), type=Origin)
+        if not recorded:
+            raise BadInput(f"{path} does not record which model made it.\n{REPLACE_IT}")
+        known = {
+            "scoring": origin.get("scoring")
+        } | recorded  # older tables lack it, and `Update` compares their scores
+        if known.get("model") == same_model:
+            known["model"] = origin["model"]
+        if differing := [name for name in origin if known.get(name) != origin[name]]:
+            names = " and ".join(name if name in ("model", "scoring") else f"`{name}`" for name in differing)
+            raise BadInput(f"{path} was made with another {names}.\n{REPLACE_IT}")
+        if table.schema_arrow != _schema(columns):
+            raise BadInput(f"The columns of {path} have been changed since it was written.\n{REPLACE_IT}")
+        yield recorded, _all_rows(path, table, columns)
+
+
+def _all_rows(path: Path, table: Any, columns: Columns) -> Iterator[Row]:
+    count = 0
+    with _naming_damage(path):
+        for group in table.iter_batches(_rows_per_group(columns), use_threads=False):
+            count += len(group)
+            yield from _rows_of(group, columns)
+        if count != table.metadata.num_rows:
+            raise ValueError(f"it gives {count:,} of its {table.metadata.num_rows:,} rows")
+
+
+@contextmanager
+def _naming_damage(path: Path) -> Iterator[None]:
+    import pyarrow as pa
+
     try:
-        with path.open("rb") as file, pq.ParquetFile(file, pre_buffer=False) as table:
-            recorded = json.loads((table.schema_arrow.metadata or {}).get(_ORIGIN_KEY, "{}"))
-            if not recorded:
-                raise BadInput(f"{path} does not record which model made it.\n{cure}")
-            if differing := [name for name in origin if recorded.get(name) != origin[name]]:
-                names = " and ".join(name if name == "model" else f"`{name}`" for name in differing)
-                raise BadInput(f"{path} was made with another {names}.\n{cure}")
-            if table.schema_arrow != _schema(columns):
-                raise BadInput(f"The columns of {path} have been changed since it was written.\n{cure}")
-            for group in table.iter_batches(_rows_per_group(columns), use_threads=False):
-                yield from _rows_of(group, columns)
-    except (OSError, ValueError, pa.ArrowException) as error:
-        raise BadInput(f"Cannot read {path}: {error}\n{cure}") from error
+        yield
+    except (OSError, ValueError, pa.ArrowException, msgspec.MsgspecError) as error:
+        raise BadInput(f"Cannot read {path}: {str(error).strip().rstrip('.')}.\n{REPLACE_IT}") from error
 
 
 def _write_jsonl(path: Path, rows: Iterable[Row], columns: Columns, origin: Origin) -> None:
@@ -111,7 +150,10 @@ def _write_parquet(path: Path, rows: Iterable[Row], columns: Columns, origin: Or
     pool = pa.system_memory_pool()  # Arrow's default one holds on to tens of megabytes that it has freed
     repeated = ["predictions.list.element.label"]  # a dictionary of anything else only wastes time
     # Opened here because Arrow reads some names as addresses of remote stores.
-    with path.open("wb") as file, pq.ParquetWriter(file, schema, use_dictionary=repeated, memory_pool=pool) as writer:
+    with (
+        path.open("wb") as file,
+        pq.ParquetWriter(file, schema, use_dictionary=repeated, memory_pool=pool, write_page_checksum=True) as writer,
+    ):
         for group in batched(rows, _rows_per_group(columns)):
             paths, stamps, answers = zip(*group, strict=True)
             errors, predictions, values = zip(*answers, strict=True)
@@ -149,6 +191,8 @@ def _nested_lists(values: Sequence[bytes | None], columns: Columns) -> dict[str,
 
 
 def _rows_of(group: Any, columns: Columns) -> Iterator[Row]:
+    if group["path"].null_count or group["stamp"].null_count:
+        raise ValueError("a row has no path or no stamp")
     errors = group["error"].to_pylist()
     records = np.empty(errors.count(None), columns.record)
     for name in columns.names:

@@ -88,6 +88,11 @@ def command(function: Callable[..., Reply]) -> click.Command:
     return run
 
 
+def wants_json() -> bool:
+    """Returns whether the running command will print its `data`."""
+    return bool(click.get_current_context().params["as_json"])
+
+
 def _as_ours(error: Exception) -> VitDeployError:
     if isinstance(error, VitDeployError):
         return error

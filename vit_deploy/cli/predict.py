@@ -1,12 +1,26 @@
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
-from vit_deploy.cli.common import PATH, Reply, command, decode_option, engine_option, print_table, run_options
+from vit_deploy.cli.common import (
+    PATH,
+    Reply,
+    command,
+    decode_option,
+    engine_option,
+    print_table,
+    run_options,
+    wants_json,
+)
 from vit_deploy.cli.output import echo
 
 _VALUES_SHOWN = 4
+
+
+class _Summary(NamedTuple):
+    shape: tuple[int, ...]
+    text: str
 
 
 @command
@@ -24,9 +38,10 @@ _VALUES_SHOWN = 4
 @run_options
 def predict(engine: Path, images: tuple[str, ...], **options: Any) -> Reply:
     """Classify or embed images, a few or whole folders, tar shards and Parquet files."""
-    import vit_deploy
+    from vit_deploy.bulk.predict import predict_as
 
-    report = vit_deploy.predict(engine, images, **options)
+    # All the values of a map take 10 MB as lists, so they are kept only where they are printed.
+    report = predict_as(None if wants_json() else _summary, engine, images, **options)
 
     def show() -> None:
         if report.rows is not None:
@@ -38,7 +53,7 @@ def predict(engine: Path, images: tuple[str, ...], **options: Any) -> Reply:
         summary += f", {report.failed:,} skipped as unreadable" if report.failed else ""
         summary += f" ({', '.join(report.backends)})" if report.backends else ""
         echo(f"Wrote {report.out}: {summary}." if report.out else f"{summary}.", err=not report.out)
-        if any(isinstance(values, list) for row in report.rows or () for values in _arrays(row).values()):
+        if any(cell.shape for row in report.rows or () for cell in _arrays(row).values()):
             echo("For all the values, add --json or --out FILE.", err=True)
 
     return Reply(report, show)
@@ -48,19 +63,18 @@ def _lines(row: dict[str, Any], scoring: str) -> list[tuple[str, str, str]]:
     spec = ".6g" if scoring == "raw" else "6.1%"
     results = [("", row["error"])] if row["error"] else []
     results += [(format(guess["score"], spec), guess["label"]) for guess in row["predictions"] or ()]
-    results += [("", f"{name}: {_summary(values)}") for name, values in _arrays(row).items()]
+    results += [("", f"{name}: {cell.text}") for name, cell in _arrays(row).items()]
     return [("" if line else row["path"], *result) for line, result in enumerate(results)]
 
 
-def _arrays(row: dict[str, Any]) -> dict[str, Any]:
+def _arrays(row: dict[str, Any]) -> dict[str, _Summary]:
     return {
         name: cell for name, cell in row.items() if name not in ("path", "error", "predictions") and cell is not None
     }
 
 
-def _summary(values: Any) -> str:
-    import numpy as np
-
-    array = np.array(values)
-    first = ", ".join(f"{value:.4g}" for value in array.ravel()[:_VALUES_SHOWN])
-    return first if array.size <= _VALUES_SHOWN else f"[{first}, ...] ({' x '.join(map(str, array.shape))} values)"
+def _summary(array: Any) -> _Summary:
+    text = ", ".join(f"{value:.4g}" for value in array.flat[:_VALUES_SHOWN].tolist())
+    if array.size > _VALUES_SHOWN:
+        text = f"[{text}, ...] ({' x '.join(map(str, array.shape))} values)"
+    return _Summary(array.shape, text)
