@@ -46,7 +46,7 @@ def read_class_names(given: StrPath | Sequence[str], *, counted: bool = False) -
     else:
         labels = _checked(_from_rows(label_lists.below_titles(rows), path), path)
     label_lists.check_ends(labels, path)
-    return tuple(" ".join(label.split()) for label in labels)  # a tokenizer may not know a no-break space
+    return tuple(label.replace("\xa0", " ") for label in labels)  # a tokenizer may not know a no-break space
 
 
 def read_names_by_output(given: ClassNames | None) -> dict[str, Names]:
