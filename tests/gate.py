@@ -2,9 +2,11 @@
 
 import threading
 import time
+from functools import partial
 
 import numpy as np
 
+import vit_deploy
 from vit_deploy.errors import MachineLacks
 from vit_deploy.runtime.backends.ort import CpuBackend
 
@@ -28,6 +30,7 @@ class Gate:
             return outputs
 
         monkeypatch.setattr(CpuBackend, "run", run)
+        monkeypatch.setattr(vit_deploy, "load", partial(vit_deploy.load, check=False))  # or its batch would count
 
 
 def wait_until(condition):
