@@ -16,7 +16,7 @@ from vit_deploy.errors import BadInput
 from vit_deploy.graph.storage import Arrays
 from vit_deploy.images import read_batch, to_model_input
 from vit_deploy.network.vit import Network
-from vit_deploy.reference.checkpoint import Checkpoint, torch_device
+from vit_deploy.reference.checkpoint import Checkpoint
 from vit_deploy.sources.pixels import normalise
 
 Run = Callable[[NDArray[Any]], Arrays]
@@ -66,9 +66,10 @@ class AccuracyCheck:
         return self.model_input(self.pixels(rows))
 
     def reference(self, pixels: Pixels, taps: list[torch.Tensor] | None = None) -> Arrays:
+        judge, device = self.checkpoint.accelerated
         with torch.no_grad(), full_fp32():
-            normalised = normalise(torch.from_numpy(pixels).to(torch_device()), self.checkpoint.preprocessing)
-            outputs = self.checkpoint.accelerated(normalised, self.outputs, taps)
+            normalised = normalise(torch.from_numpy(pixels).to(device), self.checkpoint.preprocessing)
+            outputs = judge(normalised, self.outputs, taps)
         answers = {name: value.cpu().numpy() for name, value in outputs.items()}
         for name, values in answers.items():
             if not np.isfinite(values).all():

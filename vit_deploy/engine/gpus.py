@@ -13,6 +13,7 @@ from vit_deploy.system.packages import install_command
 
 RTX_PORTABLE = RTX.gpus[1:]  # what a plan with no stated target covers
 _OLDEST_DRIVERS = {12: 535, 13: 580}  # by CUDA's major version
+_OLDEST_CUDA_FOR_RTX = 12090
 
 
 @dataclass(frozen=True)
@@ -69,10 +70,16 @@ def gpu_for(target: Target, info: PlanInfo | None = None) -> Gpu | None:
 
 def library_mismatch(library: Library, gpu: Gpu) -> str | None:
     """Why an installed TensorRT cannot work on this GPU, with the cure. It would say so only when a build starts."""
-    supported = Cuda().call("cudaDriverGetVersion") // 1000
+    driver_version = Cuda().call("cudaDriverGetVersion")
+    supported = driver_version // 1000
     if (needed := max(cuda_builds(library.target).values(), default=0)) > supported:
         problem = f"{library.title} {library.version} is built for CUDA {needed}, and the driver supports {supported}."
         return f"{problem} {_cure_for_old_driver(needed, supported)}"
+    if library.is_rtx and driver_version < _OLDEST_CUDA_FOR_RTX:
+        return (
+            f"{library.title} needs CUDA {cuda_version(_OLDEST_CUDA_FOR_RTX)}, and the driver supports "
+            f"{cuda_version(driver_version)}. Update the driver to release 575 or later, or use `target='tensorrt'`."
+        )
     oldest = "7.0" if version_numbers(library.version) < (10, 5) else "7.5"
     if not library.is_rtx and version_numbers(gpu.compute_capability) < version_numbers(oldest):
         return f"TensorRT {library.version} needs compute capability {oldest} or later, not {gpu}. Use `target='cuda'`."

@@ -6,8 +6,10 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from vit_deploy import progress
 from vit_deploy.artefact.manifest import Kernel
 from vit_deploy.engine.library import Library
+from vit_deploy.errors import MachineLacks
 
 # Narrowest first. The inspector writes a type as "Half" in one layer and "Row major linear FP16 format" in the next.
 _PRECISIONS = {
@@ -76,8 +78,13 @@ def from_log(listing: str) -> tuple[Kernel, ...]:
 
 
 def from_engine(library: Library, engine: Any) -> tuple[Kernel, ...]:
-    inspector = library.checked(engine.create_engine_inspector(), "inspect the engine")
-    return from_inspector(inspector.get_engine_information(library.trt.LayerInformationFormat.JSON))
+    """Returns none if the inspector's answer cannot be read. The list only describes the engine, which is whole."""
+    try:
+        inspector = library.checked(engine.create_engine_inspector(), "inspect the engine")
+        return from_inspector(inspector.get_engine_information(library.trt.LayerInformationFormat.JSON))
+    except (MachineLacks, ValueError, LookupError, TypeError, AttributeError) as error:
+        progress.note(f"{library.title} {library.version} lists its kernels in a form that cannot be read: {error!r}")
+        return ()
 
 
 def from_inspector(information: str) -> tuple[Kernel, ...]:
@@ -91,7 +98,7 @@ def from_inspector(information: str) -> tuple[Kernel, ...]:
     layers = [layer if isinstance(layer, dict) else {"Name": layer} for layer in listed]
     return tuple(
         _kernel(
-            name=layer["Name"],
+            name=str(layer["Name"]),
             layer_type=layer.get("LayerType", ""),
             tactic=layer.get("TacticName", ""),
             inputs=tensors(layer, "Inputs"),

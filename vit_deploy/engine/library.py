@@ -29,12 +29,16 @@ class Library:
         self.trt: Any = module
         self.version: str = module.__version__
         self._errors: deque[str] = deque(maxlen=12)
-        self._building = threading.local()
-        self.logger = _logger(module, self._errors, self._building)
+        self._thread = threading.local()
+        self.logger = _logger(module, self._errors, self._thread)
 
     def take_kernel_listing(self) -> str:
         """What TensorRT-RTX logged of the kernels that this thread last built."""
-        return vars(self._building).pop("listing", "")
+        return vars(self._thread).pop("listing", "")
+
+    def errors_logged(self) -> int:
+        """How many errors this thread's calls have logged. Other threads may be building, which logs harmless ones."""
+        return getattr(self._thread, "errors", 0)
 
     def take_errors(self) -> list[str]:
         errors = []
@@ -97,7 +101,7 @@ def _library(name: str, module: ModuleType) -> Library:
     return Library(TARGETS[name], module)  # once: TensorRT keeps the first logger that it is given
 
 
-def _logger(trt: Any, errors: deque[str], building: threading.local) -> Any:
+def _logger(trt: Any, errors: deque[str], thread: threading.local) -> Any:
     class Logger(trt.ILogger):
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
@@ -105,7 +109,8 @@ def _logger(trt: Any, errors: deque[str], building: threading.local) -> Any:
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(trt.ILogger.Severity.ERROR):
                 errors.append(message.strip())
+                thread.errors = getattr(thread, "errors", 0) + 1
             elif message.startswith("Layers:"):
-                building.listing = message
+                thread.listing = message
 
     return Logger()

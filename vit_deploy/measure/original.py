@@ -2,26 +2,43 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 
+import numpy as np
 import torch
 
 from vit_deploy.accuracy.check import Pixels
 from vit_deploy.artefact.spec import Outputs
 from vit_deploy.errors import MachineLacks
 from vit_deploy.reference.checkpoint import Checkpoint, torch_device
+from vit_deploy.sources.source import quietly, summary
+
+
+def placement(gpu: int | None) -> tuple[torch.device, torch.dtype]:
+    if gpu is None:
+        return torch.device("cpu"), torch.float32
+    if torch_device().type != "cuda":
+        raise MachineLacks("This build of PyTorch cannot use the GPU.")
+    return torch.device("cuda", gpu), torch.float16
 
 
 class Original:
+    """The source's own forward pass. What the judge adds to it, such as another pooling, is not timed."""
+
     def __init__(self, checkpoint: Checkpoint, outputs: Outputs, gpu: int | None) -> None:
-        if gpu is not None and torch_device().type != "cuda":
-            raise MachineLacks("This build of PyTorch cannot use the GPU.")
-        self._device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
-        self._dtype = torch.float32 if gpu is None else torch.float16
-        self._model = (
-            checkpoint.original if gpu is None else copy.deepcopy(checkpoint.original).to(self._device, self._dtype)
-        )
-        self._preprocessing, self._outputs = checkpoint.preprocessing, outputs
+        self._device, self._dtype = placement(gpu)
+        self._preprocessing = checkpoint.preprocessing
+        # The module's own tokens stand for a block's, so that as much is copied to the host.
+        self._names = ["tokens" if name in outputs.tapped.values() else name for name in outputs.names]
         self.description = f"PyTorch {torch.__version__}, {'FP32 on the CPU' if gpu is None else 'FP16 on the GPU'}"
+        module = checkpoint.source.module if checkpoint.source else checkpoint.model
+        try:
+            with quietly():  # a library warns on its first call
+                module = module if gpu is None else copy.deepcopy(module).to(self._device, self._dtype)
+                self._forward = module if checkpoint.source else partial(module, outputs=outputs)
+                self.on(np.zeros((1, *self._preprocessing.size, 3), np.uint8))()
+        except Exception as error:  # the user's own code may raise anything
+            raise MachineLacks(f"The original does not run in {self.description}. {summary(error)}") from error
 
     def on(self, pixels: Pixels) -> Callable[[], object]:
         """Like the artefact's run, it starts from uint8 pixels in ordinary memory and ends with outputs on the host."""
@@ -35,7 +52,8 @@ class Original:
         @torch.inference_mode()
         def run() -> object:
             staged = batch if pinned is None else pinned.copy_(batch).to(self._device, non_blocking=True)
-            values = ((staged.permute(0, 3, 1, 2).to(self._dtype) - mean) / std).contiguous()
-            return [output.cpu() for output in self._model(values, self._outputs).values()]
+            results = self._forward(((staged.permute(0, 3, 1, 2).to(self._dtype) - mean) / std).contiguous())
+            wanted = [results[name] for name in self._names if name in results] or results.values()
+            return [output.cpu() for output in wanted]
 
         return run

@@ -27,6 +27,7 @@ from vit_deploy.measure.results import (
 from vit_deploy.measure.timing import Latency, time_in_turns, wall_ms
 from vit_deploy.photos import PHOTOS
 from vit_deploy.pipeline.options import Listed, Weights, load_reference, whole_numbers
+from vit_deploy.runtime import selfcheck
 from vit_deploy.runtime.loading import open_model
 from vit_deploy.runtime.model import Model
 from vit_deploy.runtime.timing import Timing, timed_run
@@ -64,6 +65,9 @@ def bench(
         sizes = _batch_sizes(asked or ([timing.batch for timing in saved.batches] if saved else []), opened.max_batch)
         if saved:
             check_comparable(saved, opened.backend, opened.device_name, sizes)
+        if manifest and TARGETS[opened.backend].builder:  # a wrong engine's time is worth nothing
+            with progress.task("Running the self-check"):
+                selfcheck.check(opened)
         original, why_not = _original(opened, model, weights, device) if compare else (None, "It was not asked for.")
         timings = tuple(_time(opened, size, files, original) for size in sizes)
         rates = from_files(opened, files) if files else None

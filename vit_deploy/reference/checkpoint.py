@@ -16,7 +16,7 @@ from vit_deploy.artefact.spec import Origin, Outputs, Preprocessing
 from vit_deploy.errors import writing
 from vit_deploy.reference.recognise import Recognised
 from vit_deploy.reference.vit import ViT
-from vit_deploy.sources.source import Source, quietly
+from vit_deploy.sources.source import Source, quietly, summary
 from vit_deploy.system.cpus import available_cpus
 from vit_deploy.system.driver import driver_cuda
 from vit_deploy.system.packages import install_command
@@ -74,9 +74,28 @@ class Checkpoint:
         return Judge(self.source, self.model, self.found) if self.source else self.model
 
     @cached_property
-    def accelerated(self) -> nn.Module:
-        """The original on `torch_device()`: itself, or one copy on the GPU."""
-        return self.original if torch_device().type == "cpu" else copy.deepcopy(self.original).to(torch_device())
+    def accelerated(self) -> tuple[nn.Module, torch.device]:
+        """The original where it runs fastest, and that device: a copy on the GPU if one works there, or else itself."""
+        device, cpu = torch_device(), torch.device("cpu")
+        if device == cpu:
+            return self.original, cpu
+        try:
+            moved = copy.deepcopy(self.original).to(device)
+            with torch.no_grad(), quietly():
+                if isinstance(moved, Judge):
+                    moved.module(torch.zeros(2, 3, *self.preprocessing.size, device=device))
+        except Exception as error:  # the user's own code may raise anything
+            progress.note(
+                "The model cannot be moved to the GPU, so it judges on the CPU, which is slower. A tensor that is no "
+                f"buffer, or a patched forward, stays behind. {summary(error)}"
+            )
+            return self.original, cpu
+        return moved, device
+
+    def leave_gpu(self) -> None:
+        """Drops the original's copy on the GPU. It is made again if it is needed."""
+        if "accelerated" in vars(self) and self.accelerated[0] is not self.original:
+            del vars(self)["accelerated"]
 
     def page_out(self, folder: Path) -> None:
         """Moves a large model's weights to a nameless file, from which they come back if they are read again."""

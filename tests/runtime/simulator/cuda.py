@@ -78,11 +78,11 @@ class CudaRuntime:
 
     @entry(1, failure=None)
     def cudaRuntimeGetVersion(self):
-        return 13000
+        return self.device.runtime_version
 
     @entry(1, Status.cudaErrorInitializationError)
     def cudaGetDeviceCount(self):
-        if self.device.driver_version < 13000:
+        if self.device.driver_version // 1000 < self.device.runtime_version // 1000:
             raise _Refused(Status.cudaErrorInsufficientDriver)
         if not self.device.gpus:
             raise _Refused(Status.cudaErrorNoDevice)

@@ -43,7 +43,7 @@ class Stream:
 class Device:
     def __init__(self, gpus):
         self.gpus = gpus
-        self.driver_version = 13000
+        self.driver_version = self.runtime_version = 13000
         self.memory_limit = None  # bytes
         self.lock = threading.RLock()
         self.violations = []
@@ -53,6 +53,8 @@ class Device:
         self.copied = Counter()  # bytes, by direction
         self.inspector_layers = None  # what the engine inspector reports, instead of the graph's nodes
         self.distort = None  # a function from an engine's outputs to wrong ones
+        self.miscompile = None  # a function that changes an ONNX model as the builder reads it
+        self.logged_by_enqueue = None  # an error that an enqueue logs, though it reports success
         self.builds = []
         self.allocations = {}  # address: (bytes, the GPU's index or None for pinned memory)
         self.streams = {1: Stream(0)}  # the legacy default stream

@@ -102,6 +102,9 @@ class IExecutionContext(Base):
                 self._config()._cache()._compile(self._shape[0])
             if self._fails("execute_async_v3"):
                 return False
+            if device.logged_by_enqueue:
+                self._refuse(device.logged_by_enqueue)
+                return True
             self._stream, self._last_run = stream, self._shape
             stream.submit(self._work(frozen=stream.capture is not None))
             return True

@@ -178,6 +178,8 @@ class Builder(Base):
             return None
         if config._profile is None:
             return self._refuse("Network has dynamic or shape inputs, but no optimization profile has been defined.")
+        if device.miscompile:
+            device.miscompile(network._graph)
         graph = network._graph.SerializeToString()
         header = {
             "rtx": library.rtx,

@@ -127,7 +127,11 @@ class _Context:
         if rows != self._rows:
             self._backend.set_batch(self._context, rows)
             self._rows = rows
-        self._backend.library.checked(self._context.execute_async_v3(self._stream), f"run a batch of {rows}")
+        library = self._backend.library
+        logged = library.errors_logged()
+        library.checked(self._context.execute_async_v3(self._stream), f"run a batch of {rows}")
+        if library.errors_logged() > logged:  # TensorRT-RTX may skip a kernel, and still report success
+            raise library.failure(f"run a batch of {rows}")
 
     def close(self) -> None:
         self._context = None
