@@ -1,4 +1,4 @@
-"""What programs are written against. Names may be added here, and never removed."""
+"""What programs are written against. A name that is changed or removed needs its upgrade step in CHANGELOG.md."""
 
 import ast
 import dataclasses

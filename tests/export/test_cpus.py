@@ -44,11 +44,11 @@ def kernel_types(graph, layer):
     return [info["runtimePrecision"].get() for info in kernels if layer in (None, info["layerType"].get())]
 
 
-@pytest.mark.parametrize(("vnni", "largest", "format_version"), [(False, 64, 1), (True, 127, 2)])
-def test_weights_get_their_eighth_bit_only_with_vnni(exported, vnni, largest, format_version):
+@pytest.mark.parametrize(("vnni", "largest"), [(False, 64), (True, 127)])
+def test_weights_get_their_eighth_bit_only_with_vnni(exported, vnni, largest):
     stored = [numpy_helper.to_array(tensor) for tensor in onnx.load(exported[vnni]).graph.initializer]
     assert max(np.abs(values.astype(int)).max() for values in stored if values.dtype == np.int8) == largest
-    assert read_manifest(exported[vnni]).format_version == format_version  # an older runtime could overflow the sums
+    assert read_manifest(exported[vnni]).quantization.for_vnni == vnni
 
 
 def test_openvino_runs_our_int8_in_integers(exported):

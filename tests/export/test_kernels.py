@@ -13,9 +13,11 @@ from onnx import numpy_helper
 import vit_deploy
 from tests.export.helpers import export, needs_rtx, nodes
 from tests.reference.tiny import FAMILIES
+from vit_deploy.artefact.manifest import read_manifest
 from vit_deploy.artefact.precisions import PRECISIONS
 from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.engine import builder
+from vit_deploy.engine.faults import find_faults
 from vit_deploy.engine.library import load_library
 from vit_deploy.engine.scales import common_scale, split_channel_scales
 
@@ -73,7 +75,9 @@ def test_each_precision_gets_the_kernels_that_it_is_for(source, photos, precisio
     options = {"calibration": calibration, "merge_tokens": merging, "min_cosine": 0.9, "size": 64}
     result = export(source, tmp_path, precision=precision, **options)
     layers, kernels = result.layers, result.plan_info.kernels
-    assert layers.linear_precisions == dict.fromkeys(linears(3), precision)
+    in_float = {"blocks.2.attn.proj": "fp16"} if precision == "int8" else {}  # behind the class token's attention
+    assert layers.linear_precisions == dict.fromkeys(linears(3), precision) | in_float
+    assert not list(find_faults(read_manifest(result.plan), kernels, "rtx", result.plan_info.version))
     assert not any("did not fuse" in note or "another precision" in note for note in result.notes)
     assert ({0, 1} <= set(layers.unfused_blocks)) if precision == "fp32" else layers.fused_blocks == (0, 1, 2)
     for block in (0, 1):
@@ -90,7 +94,7 @@ def test_each_precision_gets_the_kernels_that_it_is_for(source, photos, precisio
     work = builder.kernel_work(result.onnx, TARGETS["rtx"], PRECISIONS[precision], "8.9", 4)
     assert sum(work) == pytest.approx(4 * result.multiply_adds, rel=0.005)
     factors = factors_of_8_bit_products(result.plan)
-    assert len(factors) == (12 if calibration else 0) and (factors < 0.01).all()
+    assert len(factors) == (12 - len(in_float) if calibration else 0) and (factors < 0.01).all()
 
     inspected = json.loads(cli("inspect", "--engine", result.plan, "--json").stdout)
     assert inspected["layers"]["linear_precisions"] == layers.linear_precisions
@@ -129,6 +133,7 @@ def test_a_head_size_that_cannot_fuse_is_named(tiny, photos, tmp_path):
 @pytest.mark.parametrize("precision", ["int8", "fp8"])
 def test_a_released_graph_is_mended_when_it_is_built(precision, tmp_path, monkeypatch, notes):
     graph = shutil.copytree(RELEASED, tmp_path / "old") / f"{precision}.onnx"
+    monkeypatch.setattr(builder, "refuse_wrong_graph", lambda *_: None)  # TensorRT 10 still builds the one in INT8
     mended = vit_deploy.build(graph, target="rtx")
     assert mended.layers.linear_precisions == dict.fromkeys(linears(2), precision)
     factors = factors_of_8_bit_products(mended.plan)

@@ -17,6 +17,8 @@ from vit_deploy.errors import BadInput, CheckFailed, VitDeployError
 
 LINEARS = [f"blocks.{block}.{name}" for block in (0, 1) for name in ("attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2")]
 ATTENTION = "blocks.0.attn.scores"  # in the last block only the class token asks, which stays in float
+BEHIND_FLOAT = "blocks.1.attn.proj"
+IN_INT8 = [name for name in LINEARS if name != BEHIND_FLOAT]
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +37,8 @@ def constants(graph):
 
 @needs_rtx
 def test_qdq_is_symmetric_and_sits_on_the_products_alone(int8):
-    assert layers(int8.onnx, "QuantizeLinear") == [LINEARS[0], *[ATTENTION] * 4, *LINEARS[1:]]
+    assert layers(int8.onnx, "QuantizeLinear") == [LINEARS[0], *[ATTENTION] * 4, *IN_INT8[1:]]
+    assert layers(int8.onnx, "Sub") == ["patch_embed"]
     graph, stored = nodes(int8.onnx), constants(int8.onnx)
     for node in nodes(int8.onnx, "DequantizeLinear"):
         scale, zero = (stored[name] for name in node.input[1:])
@@ -55,12 +58,13 @@ def test_the_budget_holds_on_new_images_in_true_fp16(tiny, int8, other_photos):
     assert 0.999 < cosines(actual["embedding"], expected["embedding"]).mean() < 0.999999
 
 
+@needs_rtx
 def test_it_is_judged_on_images_that_set_no_scales(int8):
     assert (int8.quantization.calibration_images, int8.quantization.held_out_images) == (16, 16)
     assert int8.parity[0].images == 16 and "held out" in int8.parity[0].image_set
-    assert (int8.quantization.quantized_share, int8.quantization.kept_float) == (1, ())
+    assert int8.quantization.quantized_share > 0.99 and int8.quantization.kept_float == (BEHIND_FLOAT,)
     precisions = read_manifest(int8.onnx).layer_precisions
-    assert {name for name in precisions if precisions[name] == "int8"} - {ATTENTION} == set(LINEARS)
+    assert {name for name in precisions if precisions[name] == "int8"} - {ATTENTION} == set(IN_INT8)
 
 
 @pytest.mark.slow
@@ -78,11 +82,12 @@ def test_the_same_images_under_other_names_give_the_same_graph(tiny, int8, photo
 @pytest.mark.slow
 def test_other_activations_and_poolings(tiny, family, photos, other_photos, tmp_path):
     result = export(tiny(family), tmp_path, precision="int8", calibration=photos)
-    assert result.quantization.quantized_share == 1
+    assert result.quantization.kept_float == (() if family == "siglip" else (BEHIND_FLOAT,))
     assert embedding_cosine(result, tiny(family), other_photos) > 0.999
 
 
 @needs_rtx
+@pytest.mark.slow
 def test_fp8(tiny, photos, other_photos, tmp_path):
     result = export(tiny("dinov2"), tmp_path, precision="fp8", calibration=photos, compute_capability="8.9")
     assert constants(result.onnx)["blocks.0.mlp.fc1.weight"].data_type == TensorProto.FLOAT8E4M3FN
@@ -177,7 +182,7 @@ def test_dead_channels_and_zero_ranges_give_valid_scales(photos, tmp_path):
     scales = [numpy_helper.to_array(stored[node.input[1]]) for node in nodes(result.onnx) if "Quantize" in node.name]
     assert len(scales) >= 8 and all((scale > 0).all() and np.isfinite(scale).all() for scale in scales)
     assert min(scales) >= 2**-14  # TensorRT multiplies by the reciprocal, in FP16
-    assert result.quantization.quantized_share == 1
+    assert set(result.quantization.kept_float) <= {BEHIND_FLOAT}
 
 
 def fill(folder, make):

@@ -1,4 +1,4 @@
-"""The main job on the real ViT-B/16, from image files, against transformers and its own preprocessing."""
+"""The main job on real weights, from image files, against transformers and its own preprocessing."""
 
 import json
 
@@ -13,6 +13,22 @@ from tests.export.helpers import COMPILED, HAS_RTX, cosines
 from vit_deploy.photos import PHOTOS
 
 pytestmark = pytest.mark.weights
+
+
+def test_dinov2_s_to_a_plan(tmp_path):
+    """Its 257 tokens at the processor's size, and a batch of 2, keep this short enough for CI."""
+    name = "facebook/dinov2-small"
+    result = vit_deploy.export(name, tmp_path / "vit", target=COMPILED, precision="fp16", max_batch=2)
+    if HAS_RTX:
+        assert result.plan.stat().st_size > 2 * 21e6 and result.layers.fused_blocks == tuple(range(12))
+        assert set(result.layers.linear_precisions.values()) == {"fp16"}
+
+    processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
+    with torch.no_grad(), Image.open(PHOTOS[0]) as photo:
+        source = transformers.AutoModel.from_pretrained(name)
+        expected = source(**processor(photo.convert("RGB"), return_tensors="pt")).pooler_output.numpy()
+    with vit_deploy.load(result.onnx, backend="cpu") as model:
+        assert cosines(model.embed(PHOTOS[0]), expected).min() > 0.9999
 
 
 @pytest.mark.slow

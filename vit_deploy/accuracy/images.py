@@ -89,6 +89,13 @@ def split_images(
     return Split(image_set(calibration), image_set(search), ImageSet(judge.name, unseen))
 
 
+def halves(images: ImageSet, preprocessing: Preprocessing) -> tuple[ImageSet, ImageSet]:
+    """Splits them by their pixels alone. Of several copies, one is kept."""
+    by_digest = {digest: path for path, _, digest in _read(images, preprocessing)}
+    paths = tuple(by_digest[digest] for digest in sorted(by_digest))
+    return ImageSet(images.name, paths[::2]), ImageSet(images.name, paths[1::2])
+
+
 def _vetted(images: ImageSet, preprocessing: Preprocessing, minimum: int) -> tuple[dict[bytes, Path], set[bytes]]:
     """Returns the distinct photographs by the digest of their pixels, and the digests of blanks and noise."""
     digests = set()

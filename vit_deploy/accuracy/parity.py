@@ -30,7 +30,7 @@ def measure_parity(
     """A caller that wants each image's figures passes empty `comparisons`, which are filled."""
     comparisons, fillers = comparisons or check.new_comparisons(), check.new_comparisons()
     errors_by_size: dict[int, list[float]] = {}
-    batches = list(_batches(len(check), model.max_batch))
+    batches = list(proof_batches(len(check), model.max_batch))
     with progress.task(f"Comparing with the original on {model.backend}", sum(map(len, batches))) as advance:
         for rows in batches:
             shown = rows if TARGETS[model.backend].on_gpu else _repeating(rows, len(check))
@@ -92,7 +92,7 @@ def measure_rounded_parity(run: Run, float_type: FloatType, check: AccuracyCheck
     )
 
 
-def _batches(images: int, max_batch: int) -> Iterator[list[int]]:
+def proof_batches(images: int, max_batch: int) -> Iterator[list[int]]:
     """Each row once. Batch 1 comes three times, so that one hard image is not mistaken for a fault at that size."""
     start = 0
     for size in (1, 1, 1, *([3] if max_batch > 3 else []), max_batch):

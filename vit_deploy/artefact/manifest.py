@@ -1,11 +1,13 @@
 """The JSON file beside each artefact: what it is, where it came from and what was proved about it."""
 
-from dataclasses import dataclass, field
+import shlex
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
+from vit_deploy.artefact.layer_names import by_block
 from vit_deploy.artefact.metrics import Parity
 from vit_deploy.artefact.precisions import PRECISIONS, FloatType, PrecisionName
 from vit_deploy.artefact.spec import Architecture, BatchProfile, Origin, Outputs, Preprocessing, TensorSpec
@@ -14,8 +16,8 @@ from vit_deploy.artefact.text import TextInfo
 from vit_deploy.errors import BadInput, writing
 from vit_deploy.system.files import sha256_of
 
-FORMAT_VERSION = 3  # the newest that is read; see `oldest_format`
-_FIRST_ACTIVATIONS = ("gelu", "gelu_tanh", "quick_gelu", "swiglu")
+FORMAT_VERSION = 4
+FIRST_WITH_COMMAND = 4  # older formats did not record all of the export's options
 
 
 @dataclass(frozen=True)
@@ -87,8 +89,31 @@ class Quantization:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Repair:
+    """What an export changed because the plan of its graph was wrong on a GPU, and what that cost there."""
+
+    failure: str  # of the first plan
+    gpu: str
+    changes: dict[str, tuple[str, ...]]  # the layers that are now in "fp16", in "fp32", or use "gathers"
+    builds: int  # that the search took
+    batch: int  # at which both plans were timed
+    latency_ms: float
+    wrong_latency_ms: float  # of the first plan
+
+    @property
+    def described_changes(self) -> str:
+        forms = {"fp16": "in FP16", "fp32": "in FP32", "gathers": "with gathers in place of GridSample"}
+        return "; ".join(f"{by_block(layers)} {forms.get(form, form)}" for form, layers in self.changes.items())
+
+    @property
+    def described_cost(self) -> str:
+        times = f"{self.latency_ms:.3g} ms at batch {self.batch} on {self.gpu}"
+        return f"It takes {times}, where the wrong plan took {self.wrong_latency_ms:.3g} ms"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Manifest:
-    format_version: int = 1
+    format_version: int = FORMAT_VERSION
     written_by: str  # the vit-deploy version
     checksum: Checksum
     external_data: dict[str, Checksum] = field(default_factory=dict)  # weight files beside a graph over 2 GB
@@ -119,6 +144,8 @@ class Manifest:
     fastest_backend: TargetName | None = None  # of those for a CPU, on the machine that exported it
     text: TextInfo | None = None
     text_files: dict[str, Checksum] = field(default_factory=dict)  # beside the artefact
+    repair: Repair | None = None
+    command: str = "vit-deploy export"  # that makes it again, less the target, the batch sizes and the files' name
 
     @property
     def graph_hash(self) -> str:
@@ -144,15 +171,6 @@ class Manifest:
     @property
     def float_type(self) -> FloatType:
         return TARGETS[self.target].float_type(PRECISIONS[self.precision])
-
-
-def oldest_format(arch: Architecture, outputs: Outputs, quantization: Quantization | None) -> int:
-    """The oldest format that holds it: an older runtime then opens what it can, and asks for an upgrade if not."""
-    is_traced = arch.traced_patches is not None
-    if is_traced or arch.head_size or arch.head_reads_projection or arch.activation not in _FIRST_ACTIVATIONS:
-        return 3
-    newer = {"raw_cls", "pooler"} & set(arch.head_pools) or arch.zero_shot or outputs.token_blocks or outputs.module
-    return 2 if newer or (quantization and quantization.for_vnni) else 1
 
 
 def manifest_path(artefact: Path) -> Path:
@@ -204,7 +222,7 @@ def parse_manifest(path: Path) -> Manifest:
             raise BadInput(f"{path} has format {version}; this vit-deploy reads up to {FORMAT_VERSION}. Upgrade it.")
         if version not in range(1, FORMAT_VERSION + 1):
             raise ValueError("it has no valid format_version")
-        manifest = msgspec.convert(fields, Manifest)
+        manifest = _migrated(msgspec.convert(fields, Manifest))
         _check_consistent(manifest)
     except (OSError, ValueError, msgspec.MsgspecError) as error:
         if str(error).startswith("Invalid enum value"):
@@ -214,6 +232,21 @@ def parse_manifest(path: Path) -> Manifest:
             ) from error
         raise BadInput(f"The manifest {path} is damaged: {error}.\nCopy it again, or export again.") from error
     return manifest
+
+
+def _migrated(manifest: Manifest) -> Manifest:
+    """Fills in what an older format lacks and no default stands for. `format_version` stays as it was written."""
+    if manifest.format_version >= FIRST_WITH_COMMAND:
+        return manifest
+    options = {
+        "--model": manifest.source.model or "MODEL",
+        "--weights": manifest.source.weights_file,
+        "--precision": manifest.precision,
+        "--calibration": "FOLDER" if manifest.quantization else None,
+        "--merge-tokens": ",".join(map(str, (*manifest.merge_schedule, 0))) if manifest.merge_schedule else None,
+    }
+    words = (word for flag, value in options.items() if value for word in (flag, value))
+    return replace(manifest, command=shlex.join(["vit-deploy", "export", *words]))
 
 
 def _check_consistent(manifest: Manifest) -> None:

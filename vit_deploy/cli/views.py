@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from vit_deploy.artefact.layer_names import block_and_part
+from vit_deploy.artefact.layer_names import by_block
 from vit_deploy.cli.common import print_table
 from vit_deploy.cli.output import echo
 
@@ -13,9 +13,6 @@ if TYPE_CHECKING:
     from vit_deploy.artefact.metrics import OutputParity, Parity
     from vit_deploy.engine.layers import EngineLayers
     from vit_deploy.pipeline.exported import Exported
-
-
-_MOST_NAMES = 6  # of layers outside our blocks; the manifest lists them all
 
 
 def show_export(result: "Exported") -> None:
@@ -27,7 +24,7 @@ def show_export(result: "Exported") -> None:
         )
         rows.append(("Runs on", f"the {result.fastest_backend} backend by default{in_bf16}"))
     if result.fp32_layers:
-        rows.append(("In FP32", _by_block(result.fp32_layers)))
+        rows.append(("In FP32", by_block(result.fp32_layers)))
     rows += work_rows(result)
     rows += kernel_rows(result.layers)
     rows.append(("Wrote", f"{result.onnx}{'' if result.simplified else ' (not simplified)'}"))
@@ -47,7 +44,10 @@ def work_rows(made: "Exported | Manifest") -> Iterator[tuple[str, str]]:
     if quantization := made.quantization:
         share, images = quantization.quantized_share, quantization.calibration_images
         yield "Quantized", f"{share:.1%} of the linear layers' work runs in 8 bits, calibrated on {images} images"
-        yield "Kept in float", ",".join(quantization.kept_float) or "none"
+        yield "Kept in float", by_block(quantization.kept_float) or "none"
+    if repair := made.repair:
+        yield "Repaired", repair.described_changes
+        yield "", repair.described_cost
     if made.merge_schedule:
         yield "Merged tokens", f"{sum(made.merge_schedule)}, by block: {','.join(map(str, made.merge_schedule))}"
     ours, original = made.multiply_adds / 1e9, made.stock_multiply_adds / 1e9
@@ -103,23 +103,6 @@ def kernel_rows(layers: "EngineLayers | None") -> Iterator[tuple[str, str]]:
 
 def by_precision(precisions: Mapping[str, str]) -> dict[str, str]:
     return {
-        precision: _by_block([layer for layer in precisions if precisions[layer] == precision])
+        precision: by_block([layer for layer in precisions if precisions[layer] == precision])
         for precision in dict.fromkeys(precisions.values())
     }
-
-
-def _by_block(layers: Sequence[str]) -> str:
-    """blocks.0.norm1, blocks.1.norm1, blocks.2.norm1 becomes blocks.[0-2].norm1."""
-    blocks: dict[str, list[int]] = {}
-    for layer in layers:
-        index, kind = block_and_part(layer)
-        if index >= 0:
-            blocks.setdefault(kind, []).append(index)
-    names = []
-    for kind, found in blocks.items():
-        found.sort()
-        consecutive = len(found) > 1 and found == list(range(found[0], found[-1] + 1))
-        names += [f"blocks.[{found[0]}-{found[-1]}].{kind}"] if consecutive else [f"blocks.{i}.{kind}" for i in found]
-    others = [layer for layer in layers if block_and_part(layer)[0] < 0]
-    more = f" and {len(others) - _MOST_NAMES} more" if len(others) > _MOST_NAMES else ""
-    return ", ".join([*names, *others[:_MOST_NAMES]]) + more

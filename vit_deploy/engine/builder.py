@@ -19,24 +19,29 @@ from vit_deploy.engine.capabilities import check_precision, plan_capabilities, r
 from vit_deploy.engine.cuda import Cuda
 from vit_deploy.engine.gpus import Gpu, gpu_for, require_gpu
 from vit_deploy.engine.library import Library, load_library
+from vit_deploy.engine.plans import refuse_wrong_graph
 from vit_deploy.engine.scales import split_channel_scales
 from vit_deploy.engine.shapes import image_shape, require_one_input
-from vit_deploy.errors import BadInput, MachineLacks, writing
+from vit_deploy.errors import BadInput, MachineLacks, VitDeployError, writing
 
 _BATCH_LIMIT = 65536
 
 # Raise it when the same graph gives another plan. From 1 on, TF32 is off and 8-bit sums are scaled before they narrow.
-REVISION = 1
+# From 2 on, a graph with a known fault gives none.
+REVISION = 2
 
 
-def check_target(target: Target, precision: Precision | None, compute_capabilities: Sequence[str] = ()) -> None:
-    """Raise, before any slow work, for what cannot be built or could not run."""
+def check_target(
+    target: Target, precision: Precision | None, compute_capabilities: Sequence[str] = ()
+) -> tuple[str, ...]:
+    """Returns the compute capabilities to build for. Raises, before any slow work, if it cannot be built or run."""
     if compute_capabilities and not target.builder:
         raise BadInput(f'`compute_capability` is for plans, and the {target.name} target has none. Add `target="rtx"`.')
     if precision:
         check_precision(target, precision)
-    if target.builder:
-        plan_capabilities(load_library(target), precision, compute_capabilities, _build_gpu(target))
+    if not target.builder:
+        return ()
+    return plan_capabilities(load_library(target), precision, compute_capabilities, _build_gpu(target))
 
 
 def batch_profile(max_batch: int | None, opt_batch: int | None, default: BatchProfile | None = None) -> BatchProfile:
@@ -72,6 +77,8 @@ def build_plan(
     library = load_library(target)
     gpu = gpu or _build_gpu(target)
     capabilities = plan_capabilities(library, precision, compute_capabilities, gpu)
+    if precision:
+        refuse_wrong_graph(onnx_path, library)
     cancelled = threading.Event()
 
     def compile_graph(advance: progress.Advance) -> tuple[Kernel, ...]:
@@ -87,7 +94,8 @@ def build_plan(
             if library.is_rtx:
                 with writing(plan_path), plan_writer(library.trt, plan_path) as writer:
                     built = builder.build_serialized_network_to_stream(network, config, writer)
-                library.checked(built, f"build {onnx_path}", BadInput)
+                if not built:
+                    raise _build_failure(library, onnx_path)
                 return kernels.from_log(library.take_kernel_listing())
             save_timings = _use_timing_cache(library, config, gpu) if gpu else None
             plan = library.checked(builder.build_serialized_network(network, config), f"build {onnx_path}", BadInput)
@@ -105,6 +113,8 @@ def build_plan(
                 pass
         finally:
             cancelled.set()
+    if precision:  # only the kernels show the patterns in a model that was traced whole
+        refuse_wrong_graph(onnx_path, library, build.result())
     return PlanInfo(
         library=library.name,
         version=library.version,
@@ -128,6 +138,16 @@ def kernel_work(onnx_path: Path, target: Target, precision: Precision, capabilit
         config = _configure(library, builder, precision, [capability])
         library.checked(builder.build_serialized_network(network, config), f"build {onnx_path}", BadInput)
     return kernels.multiply_adds_from_log(library.take_kernel_listing())
+
+
+def _build_failure(library: Library, graph: Path) -> VitDeployError:
+    error = library.failure(f"build {graph}", BadInput)
+    if "FP32 GEMM is not supported" not in str(error):
+        return error
+    return BadInput(
+        f"{error}\nUse `target='tensorrt'` on that GPU. Or export the model again with `compute_capability='7.5'`, "
+        "which computes small FP32 products in another way."
+    )
 
 
 def _kernels_of(library: Library, plan: Any) -> tuple[Kernel, ...]:

@@ -1,16 +1,19 @@
 """Opening a plan, and saying precisely why one does not suit this machine."""
 
 import shlex
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from vit_deploy.artefact.manifest import Manifest, PlanInfo, manifest_path, parse_manifest
+from vit_deploy.artefact.manifest import FIRST_WITH_COMMAND, Kernel, Manifest, PlanInfo, manifest_path, parse_manifest
 from vit_deploy.artefact.targets import TARGETS, TENSORRT, Target
+from vit_deploy.engine.faults import find_faults
 from vit_deploy.engine.gpus import RTX_PORTABLE, Gpu
 from vit_deploy.engine.library import Library, is_installed, load_library, version_numbers
 from vit_deploy.errors import BadInput, MachineLacks, VitDeployError
 
+_FIRST_WITHOUT_FAULTS = 4  # the first format whose exports avoid all of `FAULTS`
 _RTX_DIAGNOSES = {
     "VERSION_MISMATCH": "another version built it",
     "UNSUPPORTED_CC": "it was not built for this GPU",
@@ -37,12 +40,71 @@ def staleness(plan: Path, info: PlanInfo | None) -> str | None:
     return f"{plan} was built from another graph than the {graph.name} beside it. {_rebuild(plan, info)}"
 
 
-def known_fault(plan: Path, manifest: Manifest | None) -> str | None:
-    """Why a plan from an earlier release may answer wrongly, with the cure."""
-    if not (manifest and manifest.plan) or manifest.plan.builder_revision or not manifest.float_type.is_narrow:
+def known_fault(path: Path, manifest: Manifest | None) -> str | None:
+    """Returns the cure for a wrong answer from TensorRT, or None for a file that was not made for it."""
+    if not manifest or not TARGETS[manifest.target].builder:
         return None
-    fault = "let 8-bit sums overflow FP16" if manifest.quantization else "ran FP32 layers in TF32"
-    return f"{plan} was built by an earlier vit-deploy, which {fault}. {_rebuild(plan, manifest.plan)}"
+    return outdated(path, manifest) or (
+        "A layer may have overflowed FP16, or TensorRT may have compiled it wrongly for this GPU. An export finds a "
+        f"form that is right, if its `images` show the fault. {export_again(path, manifest, manifest.target)}"
+    )
+
+
+def outdated(plan: Path, manifest: Manifest | None) -> str | None:
+    """Returns why a plan from an earlier release is wrong or may be, with the cure."""
+    if not (manifest and (info := manifest.plan)):
+        return None
+    if refusal := _refusal(plan, manifest, info):
+        return refusal
+    if not info.builder_revision and manifest.float_type.is_narrow:
+        return f"{plan} was built by an earlier vit-deploy, which ran FP32 layers in TF32. {_rebuild(plan, info)}"
+    return _faults_in(plan, manifest, info.kernels, info.library, info.version, certain=False)
+
+
+def is_known_wrong(plan: Path, manifest: Manifest | None) -> bool:
+    return bool(manifest and manifest.plan and _refusal(plan, manifest, manifest.plan))
+
+
+def refuse_wrong_graph(graph: Path, library: Library, kernels: Sequence[Kernel] = ()) -> None:
+    """Raises if an earlier release wrote a pattern into the graph that this library gets wrong."""
+    manifest = _manifest_beside(graph)
+    if manifest and (faults := _faults_in(graph, manifest, kernels, library.name, library.version, certain=True)):
+        raise BadInput(faults)
+
+
+def export_again(path: Path, manifest: Manifest, target: str, *more: str) -> str:
+    """Returns a sentence with the command that makes the artefact anew."""
+    batch, out = manifest.batch, path.with_suffix("").name
+    words = "--target", target, "--max-batch", str(batch.max), "--opt-batch", str(batch.opt), "--out", out, *more
+    others = "" if manifest.format_version >= FIRST_WITH_COMMAND else ", with any other options that you first gave"
+    return f"Export it again on the GPU that will serve it{others}:\n{manifest.command} {shlex.join(words)}"
+
+
+def _refusal(plan: Path, manifest: Manifest, info: PlanInfo) -> str | None:
+    if faults := _faults_in(plan, manifest, info.kernels, info.library, info.version, certain=True):
+        return faults
+    if not info.builder_revision and manifest.quantization:
+        return f"{plan} was built by an earlier vit-deploy, which let 8-bit sums overflow FP16. {_rebuild(plan, info)}"
+    return None
+
+
+def _faults_in(
+    path: Path, manifest: Manifest, kernels: Sequence[Kernel], library: str, version: str, *, certain: bool
+) -> str | None:
+    if manifest.format_version >= _FIRST_WITHOUT_FAULTS:
+        return None
+    for fault, layers in find_faults(manifest, kernels, library, version):
+        if fault.is_certain == certain:
+            return (
+                f"{path} is from an earlier vit-deploy, and has {fault.pattern} ({layers[0]}). That {fault.effect}.\n"
+                f"{export_again(path, manifest, library)}"
+            )
+    return None
+
+
+def _manifest_beside(path: Path) -> Manifest | None:
+    """A file that is still staged has none yet."""
+    return parse_manifest(manifest_path(path)) if manifest_path(path).exists() else None
 
 
 def library_for(info: PlanInfo | None, backend: Target | None) -> Library:
@@ -57,6 +119,8 @@ def library_for(info: PlanInfo | None, backend: Target | None) -> Library:
 def deserialize(path: Path, library: Library, gpu: Gpu, info: PlanInfo | None) -> tuple[Any, Any]:
     """The runtime and the engine, which must not outlive it. The caller has selected the GPU."""
     if info:
+        if (manifest := _manifest_beside(path)) and (refusal := _refusal(path, manifest, info)):
+            raise BadInput(refusal)
         _check_origin(path, library, gpu, info)
     try:
         plan = path.read_bytes()

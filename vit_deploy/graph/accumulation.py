@@ -7,10 +7,10 @@ largest is 1, and divides by their total only at the end, so that sum can be as 
 import math
 from collections.abc import Collection
 
-import numpy as np
 import onnx_ir as ir
 
 from vit_deploy.artefact.layer_names import ATTENTION, WHOLE_MODEL
+from vit_deploy.graph.replacement import Replacement
 from vit_deploy.graph.storage import tensor_of
 from vit_deploy.graph.trace import layer_of
 
@@ -89,27 +89,11 @@ def as_fused(model: ir.Model, softmaxes: Collection[ir.Node], *, in_fp16: bool) 
             steps.finish(steps.accumulated(q, k, _size(q, -1)))
 
 
-class _Steps:
-    """New FP32 nodes that take the place of one old node, in its layer."""
-
-    def __init__(self, graph: ir.Graph, replaced: ir.Node) -> None:
-        self._graph, self._replaced, self._count = graph, replaced, 0
-
-    def op(self, kind: str, *inputs: ir.Value, **attributes: int) -> ir.Value:
-        return self._add(kind, inputs, attributes, 1)[0]
-
-    def constant(self, values: list[int] | float, dtype: type = np.int64) -> ir.Value:
-        value = ir.val(self._name(), const_value=ir.tensor(np.array(values, dtype)))
-        self._graph.register_initializer(value)
-        return value
+class _Steps(Replacement):
+    """FP32 nodes that round as FP16 arithmetic does."""
 
     def rounded(self, value: ir.Value) -> ir.Value:
-        narrow = self.op("Cast", value, to=ir.DataType.FLOAT16)
-        narrow.dtype = ir.DataType.FLOAT16
-        return self.op("Cast", narrow, to=ir.DataType.FLOAT)
-
-    def times(self, value: ir.Value, factor: float) -> ir.Value:
-        return self.op("Mul", value, self.constant(factor, np.float32))
+        return self.op("Cast", self.op("Cast", value, to=ir.DataType.FLOAT16), to=ir.DataType.FLOAT)
 
     def accumulated(self, left: ir.Value, right: ir.Value, depth: int, step: int = _TENSOR_CORE_DEPTH) -> ir.Value:
         """Multiplies `step` terms at a time, and rounds the sum to FP16 after each step.
@@ -119,7 +103,7 @@ class _Steps:
         """
         sizes = [min(step, depth - start) for start in range(0, depth, step)]
         lefts, rights = (
-            self._add("Split", (value, self.constant(sizes)), {"axis": axis}, len(sizes))
+            self.ops("Split", (value, self.constant(sizes)), {"axis": axis}, len(sizes))
             for value, axis in ((left, -1), (right, -2))
         )
         total = None
@@ -132,19 +116,13 @@ class _Steps:
         assert total is not None
         return total
 
-    def finish(self, result: ir.Value) -> None:
-        result.shape = self._replaced.outputs[0].shape
-        self._replaced.outputs[0].replace_all_uses_with(result)
-        self._graph.remove(self._replaced, safe=True)
 
-    def _add(self, kind: str, inputs: tuple[ir.Value, ...], attributes: dict[str, int], count: int) -> list[ir.Value]:
-        outputs = [ir.val(self._name(), ir.DataType.FLOAT) for _ in range(count)]
-        self._graph.insert_before(self._replaced, ir.node(kind, inputs, attributes, outputs=outputs, name=self._name()))
-        return outputs
-
-    def _name(self) -> str:
-        self._count += 1
-        return f"{self._replaced.name}.fused{self._count}"
+def attention_layers(softmax: ir.Node) -> tuple[str, ...]:
+    """Returns the layers of the nodes from one of attention's products to the other. Most graphs give them all one."""
+    nodes = [_product_after(softmax), softmax]
+    while nodes[-1].op_type != "MatMul":
+        nodes.append(nodes[-1].predecessors()[0])
+    return tuple(dict.fromkeys(map(layer_of, reversed(nodes))))
 
 
 def _product_after(node: ir.Node) -> ir.Node:

@@ -41,6 +41,28 @@ def narrowed(model: ir.Model, float_type: FloatType, keep_fp32: Collection[str])
     return model
 
 
+def widen(model: ir.Model, float_type: FloatType, layers: Collection[str]) -> None:
+    """Makes these layers of a narrowed graph compute in FP32, in place. Their weights keep their rounding."""
+    graph, narrow = model.graph, ir.DataType[float_type.onnx_type]
+    converter = _Converter(graph, float_type)
+    widened: set[ir.Value] = set()
+    for node in list(graph):
+        if layer_of(node) not in layers:
+            for index, value in enumerate(node.inputs):
+                if value is not None and value in widened and node.op_type != "Cast":
+                    node.replace_input_with(index, converter.converted(value, narrow, node))
+            continue
+        if node.op_type != "Cast":
+            converter.convert_inputs(node, FLOAT)
+        elif node.attributes["to"].as_int() == narrow:
+            node.attributes["to"] = ir.AttrInt64("to", FLOAT)
+        for output in node.outputs:
+            if output.dtype == narrow:
+                output.type = ir.TensorType(FLOAT)
+                widened.add(output)
+    passes.RemoveUnusedNodesPass()(model)
+
+
 def with_rounding(model: ir.Model, float_type: FloatType) -> ir.Model:
     """A copy that computes each node in FP32 and rounds its result, and in FP16 each product's running sum too.
 
@@ -80,6 +102,7 @@ class _Converter:
         self._graph = graph
         self._convert_weights = convert_weights
         self._copies: dict[ir.Value, ir.Value] = {}
+        self._taken = {*graph.initializers, *(output.name for node in graph for output in node.outputs)}
 
     def convert_inputs(self, node: ir.Node, dtype: ir.DataType) -> None:
         for index, value in enumerate(node.inputs):
@@ -90,6 +113,9 @@ class _Converter:
     def converted(self, value: ir.Value, dtype: ir.DataType, reader: ir.Node | None = None) -> ir.Value:
         if value not in self._copies:
             name = f"{value.name}.{self._names[dtype]}"
+            while name in self._taken:  # by an earlier conversion of this graph
+                name += "_"
+            self._taken.add(name)
             copy = self._copies[value] = ir.Value(name=name, type=ir.TensorType(dtype), shape=value.shape)
             if value.is_initializer() and self._convert_weights:
                 source = tensor_of(value)

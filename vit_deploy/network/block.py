@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from vit_deploy.artefact.layer_names import ATTENTION, LINEARS
 from vit_deploy.artefact.spec import GATED, Architecture
+from vit_deploy.engine.faults import has_gelu
 from vit_deploy.network.layers import (
     Activate,
     Linear,
@@ -24,6 +25,7 @@ from vit_deploy.reference import vit
 
 QKV, PROJ, FC1, FC2 = LINEARS
 QUERY = "attn.query"
+_RECTIFIERS = ("gelu", "gelu_tanh", "quick_gelu", "relu")
 
 
 class Block(nn.Module):
@@ -43,17 +45,27 @@ class Block(nn.Module):
 
     def linears(self) -> dict[str, LinearInput]:
         """The layers that can be quantized, in order."""
+        activation = self.mlp.act.activation
         inputs = {
             QKV: LinearInput(
                 "norm1", takes_offset=self._has_bias("norm1"), other_readers=(QUERY,) if self.attn.query else ()
             ),
             PROJ: LinearInput(QKV),  # attention's weights sum to one, so an offset passes through it
             FC1: LinearInput("norm2", takes_offset=self._has_bias("norm2")),
-            FC2: LinearInput(FC1, takes_factor=self.mlp.act.activation in GATED, takes_offset=False),
+            FC2: LinearInput(
+                FC1, takes_factor=activation in GATED, takes_offset=False, is_rectified=activation in _RECTIFIERS
+            ),
         }
         inner = {PROJ: "attn.norm", FC2: "mlp.norm"}
         normed = {name: norm for name, norm in inner.items() if isinstance(self.get_submodule(norm), Norm)}
         return inputs | {name: LinearInput(norm, takes_offset=self._has_bias(norm)) for name, norm in normed.items()}
+
+    def int8_partners(self) -> dict[str, str | None]:
+        """See `Network.int8_partners`."""
+        partners: dict[str, str | None] = {} if isinstance(self.attn.norm, Norm) else {PROJ: ATTENTION}
+        if has_gelu(self.mlp.act.activation):
+            partners[FC1] = None if isinstance(self.mlp.norm, Norm) else FC2
+        return partners
 
     def _has_bias(self, norm: str) -> bool:
         return self.get_submodule(norm).bias is not None
@@ -82,15 +94,15 @@ class Attention(nn.Module):
         first = arch.attention_width if rows else 0
         self.query = Linear(weight[:, :first], bias[:first]) if rows else None
         self.qkv: nn.Module = Linear(weight[:, first:], bias[first:])
-        self.aim = QkNormAndRotary(attn, arch) if arch.rotary or arch.qk_norm else None  # users type this layer's name
+        self.qk_norm_rotary = QkNormAndRotary(attn, arch) if arch.rotary or arch.qk_norm else None
         self.scores: nn.Module = Scores(arch.heads)
         self.norm = norm_like(attn.norm)
         self.proj: nn.Module = Linear.of(attn.proj, layer_scale)
 
     def forward(self, x: Tensor, queries: Tensor | None, state: TokenState) -> Tensor:
         packed, query = self.qkv(x), self.query(queries) if self.query else None
-        if self.aim:
-            packed, query = self.aim(packed, query, state.rotary)
+        if self.qk_norm_rotary:
+            packed, query = self.qk_norm_rotary(packed, query, state.rotary)
         return self.proj(self.norm(self.scores(packed, query, state.sizes)))
 
 

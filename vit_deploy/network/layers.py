@@ -27,6 +27,7 @@ class LinearInput(NamedTuple):
     takes_factor: bool = True
     takes_offset: bool = True
     other_readers: tuple[str, ...] = ()
+    is_rectified: bool = False  # the activation between the two is ReLU, or is as good as that far from zero
 
 
 class Linear(nn.Module):

@@ -6,7 +6,7 @@ own, so that the quantizer and TensorRT see the forms that they know.
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +36,13 @@ _PRODUCTS = ("matmul", "bmm", "mm", "baddbmm")
 _SUMS = ("mean", "sum", "var", "std", "var_mean", "pow", "square", "cumsum", "norm", "linalg_vector_norm", "exp")
 _NORMS = ("layer_norm", "group_norm", "instance_norm", "rms_norm", "adaptive_avg_pool1d", "adaptive_avg_pool2d")
 _ELEMENTWISE = ("gelu", "relu", "silu", "mish", "hardswish", "sigmoid", "mul")
+_ARITHMETIC = ("add", "sub", "mul", "div")
+_REARRANGING = (
+    *("reshape", "permute", "transpose", "flatten", "unflatten", "squeeze", "unsqueeze", "movedim", "expand"),
+    *("slice", "select", "index", "chunk", "split", "split_with_sizes", "unbind", "getitem", "cat", "stack", "roll"),
+)
+_IN_A_GELU = (*_ARITHMETIC, "pow", "erf", "tanh", "sigmoid")
+_STEPS_OF_A_GELU = 4
 _MASKED = -1e4  # as good as minus infinity to a softmax, and inside FP16
 _NARROWEST = 16  # a linear layer with fewer inputs or outputs gains nothing from 8 bits
 
@@ -178,8 +185,56 @@ class Traced(nn.Module):
                 takes_copies = _is_quantizable(source) and all(_is_elementwise(each) for each in path)
                 has_bias = getattr(self.get_submodule(names[source]), "bias", None) is not None
                 if takes_factor or takes_copies:
-                    found[names[node]] = LinearInput(names[source], takes_factor, takes_offset and has_bias)
+                    is_rectified = [op_of(each) for each in path] in (["gelu"], ["relu"])
+                    found[names[node]] = LinearInput(
+                        names[source], takes_factor, takes_offset and has_bias, is_rectified=is_rectified
+                    )
         return found
+
+    def int8_partners(self) -> dict[str, str | None]:
+        """See `Network.int8_partners`. A traced model's attention always stays in float."""
+        names = {step.node: step.layer for step in self.program.steps}
+        partners: dict[str, str | None] = {}
+        for node in filter(_is_quantizable, names):
+            if any(map(_mixes_values, _makers(node.all_input_nodes[0]))):
+                partners[names[node]] = None
+            elif gelus := [reader for reader in _readers(node, names) if _is_gelu(reader)]:
+                reader, *others = {each for gelu in gelus for each in _readers(gelu, names, _IN_A_GELU)}
+                partners[names[node]] = names[reader] if not others and _is_quantizable(reader) else None
+        return partners
+
+
+def _makers(node: Node) -> list[Node]:
+    """Returns the operators that computed these values, before they were rearranged or scaled."""
+    inputs = list(filter(varies, node.all_input_nodes))
+    if op_of(node) in _REARRANGING or (op_of(node) in _ARITHMETIC and len(inputs) == 1):
+        return [maker for each in inputs for maker in _makers(each)]
+    return [node]
+
+
+def _readers(node: Node, nodes: Container[Node], through: Sequence[str] = ()) -> list[Node]:
+    """Returns the operators that compute with a node's values, past any that rearrange them or are named."""
+    found = []
+    for user in node.users:
+        if user.op == "output" or (user in nodes and varies(user)):
+            found += _readers(user, nodes, through) if op_of(user) in (*_REARRANGING, *through) else [user]
+    return found
+
+
+def _mixes_values(node: Node) -> bool:
+    """Returns whether this is attention, or its second product where it is spelt out."""
+    is_product = op_of(node) in (*_PRODUCTS, "einsum") and sum(map(varies, node.all_input_nodes)) > 1
+    return is_product or op_of(node).endswith("attention")
+
+
+def _is_gelu(node: Node) -> bool:
+    """Spelt out, a GELU first scales or cubes its input, and soon reaches an erf, a tanh or a sigmoid."""
+    if op_of(node) not in (*_ARITHMETIC, "pow") or sum(map(varies, node.all_input_nodes)) > 1:
+        return op_of(node) == "gelu"
+    reached = {node}
+    for _ in range(_STEPS_OF_A_GELU):
+        reached |= {user for each in reached if op_of(each) in (*_ARITHMETIC, "pow") for user in each.users}
+    return any(op_of(each) in ("erf", "tanh", "sigmoid") for each in reached)
 
 
 def _own_layer(node: Node) -> tuple[nn.Module | None, tuple[Any, ...]]:

@@ -12,7 +12,6 @@ A stem or ends that were not recognised are traced, and a model with no recognis
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -90,17 +89,30 @@ class Network(nn.Module):
 
     def linears(self) -> dict[str, LinearInput]:
         """Returns the layers that can be quantized, in order, with where their inputs come from."""
-        holders: dict[str, Any] = {f"blocks.{index}": block for index, block in enumerate(self.blocks)}
-        holders = holders or {WHOLE_MODEL: self.traced}
         return {
             f"{holder}.{name}": input._replace(
                 source=input.source and f"{holder}.{input.source}",
                 other_readers=tuple(f"{holder}.{reader}" for reader in input.other_readers),
             )
-            for holder, layers in holders.items()
-            if isinstance(layers, Block | Traced)
+            for holder, layers in self._holders().items()
             for name, input in layers.linears().items()
         }
+
+    def int8_partners(self) -> dict[str, str | None]:
+        """Returns the linear layers that TensorRT gets right in INT8 only while another layer is in INT8 too.
+
+        Each comes with that layer, or with None if it has none that could be. `engine/faults.py` has the reasons.
+        """
+        return {
+            f"{holder}.{name}": partner and f"{holder}.{partner}"
+            for holder, layers in self._holders().items()
+            for name, partner in layers.int8_partners().items()
+        }
+
+    def _holders(self) -> dict[str, Block | Traced]:
+        if self.traced and not self.blocks:
+            return {WHOLE_MODEL: self.traced}
+        return {f"blocks.{index}": block for index, block in enumerate(self.blocks) if isinstance(block, Block)}
 
     def with_layers(self, layers: Mapping[str, nn.Module | None]) -> "Network":
         """A copy that shares this one's tensors, with these layers in place of its own."""

@@ -220,6 +220,11 @@ def export_command(arguments: ExportArguments) -> str:
     return shlex.join(words)
 
 
+def _plain(value: Any) -> object:
+    """From Python, a mean may be given as an array or a tensor."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
 def _words(name: str, value: Any) -> Iterator[str]:
     flag = flags(ExportArguments)[name]
     if flag.type is bool:
@@ -232,7 +237,7 @@ def _words(name: str, value: Any) -> Iterator[str]:
     for item in value:
         yield as_flag(name)
         if flag.type is json.loads:
-            yield json.dumps(dict(item))
+            yield json.dumps(dict(item), default=_plain)
         elif isinstance(item, str | int | float | os.PathLike):
             yield os.fspath(item) if isinstance(item, os.PathLike) else str(item)
         elif name == "model" or flag.type is Path:

@@ -19,6 +19,7 @@ from vit_deploy.network.vit import Network
 from vit_deploy.pipeline import steps
 from vit_deploy.pipeline.job import ExportJob
 from vit_deploy.pipeline.plans import Plan
+from vit_deploy.pipeline.repair import Proved
 from vit_deploy.quantize.calibration import quantized
 from vit_deploy.reference.checkpoint import torch_device
 
@@ -36,6 +37,7 @@ class Entry:
     calibrated: tuple[Network, Quantization] | None = None  # spares its export a second calibration
     saved: steps.Saved | None = None
     plan: Plan | None = None
+    proved: Proved | None = None  # only after a repair, which has it timed again
 
     def record(self, **findings: Any) -> None:
         self.candidate = replace(self.candidate, **findings)
@@ -65,7 +67,8 @@ def _unmerged(job: ExportJob) -> tuple[Entry, ExportJob, ScheduleSearch]:
     if not job.precision.quantized_type:
         search = _search(network, job)
         return _entry(job, search), job, search
-    calibration, kept = steps.calibrate_for(network, job), frozenset[str]()
+    calibration = steps.calibrate_for(network, job)
+    kept = calibration.in_float(())
     search = _search(quantized(calibration, kept), job)
     if not search.trial(()).meets_budget:
         try:

@@ -27,7 +27,7 @@ def export(arguments: ExportArguments) -> Exported:
 
 
 def run_steps(job: "ExportJob") -> Exported:
-    from vit_deploy.pipeline import proving, publishing, steps  # only now, as they need PyTorch
+    from vit_deploy.pipeline import proving, repair, steps  # only now, as they need PyTorch
 
     if job.checkpoint.is_graph:
         graph, quantization = steps.adopt(job), None
@@ -43,5 +43,4 @@ def run_steps(job: "ExportJob") -> Exported:
     saved = steps.choose_backend(saved)
     proof = proving.prove(saved)
     plan = steps.build(saved)
-    plan = proving.prove_plan(plan, saved, proof)
-    return publishing.publish(saved, proof, plan)
+    return repair.prove_or_repair(plan, saved, proof).publish()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from vit_deploy.artefact.manifest import PlanInfo, Quantization, SourceCheck
+from vit_deploy.artefact.manifest import PlanInfo, Quantization, Repair, SourceCheck
 from vit_deploy.artefact.metrics import Parity
 from vit_deploy.artefact.precisions import PrecisionName
 from vit_deploy.artefact.targets import TargetName
@@ -30,3 +30,4 @@ class Exported:
     notes: tuple[str, ...]  # what the command prints on the way, such as which weights it took
     fastest_backend: TargetName | None = None  # of those for a CPU; `load` takes it
     text: Path | None = None  # the text tower's graph
+    repair: Repair | None = None  # what was changed because the first plan was wrong on the GPU

@@ -10,7 +10,7 @@ from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.engine import kernels
 from vit_deploy.engine.gpus import gpu_for, require_gpu
 from vit_deploy.engine.layers import EngineLayers, summarize
-from vit_deploy.engine.plans import known_fault, library_for, staleness
+from vit_deploy.engine.plans import is_known_wrong, library_for, outdated, staleness
 from vit_deploy.errors import MachineLacks
 from vit_deploy.runtime.backend import Backend
 from vit_deploy.runtime.backends.ort import CpuBackend
@@ -41,6 +41,8 @@ def inspect(engine: StrPath) -> Inspection:
     try:
         if is_graph(path):
             return found if manifest else _with_tensors(found, CpuBackend(path, None, 0, None))
+        if is_known_wrong(path, manifest):
+            return replace(found, not_opened="It is known to be wrong.")
         info = manifest.plan if manifest else None
         gpu = (gpu_for(TARGETS[info.library], info) if info else None) or require_gpu(0)
         with closing(TensorRtBackend(path, library_for(info, None), gpu, info)) as backend:
@@ -69,14 +71,14 @@ def _from_manifest(path: Path, manifest: Manifest | None) -> Inspection:
         outputs=manifest.output_tensors,
         max_batch=manifest.batch.max,
         layers=summarize(manifest.plan.kernels) if manifest.plan else None,
-        warning=staleness(path, manifest.plan) or known_fault(path, manifest),
+        warning=staleness(path, manifest.plan) or outdated(path, manifest),
     )
 
 
 def _inside_plan(found: Inspection, backend: TensorRtBackend) -> Inspection:
     with backend.cuda.on(backend.gpu.index):
         layers = summarize(kernels.from_engine(backend.library, backend.engine))
-    return replace(_with_tensors(found, backend), gpu=backend.gpu.name, layers=layers)
+    return replace(_with_tensors(found, backend), gpu=backend.gpu.name, layers=layers or found.layers)
 
 
 def _with_tensors(found: Inspection, backend: Backend) -> Inspection:

@@ -1,7 +1,7 @@
 """One export, with every option checked and resolved."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from vit_deploy.accuracy.check import AccuracyCheck
@@ -29,7 +29,8 @@ class ExportJob:
     keep_float: tuple[str, ...] = ()
     attention: str = "auto"
     keep_fp32: tuple[str, ...] = ()
-    capabilities: tuple[str, ...] = ()
+    capabilities: tuple[str, ...] = ()  # as they were asked for
+    has_fp32_products: bool = True  # in the library's kernels for every GPU that the plan is for
     split: Split
     classes: tuple[int, ...] = ()  # of the images that judge, if they are labelled
     folder: Path  # where everything is made, until it is proved
@@ -64,6 +65,25 @@ class ExportJob:
             return []
         obstacles = block_obstacles(self.checkpoint.model.arch, self.outputs, self.schedule, self.precision)
         return [block for block, obstacle in obstacles.items() if not obstacle]
+
+    @property
+    def resolved_arguments(self) -> ExportArguments:
+        """Those of an export that makes this job's graph, which may be one of `tune`'s candidates."""
+        schedule = self.schedule
+        arguments = replace(
+            self.arguments,
+            target=self.target.name,
+            precision=self.precision.name,
+            keep_float=self.keep_float or None,
+            merge_tokens=(*schedule, 0)
+            if len(schedule) == 1
+            else schedule or None,  # one number would mean every block
+            compute_capability=self.capabilities or None,
+        )
+        if arguments.calibration is None or self.precision.float_type.limits:
+            return arguments
+        images = arguments.images if arguments.labels else arguments.calibration  # FP32 has nothing to calibrate
+        return replace(arguments, calibration=None, images=images, serving_cpu=None)
 
     def check(self, images: ImageSet) -> AccuracyCheck:
         check = AccuracyCheck(self.checkpoint, self.input, self.outputs, images, self.min_agreement)

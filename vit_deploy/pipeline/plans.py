@@ -52,12 +52,12 @@ def compile_plan(graph: Path, manifest: Manifest, path: Path, target: Target, ca
     return Plan(path, Checksum.of(path), info)
 
 
-def run_plan(plan: Plan, graph: Manifest, measure: Callable[[Model], Parity] | None = None) -> Plan:
+def run_plan(plan: Plan, graph: Manifest, measure: Callable[[Model], tuple[Parity, ...]] | None = None) -> Plan:
     gpu = gpu_for(TARGETS[plan.info.library], plan.info)
     if gpu is None:
         return plan
     with open_model(plan.path, plan.manifest(graph), device=gpu.index) as model:
         with progress.task(f"Checking the plan on {gpu.name}"):
             selfcheck.check(model)
-        parity = (measure(model),) if measure else ()
+        parity = measure(model) if measure else ()
     return Plan(plan.path, plan.checksum, replace(plan.info, ran_on=gpu.name), parity)

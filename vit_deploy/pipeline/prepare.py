@@ -11,7 +11,7 @@ from vit_deploy import progress
 from vit_deploy.accuracy.agreement import images_needed
 from vit_deploy.accuracy.images import MIN_IMAGES, ImageSet, Split, check_count, split_images
 from vit_deploy.accuracy.labels import labelled_folder, read_labels
-from vit_deploy.artefact.precisions import PRECISIONS
+from vit_deploy.artefact.precisions import FLOAT32, PRECISIONS
 from vit_deploy.artefact.spec import BatchProfile, names_graph
 from vit_deploy.engine.builder import batch_profile, check_target
 from vit_deploy.engine.capabilities import normalised
@@ -33,6 +33,7 @@ _WRITTEN = (
     ".plan",
     ".plan.json",
     ".html",
+    ".bug-report.zip",
     ".text.onnx",
     ".text.onnx.data",
     ".tokenizer.json",
@@ -53,7 +54,7 @@ def prepare(options: ExportArguments, *, search_images: int | None = None) -> It
     precision = PRECISIONS[options.precision or target.default]
     min_cosine = parse.budget(options.min_cosine, precision, any(counts))
     min_agreement = parse.agreement_budget(options.min_agreement)
-    check_target(target, precision, capabilities)
+    built_for = check_target(target, precision, capabilities)
     if options.serving_cpu and not (target.integer_operators and (precision.quantized_type or search_images)):
         raise BadInput("`serving_cpu` chooses the weights of an INT8 graph for the CPU. Leave it out.")
     if options.attention == "quantized":
@@ -139,6 +140,7 @@ def prepare(options: ExportArguments, *, search_images: int | None = None) -> It
             attention=options.attention,
             keep_fp32=tuple(parse.listed(options.keep_fp32)),
             capabilities=normalised(capabilities),
+            has_fp32_products=not any(FLOAT32.precision in target.lacks.get(each, ()) for each in built_for),
             split=split,
             folder=staged,
             destination=destination,

@@ -70,16 +70,27 @@ def _prove_on(saved: Saved, backend: Target) -> tuple[list[Parity], list[storage
     return parity, answers
 
 
-def prove_plan(plan: Plan | None, saved: Saved, proof: Proof) -> Plan | None:
-    """Where a GPU here can run it."""
-    return plan and run_plan(plan, proof.of(saved), lambda model: _parity(model, saved.job))
+def prove_plan(plan: Plan | None, saved: Saved, proof: Proof, unseen: ImageSet | None = None) -> Plan | None:
+    """Where a GPU here can run it. If a search saw some of the images that judge, the `unseen` must also pass alone."""
+    job = saved.job
+
+    def measure(model: Model) -> tuple[Parity, ...]:
+        reports = [measure_parity(model, job.check(job.split.judge), job.min_cosine, job.classes)]
+        if unseen:
+            reports.append(measure_parity(model, job.check(unseen), job.min_cosine))
+        for parity in reports:
+            if parity.failures:
+                raise CheckFailed(f"It missed the budget on {parity.image_set}: {'; '.join(parity.failures)}.")
+        return tuple(reports)
+
+    return plan and run_plan(plan, proof.of(saved), measure)
 
 
-def _parity(model: Model, job: ExportJob, run: Run | None = None, saved: Saved | None = None) -> Parity:
-    """With the `saved` graph, a miss that no approximation explains is traced to its block."""
+def _parity(model: Model, job: ExportJob, run: Run, saved: Saved) -> Parity:
+    """A miss that no approximation explains is traced to its block."""
     parity = measure_parity(model, job.check(job.split.judge), job.min_cosine, job.classes, run)
     is_exact = not (job.precision.quantized_type or job.schedule)
-    if parity.failures and saved and is_exact and job.checkpoint.model.arch.depth:
+    if parity.failures and is_exact and job.checkpoint.model.arch.depth:
         with storage.reopened(saved.path, job.folder) as (graph, scratch):
             blocks = measure_drift(graph, saved.manifest, scratch, job.check(ImageSet.of(None)))
         first = next((each.block for each in blocks if each.mean_cosine < job.min_cosine), None)
@@ -101,11 +112,13 @@ def _tolerance(answers: list[storage.Arrays], expected: storage.Arrays, job: Exp
 
 def _passing(parity: Parity, job: ExportJob) -> Parity:
     if parity.failures:
-        cures = [
-            *(["less `merge_tokens`"] if job.schedule else []),
-            *(["`keep_float`"] if job.precision.quantized_type else ["`keep_fp32`"] * job.float_type.is_narrow),
-            *(["a higher `precision`"] if job.precision.float_type.is_narrow else []),
-        ]
+        cures = ["less `merge_tokens`"] if job.schedule else []
+        if job.precision.quantized_type:
+            cures += ["`keep_float`", "a higher `precision`"]
+        elif not job.has_fp32_products:
+            cures.append("`target='tensorrt'` with `keep_fp32`")
+        elif job.float_type.is_narrow:
+            cures += ["`keep_fp32`", "a higher `precision`"]
         raise CheckFailed(
             f"The export missed its accuracy budget on {parity.image_set} ({parity.backend}), so nothing was written: "
             f"{'; '.join(parity.failures)}.\nTry {', '.join([*cures, f'a lower {job.budget_options}'])}."

@@ -1,7 +1,7 @@
 """The steps that make an export's files. Each returns what it made; `tune` runs the same ones for each finalist."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import repeat
 from pathlib import Path
 
@@ -10,21 +10,25 @@ import onnx_ir as ir
 from vit_deploy import __version__, progress
 from vit_deploy.accuracy.check import chunks
 from vit_deploy.accuracy.images import ImageSet
-from vit_deploy.artefact.layer_names import ATTENTION, block_and_part, in_block
-from vit_deploy.artefact.manifest import Checksum, Manifest, Quantization, oldest_format
+from vit_deploy.artefact.layer_names import ATTENTION, block_and_part, by_block, in_block
+from vit_deploy.artefact.manifest import Checksum, Manifest, Quantization
 from vit_deploy.artefact.precisions import FLOAT32, PrecisionName
 from vit_deploy.artefact.spec import TensorSpec
 from vit_deploy.artefact.targets import CPU, OPENVINO, Target
-from vit_deploy.errors import BadInput
+from vit_deploy.engine.faults import find_faults
+from vit_deploy.engine.gpus import gpu_for
+from vit_deploy.errors import BadInput, CheckFailed
 from vit_deploy.graph import adopt as adopting
 from vit_deploy.graph import lower as lowering
 from vit_deploy.graph import simplify as simplifying
 from vit_deploy.graph import storage
 from vit_deploy.graph import trace as tracing
+from vit_deploy.graph.products import SMALL_PRODUCT, spell_out_fp32_products
 from vit_deploy.network.cpu import fuse_for_cpu
 from vit_deploy.network.tensorrt import arrange_for_tensorrt
 from vit_deploy.network.vit import Network
 from vit_deploy.network.work import layer_work, linear_work, stock_work
+from vit_deploy.pipeline.arguments import export_command
 from vit_deploy.pipeline.backends import backends_to_time, time_on_backends, with_bf16_if_accurate
 from vit_deploy.pipeline.job import ExportJob
 from vit_deploy.pipeline.memory import release_memory
@@ -33,10 +37,29 @@ from vit_deploy.pipeline.plans import Plan, compile_plan
 from vit_deploy.pipeline.text import export_text
 from vit_deploy.quantize.calibration import Calibration, calibrate, quantized
 from vit_deploy.quantize.formats import VNNI_INT8, format_for
+from vit_deploy.quantize.linear import QuantizedLinear
 from vit_deploy.quantize.search import least_to_keep_float
 from vit_deploy.reference.capture import CANNOT_TRACE
 from vit_deploy.reference.checkpoint import torch_device
 from vit_deploy.sources.source import blaming
+from vit_deploy.system.files import printable
+
+
+@dataclass(frozen=True)
+class Int8Layers:
+    """What a repair has to know to take layers out of INT8, and cannot read from the graph."""
+
+    partners: Mapping[str, str | None] = field(default_factory=dict)  # see `Network.int8_partners`
+    corrections: storage.Arrays = field(default_factory=dict)  # see `Rounded.correction`
+
+    @classmethod
+    def of(cls, network: Network) -> "Int8Layers":
+        corrections = {
+            name: layer.correction
+            for name, layer in network.named_modules()
+            if isinstance(layer, QuantizedLinear) and layer.correction is not None
+        }
+        return cls(network.int8_partners(), corrections) if corrections else cls()
 
 
 @dataclass(frozen=True)
@@ -44,6 +67,7 @@ class Graph:
     model: ir.Model  # its weights are in the job's folder
     in_fp32: frozenset[str]  # layers
     simplified: bool = False
+    int8: Int8Layers = field(default_factory=Int8Layers)
 
 
 @dataclass(frozen=True)
@@ -51,11 +75,16 @@ class Saved:
     job: ExportJob
     path: Path
     manifest: Manifest  # all but the proof
+    in_fp32: frozenset[str]  # these two are the graph's, for a repair
+    int8: Int8Layers
 
 
 def rewrite(job: ExportJob) -> Network:
     network = Network(job.checkpoint, job.input, job.outputs).merged(job.schedule)
-    _kept_in_fp32(network, job)  # a misspelt name fails now, ahead of the slow steps
+    in_fp32 = _kept_in_fp32(network, job)  # a misspelt name fails now, ahead of the slow steps
+    if not job.has_fp32_products:
+        work = layer_work(network.arch, job.outputs, job.schedule)
+        _refuse_fp32_products([name for name in work if name in in_fp32 and work[name] > SMALL_PRODUCT], job)
     return network.with_stream_divided(job.stream_scale)
 
 
@@ -74,12 +103,17 @@ def calibrate_for(network: Network, job: ExportJob) -> Calibration:
 
 
 def layers_to_keep_float(calibration: Calibration, job: ExportJob) -> frozenset[str]:
+    asked = _asked_to_keep_float(job) & {*calibration.rounded, *calibration.attention}
+    if calibration.in_float(asked) >= calibration.rounded.keys():
+        raise BadInput(
+            "`keep_float` leaves nothing that TensorRT gets right in INT8. Use a `precision` that is not quantized."
+        )
     return least_to_keep_float(
         calibration,
         job.split.calibration.paths,
         job.check(job.split.search),
         job.min_cosine,
-        _asked_to_keep_float(job) & {*calibration.rounded, *calibration.attention},
+        asked,
         attention_stays=job.attention == "quantized",
     )
 
@@ -106,7 +140,7 @@ def trace(network: Network, job: ExportJob) -> Graph:
     with progress.task("Tracing"), blaming("The model", "be traced to ONNX", CANNOT_TRACE):
         model = tracing.trace(network)
         storage.Scratch(job.folder).store(model)
-    return Graph(model, _kept_in_fp32(network, job))
+    return Graph(model, _kept_in_fp32(network, job), int8=Int8Layers.of(network))
 
 
 def adopt(job: ExportJob) -> Graph:
@@ -125,7 +159,7 @@ def simplify(graph: Graph, job: ExportJob) -> Graph:
     check = job.check(job.split.search)
     with progress.task("Simplifying"):
         model, done = simplifying.simplify(graph.model, check.inputs(range(2)), storage.Scratch(job.folder))
-    return Graph(model, graph.in_fp32, done)
+    return replace(graph, model=model, simplified=done)
 
 
 def lower(graph: Graph, job: ExportJob) -> Graph:
@@ -142,7 +176,9 @@ def lower(graph: Graph, job: ExportJob) -> Graph:
         sample=checks[0].sample,
         min_cosine=None if job.precision.quantized_type or job.schedule else job.min_cosine,
     )
-    return Graph(model, in_fp32, graph.simplified)
+    if not job.has_fp32_products:
+        _refuse_fp32_products(spell_out_fp32_products(model), job)
+    return replace(graph, model=model, in_fp32=in_fp32)
 
 
 def save(graph: Graph, quantization: Quantization | None, job: ExportJob) -> Saved:
@@ -152,7 +188,6 @@ def save(graph: Graph, quantization: Quantization | None, job: ExportJob) -> Sav
     storage.Scratch(job.folder).clear()
     copies = quantization.neuron_copies if quantization else None
     manifest = Manifest(
-        format_version=oldest_format(arch, job.outputs, quantization),
         written_by=__version__,
         checksum=Checksum.of(path),
         external_data={file.name: Checksum.of(file) for file in external},
@@ -179,8 +214,9 @@ def save(graph: Graph, quantization: Quantization | None, job: ExportJob) -> Sav
         output_labels={
             name: names for name, names in job.checkpoint.output_labels.items() if name in job.outputs.names
         },
+        command=_command(job),
     )
-    return Saved(job, path, manifest)
+    return Saved(job, path, manifest, graph.in_fp32, graph.int8)
 
 
 def add_text(saved: Saved) -> Saved:
@@ -216,8 +252,38 @@ def build(saved: Saved) -> Plan | None:
     if not job.target.builder:
         return None
     job.checkpoint.page_out(job.folder)  # the builder holds the weights three times over
+    plan = compile_saved(saved)
+    if not gpu_for(job.target, plan.info):  # with one, the plan's own answers decide
+        for fault, layers in find_faults(saved.manifest, plan.info.kernels, plan.info.library, plan.info.version):
+            if fault.is_certain:
+                raise CheckFailed(
+                    f"{job.target.title} compiled {fault.pattern}, which {fault.effect}.\n"
+                    f"Export on the GPU that will serve it, or add `keep_float='{','.join(layers)}'`."
+                )
+    return plan
+
+
+def compile_saved(saved: Saved) -> Plan:
+    job = saved.job
+    job.checkpoint.leave_gpu()  # the builder passes over any kernel that the free memory cannot hold
     release_memory()
     return compile_plan(saved.path, saved.manifest, saved.path.with_suffix(".plan"), job.target, job.capabilities)
+
+
+def _command(job: ExportJob) -> str:
+    """Leaves out what `build` may change. A failure on another machine adds it from the manifest."""
+    portable = replace(
+        job.resolved_arguments, out="vit", target="auto", compute_capability=None, max_batch=None, opt_batch=None
+    )
+    return printable(export_command(portable))
+
+
+def _refuse_fp32_products(layers: list[str], job: ExportJob) -> None:
+    if layers:
+        raise BadInput(
+            f"{job.target.title} has no FP32 matrix kernels for compute capability 7.5, and {by_block(layers)} must "
+            "run in FP32.\nExport on that GPU with `target='tensorrt'`, or leave 7.5 out of `compute_capability`."
+        )
 
 
 def _tensor_spec(output: ir.Value, job: ExportJob) -> TensorSpec:

@@ -63,6 +63,8 @@ def tune(arguments: TuneArguments) -> Tuned:
     choice = next(candidate for candidate in candidates if candidate.outcome == "chosen")
     name = os.fspath(arguments.model) if isinstance(arguments.model, str | os.PathLike) else "MODEL"
     command, verdict = _command(job, choice), _verdict(choice, candidates, arguments.batch, card)
+    if exported.repair:
+        verdict += f" Its first plan was wrong on this GPU, so it has {exported.repair.described_changes}."
     manifest, report = parse_manifest(manifest_path(exported.plan or exported.onnx)), exported.onnx.with_suffix(".html")
     page = tune_page(name, verdict, candidates, command, manifest, len(job.split.search.paths))
     write_atomically(report, page.encode(errors="replace"))
@@ -115,18 +117,8 @@ def _precisions(target: Target, capabilities: Sequence[str], timed: bool) -> lis
 def _command(job: "ExportJob", choice: Candidate) -> str:
     """Returns the export that writes the chosen graph again."""
     precision, schedule = PRECISIONS[choice.precision], choice.merge_schedule
-    arguments = replace(
-        job.arguments,
-        target=job.target.name,
-        precision=choice.precision,
-        keep_float=choice.keep_float or None,
-        merge_tokens=(*schedule, 0) if len(schedule) == 1 else schedule or None,  # one number would mean every block
-        compute_capability=job.capabilities or None,
-    )
-    if not precision.float_type.limits:  # FP32 has nothing to calibrate
-        images = arguments.images if arguments.labels else arguments.calibration
-        arguments = replace(arguments, calibration=None, images=images, serving_cpu=None)
-    return export_command(arguments)
+    chosen = replace(job, precision=precision, schedule=schedule, keep_float=choice.keep_float)
+    return export_command(chosen.resolved_arguments)
 
 
 def _verdict(choice: Candidate, candidates: Sequence[Candidate], batch: int, card: Card | None) -> str:

@@ -12,7 +12,7 @@ from vit_deploy.errors import CheckFailed, VitDeployError
 from vit_deploy.measure import timing
 from vit_deploy.measure.candidates import Candidate, best_of
 from vit_deploy.measure.estimate import Card, work_of
-from vit_deploy.pipeline import proving, publishing, steps
+from vit_deploy.pipeline import proving, repair, steps
 from vit_deploy.pipeline.backends import backends_to_time, time_on_backends, with_bf16_if_accurate
 from vit_deploy.pipeline.candidates import Entry, list_candidates
 from vit_deploy.pipeline.exported import Exported
@@ -25,7 +25,7 @@ def publish_fastest(
     """Publishes the fastest candidate within the budget, and returns what became of each.
 
     With a `card`, times are estimated for it. The loop repeats only if a finalist cannot be built, or if the winner
-    fails on the images that judge it.
+    fails on the images that judge it or has to be repaired.
     """
     entries, failure = list_candidates(job, precisions), "None of them could be built."
     while finalists := _finalists(entries):
@@ -40,15 +40,18 @@ def publish_fastest(
         fastest = best_of([finalist.candidate for finalist in finalists])
         winner = next(finalist for finalist in finalists if finalist.candidate is fastest)
         try:
-            exported = _prove_and_publish(winner)
+            proved = winner.proved or _prove(winner)
         except CheckFailed as error:
             failure = str(error).partition("\n")[0]
             progress.note(f"{fastest.name} was the fastest, but failed its check. {failure}")
             winner.record(outcome="missed on the held-out images")
             continue
+        if proved.saved.manifest.repair and not winner.proved:  # it may no longer be the fastest
+            winner.saved, winner.plan, winner.proved = proved.saved, proved.plan, proved
+            continue
         for finalist in finalists:
             finalist.record(outcome="chosen" if finalist is winner else "slower")
-        return [entry.candidate for entry in entries if entry.candidate.outcome], exported
+        return [entry.candidate for entry in entries if entry.candidate.outcome], proved.publish()
     raise CheckFailed(f"No candidate meets the budget. {failure}\nLower {job.budget_options}.")
 
 
@@ -101,7 +104,7 @@ def _estimate(finalists: Sequence[Entry], card: Card) -> None:
         entry.record(estimated_ms=card.milliseconds(work_of(entry.saved.manifest), entry.job.batch.opt))
 
 
-def _prove_and_publish(winner: Entry) -> Exported:
+def _prove(winner: Entry) -> repair.Proved:
     """Holds the winner to the budget on the images that judge: on its target, and on the backend that was fastest."""
     saved, backend = winner.saved, winner.candidate.backend
     assert saved is not None
@@ -109,5 +112,4 @@ def _prove_and_publish(winner: Entry) -> Exported:
     if backend and not TARGETS[backend].on_gpu:
         saved = steps.on_backend(saved, TARGETS[backend])
     saved = steps.add_text(saved)
-    proof = proving.prove(saved)
-    return publishing.publish(saved, proof, proving.prove_plan(winner.plan, saved, proof))
+    return repair.prove_or_repair(winner.plan, saved, proving.prove(saved))

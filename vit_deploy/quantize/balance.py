@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vit_deploy.quantize.formats import HIGHEST_CODE, LOWEST_CODE, SPAN, Format
+from vit_deploy.quantize.formats import HIGHEST_CODE, LOWEST_CODE, Format
 from vit_deploy.quantize.linear import InputGrid
 from vit_deploy.quantize.statistics import Statistics
 
@@ -19,8 +19,7 @@ _COMPENSATED = 0.5  # the share of weight-rounding error that compensation leave
 # and hits the very features that the image is recognised by. New images also reach further than those seen.
 _CLIP_CAUTION = 100.0
 HEADROOM = 1.15
-_SHIFT_FRACTIONS = (1, 0.5, 0.25, 0)
-_FP16_NOISE = 2.1e-4**2  # the mean squared relative error of rounding to FP16
+_LEAST_LOWERING = 4.0  # of a copy ahead of GELU, which is then zero for the neuron's ordinary values
 _FINEST_STEP = 2.0**-14  # TensorRT multiplies by its reciprocal, which has to fit FP16
 FP8_HEADROOM = 2.0  # costs a float format nothing
 
@@ -62,36 +61,41 @@ def balance_linear_input(weight: Tensor, seen: Statistics, format: Format, *, ce
 
 
 def balance_gelu_output(weight: Tensor, seen: Statistics, format: Format, *, may_copy: bool = True) -> Balance:
-    """GELU's output lies in [-0.17, max] and nothing can be folded through it: shift the grid, and copy outliers."""
+    """GELU's output lies in [-0.17, max] and nothing can be folded through it, so its outlier neurons are copied.
+
+    A CPU's grid also starts at the lowest value. TensorRT has no zero point, and is wrong with a shift in its place.
+    """
     ones, zeros = torch.ones_like(seen.mean), torch.zeros_like(seen.mean)
     if not format.is_integer:
         return _fp8_balance(seen, zeros, format)
     floor, tails = min(float(seen.lowest.min()), 0.0), seen.highest * HEADROOM
     importance = weight.square() @ seen.sensitivity
     rounding, clipping = float(importance @ seen.active_share) / 12, importance * _clip_weight(seen)
-    # The bias takes the shift back. FP16 rounds it once, and the product that it cancels before and after scaling.
-    cancelling = float(weight.sum(0).square() @ (2 * seen.sensitivity + seen.offset_sensitivity)) * _FP16_NOISE
+    reach = float(tails.max()) - floor if format.for_cpu else float(tails.max())
+    widest = max(reach, -floor, 1e-6) / format.codes_in_a_range
     options = []
-    for fraction in (1,) if format.for_cpu else _SHIFT_FRACTIONS:
-        widest = max(float(tails.max()) - floor, -floor, 1e-6) / (HIGHEST_CODE - fraction * LOWEST_CODE)
-        for scale in {input_scale(widest * 0.9**step, format, short=True) for step in range(30)}:
-            zero_code = round(fraction * (LOWEST_CODE - floor / scale))
-            if zero_code >= HIGHEST_CODE or (LOWEST_CODE - zero_code - 0.5) * scale > floor:
-                continue
-            worth, neurons, unreached = _copy_candidates(tails, clipping, InputGrid(scale, zero_code))
-            error = rounding * scale**2 + unreached + (0 if format.for_cpu else cancelling * (zero_code * scale) ** 2)
-            options += [
-                (error + float(worth[count:].sum()) + _COPY_PRICE * count, scale, zero_code, neurons[:count].tolist())
-                for count in _COPY_COUNTS
-                if count <= may_copy * len(weight) // 8
-            ]
+    for scale in {input_scale(widest * 0.9**step, format) for step in range(30)}:
+        zero_code = round(LOWEST_CODE - floor / scale) if format.for_cpu else 0
+        if zero_code >= HIGHEST_CODE or (LOWEST_CODE - zero_code - 0.5) * scale > floor:
+            continue
+        worth, neurons, unreached = _copy_candidates(tails, clipping, InputGrid(scale, zero_code), format)
+        can_copy = may_copy and (format.for_cpu or HIGHEST_CODE * scale >= _LEAST_LOWERING)
+        error = rounding * scale**2 + unreached
+        options += [
+            (error + float(worth[count:].sum()) + _COPY_PRICE * count, scale, zero_code, neurons[:count].tolist())
+            for count in _COPY_COUNTS
+            if count <= (len(weight) // 8 if can_copy else 0)
+        ]
     _, scale, zero_code, copies = min(options)
     return Balance(zeros, ones, InputGrid(scale, zero_code, tuple(sorted(copies))))
 
 
-def _copy_candidates(tails: Tensor, clip_weights: Tensor, grid: InputGrid) -> tuple[Tensor, Tensor, float]:
+def _copy_candidates(
+    tails: Tensor, clip_weights: Tensor, grid: InputGrid, format: Format
+) -> tuple[Tensor, Tensor, float]:
     """Returns the clipping error that each copy would remove, largest first, their neurons, and the error left."""
-    ceilings = grid.scale * (HIGHEST_CODE - grid.zero_code + SPAN * torch.arange(_MAX_LAPS + 1, device=tails.device))
+    laps = torch.arange(_MAX_LAPS + 1, device=tails.device)
+    ceilings = grid.scale * (HIGHEST_CODE - grid.zero_code + format.codes_in_a_range * laps)
     over = tails[:, 0] > ceilings[0]
     clipped = torch.zeros(len(tails), len(ceilings), device=tails.device)
     clipped[over] = (tails[over, None] - ceilings[:, None]).clamp(min=0).square().sum(2) * clip_weights[over, None]
@@ -129,5 +133,5 @@ def _floored(values: Tensor) -> Tensor:
     return values.clamp(min=max(float(values.max()) * 1e-4, 1e-20))
 
 
-def input_scale(step: float, format: Format, *, short: bool = False) -> float:
-    return float(format.valid_scale(torch.tensor(step if format.for_cpu else max(step, _FINEST_STEP)), short=short))
+def input_scale(step: float, format: Format) -> float:
+    return float(format.valid_scale(torch.tensor(step if format.for_cpu else max(step, _FINEST_STEP))))

@@ -1,7 +1,7 @@
 """Prepares an 8-bit form of each linear layer, from which `quantized` makes a network."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +16,8 @@ from vit_deploy.network.layers import Linear, LinearInput, Norm
 from vit_deploy.network.vit import Network
 from vit_deploy.quantize.attention import AttentionScales, QuantizedScores, calibrate_attention
 from vit_deploy.quantize.balance import Balance, balance_gelu_output, balance_linear_input
-from vit_deploy.quantize.formats import Format
+from vit_deploy.quantize.correction import mean_errors
+from vit_deploy.quantize.formats import INT8, Format
 from vit_deploy.quantize.linear import QuantizedLinear, Rounded, repeat_columns
 from vit_deploy.quantize.rounding import round_weights
 from vit_deploy.quantize.statistics import Statistics, first_order_error, gather, observe
@@ -28,6 +29,13 @@ class Calibration:
     rounded: Mapping[str, Rounded]  # by layer
     attention: Mapping[str, AttentionScales]  # of the blocks in which it may be quantized
     format: Format
+    # These two are only for TensorRT's INT8.
+    partners: Mapping[str, str | None] = field(default_factory=dict)  # see `Network.int8_partners`
+    attention_errors: Mapping[str, Tensor] = field(default_factory=dict)  # their means, by the projection after
+
+    def in_float(self, kept_float: Collection[str]) -> frozenset[str]:
+        """Returns these layers, and those that TensorRT would get wrong in 8 bits without them."""
+        return with_dependants(kept_float, self.partners, {*self.rounded, *self.attention})
 
     def attention_in_8_bits(self, kept_float: Collection[str]) -> list[str]:
         """It fuses only with a quantized projection after it."""
@@ -36,6 +44,17 @@ class Calibration:
     def neuron_copies(self, kept_float: Collection[str]) -> dict[str, tuple[int, ...]]:
         """By the layer that reads them."""
         return {name: r.grid.copies for name, r in self.rounded.items() if r.grid.copies and name not in kept_float}
+
+
+def with_dependants(
+    layers: Collection[str], partners: Mapping[str, str | None], quantizable: Collection[str]
+) -> frozenset[str]:
+    """Returns the layers, and each one whose partner is among them or cannot be quantized."""
+    found = set(layers)
+    for name, partner in reversed(list(partners.items())):  # a partner that has its own comes later in the network
+        if partner in found or partner not in quantizable:
+            found.add(name)
+    return frozenset(found)
 
 
 def projection_after(attention: str) -> str:
@@ -57,29 +76,56 @@ def calibrate(
                 balance = balance_linear_input(linear.weight, seen, format, centred=input.takes_offset)
                 _fold_into_source(network, input, balance, statistics)
             else:
-                balance = balance_gelu_output(linear.weight, seen, format, may_copy=input.source is not None)
+                may_copy = input.source is not None and (format.for_cpu or input.is_rectified)
+                balance = balance_gelu_output(linear.weight, seen, format, may_copy=may_copy)
             for reader in (name, *input.other_readers):
                 _read_balanced(_linear(network, reader), balance)
             rounded[name] = _rounded(linear, seen, balance, format)
     attention = calibrate_attention(network, [in_block(index, ATTENTION) for index in attention_blocks], paths, format)
-    return Calibration(network, {name: rounded[name] for name in inputs}, attention, format)
+    calibration = Calibration(network, {name: rounded[name] for name in inputs}, attention, format)
+    return replace(_corrected(calibration, paths), partners=network.int8_partners()) if format == INT8 else calibration
+
+
+def _corrected(calibration: Calibration, paths: Sequence[Path]) -> Calibration:
+    layers: dict[str, Callable[..., Tensor]] = {name: _stand_in(each) for name, each in calibration.rounded.items()}
+    layers |= {name: _scores(calibration, name) for name in calibration.attention}
+    errors = mean_errors(calibration.network, layers, paths)
+    return replace(
+        calibration,
+        rounded={
+            name: each.corrected(errors[name]) if name in errors else each for name, each in calibration.rounded.items()
+        },
+        attention_errors={projection_after(name): errors[name] for name in calibration.attention if name in errors},
+    )
+
+
+def _stand_in(rounded: Rounded) -> Callable[[Tensor], Tensor]:
+    """Returns the layer in 8 bits, for the input that it has in the float network."""
+    layer = QuantizedLinear(rounded)
+    return lambda x: layer(rounded.with_input_copies(x))
+
+
+def _scores(calibration: Calibration, name: str) -> QuantizedScores:
+    network = calibration.network
+    return QuantizedScores(network.arch.heads, calibration.attention[name], calibration.format).to(network.device)
 
 
 def quantized(calibration: Calibration, kept_float: Collection[str]) -> Network:
-    """A network with every layer but these in 8 bits."""
+    """A network with every layer in 8 bits but these, and those that go with them."""
+    kept_float = calibration.in_float(kept_float)
     network, inputs = calibration.network, calibration.network.linears()
-    repeated = {inputs[reader].source: copies for reader, copies in calibration.neuron_copies(kept_float).items()}
+    readers = {inputs[name].source: calibration.rounded[name] for name in calibration.neuron_copies(kept_float)}
     layers: dict[str, nn.Module] = {}
     for name, rounded in calibration.rounded.items():
-        linear, copies = _linear(network, name), repeated.get(name, ())
+        linear, reader = _linear(network, name), readers.get(name)
         assert linear.bias is not None
-        if name in kept_float:
-            layers[name] = Linear(repeat_columns(linear.weight, copies), repeat_columns(linear.bias, copies))
-        else:
-            layers[name] = QuantizedLinear(rounded.with_output_copies(copies))
-    for name in calibration.attention_in_8_bits(kept_float):
-        scores = QuantizedScores(network.arch.heads, calibration.attention[name], calibration.format)
-        layers[name] = scores.to(network.device)
+        if name not in kept_float:
+            if (error := calibration.attention_errors.get(name)) is not None:  # its attention is in 8 bits too
+                rounded = rounded.corrected(error @ linear.weight)
+            layers[name] = QuantizedLinear(rounded.with_output_copies(reader) if reader else rounded)
+        elif reader:
+            layers[name] = Linear(repeat_columns(linear.weight, reader.grid.copies), reader.source_bias(linear.bias))
+    layers |= {name: _scores(calibration, name) for name in calibration.attention_in_8_bits(kept_float)}
     return network.with_layers(layers)
 
 
@@ -87,12 +133,11 @@ def layer_sensitivities(calibration: Calibration, paths: Sequence[Path]) -> dict
     """Returns the 1 - cosine that quantizing each layer alone would add, to first order, from one pass."""
     sensitivity = dict.fromkeys(calibration.rounded, 0.0)
 
-    def add(name: str, layer: QuantizedLinear, x: Tensor, y: Tensor, gradient: Tensor) -> None:
-        error = layer(repeat_columns(x, calibration.rounded[name].grid.copies)) - y
-        sensitivity[name] += first_order_error(error, gradient) / len(paths)
+    def add(name: str, layer: Callable[[Tensor], Tensor], x: Tensor, y: Tensor, gradient: Tensor) -> None:
+        sensitivity[name] += first_order_error(layer(x) - y, gradient) / len(paths)
 
     observers = {
-        calibration.network.get_submodule(name): partial(add, name, QuantizedLinear(rounded))
+        calibration.network.get_submodule(name): partial(add, name, _stand_in(rounded))
         for name, rounded in calibration.rounded.items()
     }
     observe(calibration.network, observers, paths, "Ranking the layers")

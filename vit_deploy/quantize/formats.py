@@ -10,7 +10,6 @@ from vit_deploy.artefact.targets import Target
 from vit_deploy.system.cpus import has_vnni
 
 LOWEST_CODE, HIGHEST_CODE = -128, 127
-SPAN = HIGHEST_CODE - LOWEST_CODE
 
 
 @dataclass(frozen=True)
@@ -23,6 +22,11 @@ class Format:
     def is_integer(self) -> bool:
         return self.dtype == torch.int8
 
+    @property
+    def codes_in_a_range(self) -> int:
+        """Of an input that is hardly ever negative. Without a zero point, the negative codes go unused."""
+        return HIGHEST_CODE - LOWEST_CODE if self.for_cpu else HIGHEST_CODE
+
     def round_weights(self, scaled: Tensor) -> Tensor:
         clipped = scaled.clamp(-self.weight_limit, self.weight_limit)
         return clipped.round() if self.is_integer else clipped.to(self.dtype).float()
@@ -32,14 +36,11 @@ class Format:
             return scaled.round().clamp_(LOWEST_CODE - zero_code, HIGHEST_CODE - zero_code)
         return self.round_weights(scaled)
 
-    def valid_scale(self, scale: Tensor, *, short: bool = False) -> Tensor:
-        """The next scale up that is positive, and on a GPU exact in FP16; if `short`, so is every code times it."""
+    def valid_scale(self, scale: Tensor) -> Tensor:
+        """The next scale up that is positive, and on a GPU exact in FP16."""
         if self.for_cpu:
             return scale.float().clamp(min=1e-12)
         scale = scale.float().clamp(min=2.0**-24 if self.is_integer else 2.0**-14)
-        if short:  # FP16 has 11 significant bits, and a code takes 7
-            mantissa, exponent = torch.frexp(scale)
-            scale = torch.ldexp((mantissa * 16).ceil() / 16, exponent)
         half = scale.half()
         half = torch.where(half.float() < scale, (half.view(torch.int16) + 1).view(torch.float16), half)
         return torch.where(half.isfinite(), half.float(), scale)  # beyond FP16, the range check keeps the layer in FP32

@@ -7,16 +7,19 @@ from torch import Tensor, nn
 
 from vit_deploy.engine.scales import common_scale
 from vit_deploy.network.layers import onnx_op
-from vit_deploy.quantize.formats import LOWEST_CODE, SPAN, Format
+from vit_deploy.quantize.formats import LOWEST_CODE, Format
 
 
 @dataclass(frozen=True)
 class InputGrid:
-    """How a layer's input is rounded: code = round(x / scale) + zero_code.
+    """How a layer's input is rounded: code = round(x / scale) + zero_code. Only a CPU's graph has a zero code.
 
     A neuron whose values pass the top code is fed to the layer again, once for each further range that it needs. Copy n
     is lowered by n whole ranges, so it starts counting where the one before it saturates, and their sum is the code
     that a wider integer would have given.
+
+    A CPU's graph lowers the copies as the layer reads them. TensorRT must have nothing between the activation and the
+    quantizer, so there they are lowered ahead of the activation, which then cuts them off at zero.
     """
 
     scale: float
@@ -36,14 +39,34 @@ class Rounded:
     codes: Tensor  # [in, out]
     weight_scale: Tensor  # [out]
     bias: Tensor
+    correction: Tensor | None = None  # the part of the bias that is there only for the rounding of the input
 
-    def with_output_copies(self, copies: tuple[int, ...]) -> "Rounded":
+    def corrected(self, error: Tensor) -> "Rounded":
+        correction = -error if self.correction is None else self.correction - error
+        return replace(self, bias=self.bias - error, correction=correction)
+
+    def with_output_copies(self, reader: "Rounded") -> "Rounded":
+        copies = reader.grid.copies
         return replace(
             self,
             codes=repeat_columns(self.codes.view(torch.int8), copies).view(self.format.dtype),
             weight_scale=repeat_columns(self.weight_scale, copies),
-            bias=repeat_columns(self.bias, copies),
+            bias=reader.source_bias(self.bias),
+            correction=None if self.correction is None else repeat_columns(self.correction, copies),
         )
+
+    def source_bias(self, bias: Tensor) -> Tensor:
+        """Returns the bias of the layer before this one, with the neurons that this one reads again."""
+        return repeat_columns(bias, self.grid.copies) - self._lowered_by_source()
+
+    def with_input_copies(self, x: Tensor) -> Tensor:
+        """Returns about what that layer and its activation then make of this input."""
+        wide, lowered = repeat_columns(x, self.grid.copies), self._lowered_by_source()
+        return torch.where(lowered > 0, (wide - lowered).relu(), wide)
+
+    def _lowered_by_source(self) -> Tensor:
+        laps = self.grid.laps(len(self.codes)).to(self.codes.device)
+        return laps * (0.0 if self.format.for_cpu else self.format.codes_in_a_range * self.grid.scale)
 
 
 def repeat_columns(values: Tensor, copies: tuple[int, ...]) -> Tensor:
@@ -64,15 +87,16 @@ class QuantizedLinear(nn.Module):
         super().__init__()
         self.format, grid, codes = rounded.format, rounded.grid, rounded.codes
         device = codes.device
-        # TensorRT has no zero point: the input is shifted by whole steps instead, and the bias takes the shift back.
-        self.zero_code = grid.zero_code if self.format.for_cpu else 0
-        laps = grid.laps(len(codes)).to(device)
+        self.zero_code = grid.zero_code
+        self.correction = None if rounded.correction is None else rounded.correction.cpu().numpy()  # for a repair
         if grid.copies:
             codes = torch.cat([codes, codes[list(grid.copies)]])
-        steps = laps * SPAN + self.zero_code - grid.zero_code
-        code_at_rest = torch.where(laps == 0, grid.zero_code, LOWEST_CODE)
-        taken_back = (self.zero_code - code_at_rest).double() @ codes.double() * rounded.weight_scale * grid.scale
-        shift = (steps if grid.copies else steps[0]).float() * grid.scale
+        shift, bias = None, rounded.bias
+        if grid.copies and self.format.for_cpu:  # a copy then rests at the lowest code, which the bias takes back
+            laps = grid.laps(len(rounded.codes)).to(device)
+            shift = (laps * self.format.codes_in_a_range).float() * grid.scale
+            at_rest = torch.where(laps == 0, 0, LOWEST_CODE - grid.zero_code)
+            bias = bias - at_rest.double() @ codes.double() * rounded.weight_scale * grid.scale
 
         self.register_buffer("weight", codes.contiguous())
         common = 1.0 if self.format.for_cpu else common_scale(rounded.weight_scale.cpu().numpy())
@@ -82,8 +106,8 @@ class QuantizedLinear(nn.Module):
         self.register_buffer("input_scale", torch.tensor(grid.scale, device=device))
         zero = torch.tensor(self.zero_code - LOWEST_CODE if self.format.for_cpu else 0, device=device)
         self.register_buffer("input_zero", zero.to(torch.uint8 if self.format.for_cpu else self.format.dtype))
-        self.register_buffer("shift", shift if steps.any() else None)
-        self.register_buffer("bias", (rounded.bias + taken_back).float())
+        self.register_buffer("shift", shift)
+        self.register_buffer("bias", bias.float())
 
     def forward(self, x: Tensor) -> Tensor:
         if self.shift is not None:

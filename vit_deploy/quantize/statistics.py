@@ -37,7 +37,6 @@ class Statistics:
         # [channel, tail]: each image's own extreme, the most extreme first.
         self.highest = self.lowest = torch.empty(inputs, 0, device=device)
         self.sensitivity = torch.zeros(outputs, device=device)  # the error from unit noise in an output of every token
-        self.offset_sensitivity = torch.zeros(outputs, device=device)  # and from the same unit offset in every token
         self._weight = 0.0
         self._origin = torch.zeros(inputs, device=device)
         self._sum = torch.zeros(inputs, device=device)
@@ -56,8 +55,6 @@ class Statistics:
         self.add_extremes(x)
         squared = gradient.flatten(0, 1).square()
         self.sensitivity += (squared.sum(0) - len(x) * self.sensitivity) / self.images
-        offsets = gradient.sum(1).square()
-        self.offset_sensitivity += (offsets.sum(0) - len(x) * self.offset_sensitivity) / self.images
         # Only the half of the tokens that matter most go into the moments. The floor tempers a noisy gradient.
         importance, rows = squared.sum(1).topk(max(len(x), len(squared) // 2))
         weights = 1 + importance / importance.mean().clamp(min=1e-30)
