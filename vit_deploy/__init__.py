@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from vit_deploy.runtime.model import Model
     from vit_deploy.runtime.predictions import Prediction
 
-__version__ = "0.1.0"
+__version__ = "0.4.0"
 __all__ = ["BadInput", "CheckFailed", "MachineLacks", "Model", "Prediction", "VitDeployError"]
 __all__ += ["bench", "build", "export", "load", "predict", "tune", "verify"]
 
