@@ -13,7 +13,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future, wait
+from concurrent import futures
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -62,7 +62,7 @@ def serve_alone(loader: Loader, settings: Settings, signals: Signals) -> int:
 
     try:
         with listening(service, settings, DRAIN_S) as http:
-            job: Future[None] = loading.submit(start)
+            job = loading.submit(start)
             while not signals.stop:
                 if not http.is_alive():
                     raise MachineLacks("The HTTP server has stopped by itself.")
@@ -75,7 +75,9 @@ def serve_alone(loader: Loader, settings: Settings, signals: Signals) -> int:
     finally:
         closing = loading.submit(service.close)
         loading.shutdown(wait=False)
-    if wait([closing], _CLOSE_S).not_done:
+    try:
+        closing.result(_CLOSE_S)
+    except futures.TimeoutError:
         # A load or a batch that hangs cannot be interrupted, and Python's own exit would wait for it.
         atexit.register(os._exit, 0)
     return total_requests(service.metrics.families())
