@@ -14,6 +14,7 @@ import time
 from collections import Counter
 from contextlib import suppress
 from itertools import count
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -28,22 +29,31 @@ BAD = ("cut", "not an image", "bad part", "too large", "drops half-way", "drops 
 RELEASES, CLASSES, SIZE, ROUNDS = 5, 20, (64, 64), 10
 
 
+def _write_release(folder, seed):
+    """Its products are Einsums. ONNX Runtime copies a MatMul's weights, which would hide a change to their file."""
+    import onnx
+
+    from tests import artefacts
+
+    model = artefacts.make_graph(size=SIZE, classes=CLASSES, seed=seed)
+    for node in model.graph.node:
+        if node.op_type == "MatMul":
+            node.op_type = "Einsum"
+            node.attribute.append(onnx.helper.make_attribute("equation", "bi,ij->bj"))
+    labels = [f"{seed}/{index}" for index in range(CLASSES)]
+    with mock.patch.object(artefacts, "make_graph", return_value=model):
+        return artefacts.write_artefact(
+            folder, size=SIZE, classes=CLASSES, seed=seed, labels=labels, external_data=True
+        )
+
+
 class Releases:
     """Exports to one name, numbered in the order in which they go live. Each has its own weights and labels."""
 
     def __init__(self, folder, files):
-        from tests.artefacts import expected_outputs, write_artefact
+        from tests.artefacts import expected_outputs
 
-        self.graphs = [
-            write_artefact(
-                folder / f"release-{seed}",
-                size=SIZE,
-                seed=seed,
-                labels=[f"{seed}/{index}" for index in range(CLASSES)],
-                external_data=True,
-            )
-            for seed in range(RELEASES)
-        ]
+        self.graphs = [_write_release(folder / f"release-{seed}", seed) for seed in range(RELEASES)]
         preprocessing = read_manifest(self.graphs[0]).preprocessing
         pixels = np.stack([read_pixels(file, preprocessing, fast=True) for file in files])
         self.expected = [expected_outputs(pixels, CLASSES, seed) for seed in range(RELEASES)]
