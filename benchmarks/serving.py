@@ -17,6 +17,8 @@ import io
 import json
 import os
 import signal
+import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -122,9 +124,13 @@ def cost(engine, files, expected, options):
         """Both work at once, so whatever else the machine does slows them alike. The first round warms them up."""
         return [await asyncio.gather(*map(turn, servers)) for _ in range(options.rounds + 1)][1:]
 
+    # The other checkout writes its own model, as it may be unable to read this one's format.
+    write = "import sys; from benchmarks.support.standin_engine import write; print(write(sys.argv[1]))"
+    command = [sys.executable, "-c", write, engine.parent / "other"]
+    their_engine = Path(subprocess.check_output(command, cwd=options.against, text=True).strip())
     rows, targets = [], []
     for name in ("serve --decode fast", "serve --decode fast --workers 2"):
-        with running(name, engine, message) as ours, running(name, engine, message, options.against) as theirs:
+        with running(name, engine, message) as ours, running(name, their_engine, message, options.against) as theirs:
             here, there = np.transpose(uvloop.run(side_by_side(ours, theirs)))
         logs = np.log(here / there)
         ratio, error = np.exp(logs.mean()), 2 * logs.std(ddof=1) / np.sqrt(len(logs))

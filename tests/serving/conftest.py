@@ -14,7 +14,6 @@ def gate(monkeypatch):
 @pytest.fixture
 def model(engine, gate):  # noqa: F811
     with vit_deploy.load(engine, backend="cpu") as loaded:
-        gate.sizes.clear()  # of the self-check
         yield loaded
 
 
