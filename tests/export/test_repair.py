@@ -17,12 +17,13 @@ import pytest
 import torch
 
 import vit_deploy
-from tests.export.helpers import answers, cosines, export, layers, nodes
+from tests.export.helpers import HAS_RTX, answers, cosines, export, layers, nodes
 from tests.reference.tiny import FAMILIES
 from tests.runtime.simulator import simulated_gpu
 from tests.runtime.simulator.engine import ICudaEngine
 from tests.runtime.simulator.faults import FP16, spoiling, together
 from vit_deploy.artefact.manifest import read_manifest
+from vit_deploy.engine.faults import find_faults
 from vit_deploy.errors import CheckFailed
 from vit_deploy.pipeline import proving, repair, steps
 from vit_deploy.pipeline.arguments import ExportArguments
@@ -106,6 +107,30 @@ def test_each_kind_of_fault_is_repaired_with_the_least_change(finish, source, ot
     assert "held out" in result.parity[-1].image_set and result.parity[-1].backend == "tensorrt"
     actual, expected = answers(result.onnx, source, sorted(other_photos.iterdir()))
     assert cosines(actual["logits"], expected["logits"]).mean() > 0.999
+    if HAS_RTX:
+        assert_compiles_as_asked(result.onnx)
+
+
+def assert_compiles_as_asked(graph):
+    built = vit_deploy.build(graph, target="rtx")
+    manifest = read_manifest(built.plan)
+    real = built.layers.linear_precisions | built.layers.attention_precisions
+    assert len(real) >= 14 and real == {layer: manifest.layer_precisions[layer] for layer in real}
+    assert not list(find_faults(manifest, built.info.kernels, "rtx", built.info.version))
+
+
+@pytest.mark.slow
+def test_a_layer_that_leaves_int8_drops_its_neuron_copies_and_its_correction(photos, other_photos, tmp_path):
+    source = FAMILIES["vit"](tmp_path / "source", intermediate_size=256)
+    with torch.no_grad():
+        source.model.vit.layers[0].mlp.fc1.bias[7] = 60
+    source.model.save_pretrained(tmp_path / "source")
+    with simulated_gpu() as device:
+        device.miscompile = spoiling("blocks.0.mlp.fc2/DequantizeLinear_0")
+        result = export(source, tmp_path, precision="int8", calibration=photos, target="tensorrt")
+    assert result.quantization.neuron_copies["blocks.0.mlp.fc2"] == 32 and "fp16" in result.repair.changes
+    actual, expected = answers(result.onnx, source, sorted(other_photos.iterdir()))
+    assert cosines(actual["embedding"], expected["embedding"]).mean() > 0.9995
 
 
 @pytest.mark.slow
