@@ -121,7 +121,7 @@ def assert_compiles_as_asked(graph):
 
 @pytest.mark.slow
 def test_a_layer_that_leaves_int8_drops_its_neuron_copies_and_its_correction(photos, other_photos, tmp_path):
-    source = FAMILIES["vit"](tmp_path / "source", intermediate_size=256)
+    source = FAMILIES["vit"](tmp_path / "source", intermediate_size=256, num_hidden_layers=4)
     with torch.no_grad():
         source.model.vit.layers[0].mlp.fc1.bias[7] = 60
     source.model.save_pretrained(tmp_path / "source")
