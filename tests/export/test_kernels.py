@@ -13,11 +13,12 @@ from onnx import numpy_helper
 import vit_deploy
 from tests.export.helpers import export, needs_rtx, nodes
 from tests.reference.tiny import FAMILIES
-from vit_deploy.artefact.manifest import read_manifest
+from vit_deploy.artefact.manifest import Kernel, read_manifest
 from vit_deploy.artefact.precisions import PRECISIONS
 from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.engine import builder
 from vit_deploy.engine.faults import find_faults
+from vit_deploy.engine.layers import summarize
 from vit_deploy.engine.library import load_library
 from vit_deploy.engine.scales import common_scale, split_channel_scales
 
@@ -180,3 +181,12 @@ def test_ratios_to_the_common_scale_are_exact_in_fp16(seed):
     common = common_scale(scales)
     ratios = (scales.astype(np.float64) / common).astype(np.float16)
     assert np.float16(common) == common and (ratios.astype(np.float64) * common == scales).all()
+
+
+def test_a_shared_bias_does_not_give_a_block_the_precision_of_a_later_one():
+    def attention(block, precision, *more):
+        nodes = (f"blocks.{block}.attn.scores/Softmax_0", *more)
+        return Kernel(name="_gemm_mha_v2", kind="attention", precision=precision, nodes=nodes)
+
+    kernels = [attention(7, "int8"), attention(11, "fp16", "blocks.7.attn.scores/Reshape_1")]
+    assert summarize(kernels).attention_precisions == {"blocks.7.attn.scores": "int8", "blocks.11.attn.scores": "fp16"}

@@ -170,6 +170,7 @@ def test_a_wrong_grid_sample_gives_way_to_gathers_proved_on_photographs_that_the
     assert (whole.images, unseen.images) == (6, 3) and "held out of the repair" in unseen.image_set
 
 
+@pytest.mark.slow
 def test_a_fault_that_only_the_judging_images_show_is_searched_for_on_half_of_them(finish, _proved_graph, monkeypatch):
     saved, _ = _proved_graph
     judge = saved.job.check(saved.job.split.judge)

@@ -60,7 +60,9 @@ def slowdowns(layers: EngineLayers, asked: Mapping[str, str]) -> Iterator[str]:
 
 
 def _blocks(kernels: Sequence[Kernel]) -> set[int]:
-    parts = (block_and_part(layer) for kernel in kernels for layer, _ in _nodes(kernel))
+    """Not by any other node: the bias of merged tokens is named after one block, and fused into the later ones too."""
+    nodes = (node for kernel in kernels for node in _nodes(kernel))
+    parts = (block_and_part(layer) for layer, operator in nodes if operator in ("MatMul", "Softmax"))
     return {block for block, part in parts if part == ATTENTION}
 
 
