@@ -83,8 +83,10 @@ def viewed(rig, values, take):
         {"interpolation": "nearest", "resize_to": (18, 40)},
         {"interpolation": "box", "keep_aspect": True, "resize_to": (24, 20)},
         {"interpolation": "hamming", "resize_to": (33, 12)},
+        {"pad": "after", "keep_aspect": True, "anchor": "corner", "fill": (124, 116, 104)},
+        {"pad": "before", "keep_aspect": True, "interpolation": "bicubic", "fill": (9, 200, 77), "grey": True},
     ],
-    ids=lambda recipe: recipe.get("interpolation", "bilinear"),
+    ids=lambda recipe: recipe.get("pad") or recipe.get("interpolation", "bilinear"),
 )
 def test_tensors_of_any_size_get_pillows_pixels(rig, recipe):
     with_recipe(rig.graph, **recipe)
@@ -103,7 +105,9 @@ def test_a_full_size_float_input(rig, tmp_path):
     np.testing.assert_array_equal(values, to_model_input(by_pillow(model, images), recipe, model.input))
 
 
-def test_views_channel_orders_grey_and_transparency(rig):
+@pytest.mark.parametrize("recipe", [{}, {"background": None}, {"background": (10, 90, 250), "grey": True}], ids=str)
+def test_views_channel_orders_grey_and_transparency(rig, recipe):
+    with_recipe(rig.graph, **recipe)
     model = rig.load()
     rgba = np.random.default_rng(0).integers(0, 256, (45, 70, 4), np.uint8)
     unused = rgba * np.uint8([1, 1, 1, 0])  # but for one pixel

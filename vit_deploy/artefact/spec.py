@@ -21,6 +21,10 @@ GATED: dict[Activation, Activation] = {
 }
 Scoring = Literal["softmax", "sigmoid", "raw"]  # of a head for one label, for several, and for regression
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
+CropRounding = Literal["floor", "round", "ceil"]
+# Of the side that follows from the scale. "truncate" is int(side * scale), which can leave both sides a pixel short.
+SizeRounding = Literal["floor", "round", "half_up", "ceil", "truncate"]
+Colour = tuple[int, int, int]
 
 # What a map's rows and columns span evenly: the whole original image, or the centre crop of `Preprocessing`.
 Covers = Literal["image", "crop"]
@@ -132,23 +136,61 @@ class Architecture:
 
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing:
-    """Resize to `resize_to`, centre-crop to `size`, then (pixel / 255 - mean) / std. Sizes are height, width.
+    """Resize to `resize_to`, crop or pad to `size`, then (pixel / 255 - mean) / std.
 
-    With `keep_aspect` the image is scaled until it just covers `resize_to`. For a square `resize_to` the long side is
-    truncated, as transformers and torchvision do; otherwise both sides are rounded, as timm does.
+    Sizes are height, width. Colours, means and deviations are always red, green, blue, whatever the model's `order`.
+
+    The image is stretched to `resize_to`, unless `keep_aspect` is set. It is then scaled until it just covers
+    `resize_to` or, with `pad`, until it just fits inside. Padding "before" gives it those proportions first.
     """
 
     size: tuple[int, int]
     resize_to: tuple[int, int]
     keep_aspect: bool = False
-    crop_rounding: Literal["floor", "round"] = "floor"  # of an odd margin: transformers floors, torchvision rounds
+    crop_rounding: CropRounding = "floor"  # of an odd margin: transformers floors, torchvision rounds
     interpolation: Interpolation = "bilinear"
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
+    size_rounding: SizeRounding | None = None  # by default "floor" to cover a square, and otherwise "round"
+    pad: Literal["before", "after"] | None = None  # resizing
+    anchor: Literal["centre", "corner"] = "centre"  # where the image lies; the corner is the top left
+    fill: Colour = (0, 0, 0)  # of the padding
+    background: Colour | None = (255, 255, 255)  # shows through transparency; with None, alpha is dropped
+    grey: bool = False  # colours are mixed as Pillow's mode L mixes them, before resizing
+    # The graph itself does these two, so its input is RGB for every model.
+    order: Literal["rgb", "bgr"] = "rgb"
+    channels: Literal[1, 3] = 3
 
     @property
     def crops(self) -> bool:
-        return self.keep_aspect or self.resize_to != self.size
+        """Whether the model misses a part of some images."""
+        overhangs = any(resized > kept for resized, kept in zip(self.resize_to, self.size, strict=True))
+        return overhangs or (self.keep_aspect and not self.pad)
+
+    def __str__(self) -> str:
+        resized, size = ("{}x{}".format(*sides) for sides in (self.resize_to, self.size))
+        padding = f"with {self.fill} {'around it' if self.anchor == 'centre' else 'below and to the right'}"
+        steps = ["make it grey"] if self.grey else []
+        if self.pad == "before":
+            steps += [f"pad it {padding}", f"resize it to {resized} ({self.interpolation})"]
+        elif self.keep_aspect:
+            steps.append(f"resize it to {'fit inside' if self.pad else 'cover'} {resized} ({self.interpolation})")
+        else:
+            steps.append(f"stretch it to {resized} ({self.interpolation})")
+        if self.crops:
+            steps.append(f"crop the {self.anchor} to {size}")
+        if self.pad == "after" or any(a < b for a, b in zip(self.resize_to, self.size, strict=True)):
+            steps.append(f"pad it to {size} {padding}")
+        steps.append(f"normalise with mean {_levels(self.mean)} and std {_levels(self.std)}")
+        if self.order == "bgr":
+            steps.append("reverse the channels to BGR")
+        if self.background:
+            steps.insert(0, f"lay it on {self.background} if it is transparent")
+        return f"for each image, {', '.join(steps)}"
+
+
+def _levels(values: Sequence[float]) -> str:
+    return f"{values[0]:g}" if len(set(values)) == 1 else f"({', '.join(f'{value:g}' for value in values)})"
 
 
 @dataclass(frozen=True, kw_only=True)

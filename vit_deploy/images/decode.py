@@ -1,4 +1,4 @@
-"""Any image, as an upright, opaque, 8-bit RGB or grey Pillow image. docs/images.md states the policy."""
+"""Any image, as an 8-bit RGB, RGBA or grey Pillow image. docs/images.md states the policy."""
 
 import errno
 import io
@@ -133,7 +133,7 @@ def decoded(
             with _locks.loading(picture) if picture is image else ExitStack():
                 picture.load()  # first, as some readers turn the image themselves
                 stored = Decoded(picture, exif_transposition(picture), picture.size)
-        yield stored._replace(picture=_opaque_8_bit(picture))
+        yield stored._replace(picture=_in_8_bits(picture))
 
 
 def image_in_row(image: Any) -> Any:
@@ -212,7 +212,7 @@ def exif_transposition(picture: Image.Image) -> Transposition:
         return None
 
 
-def _opaque_8_bit(picture: Image.Image) -> Image.Image:
+def _in_8_bits(picture: Image.Image) -> Image.Image:
     if picture.mode == "L" and _SIGNED in getattr(picture, "tag_v2", {}).get(ExifTags.Base.SampleFormat, ()):
         raise ValueError("its signed samples have no fixed range. Scale them to 8 or 16 unsigned bits")
     if picture.mode.startswith("I;16") or (picture.mode == "I" and picture.format in ("PPM", "PNG")):
@@ -225,10 +225,7 @@ def _opaque_8_bit(picture: Image.Image) -> Image.Image:
     if picture.has_transparency_data and not alpha_is_unused:
         if picture.mode == "La":
             picture = picture.convert("LA")
-        layer = picture if picture.mode == "RGBA" else picture.convert("RGBA")
-        white = Image.new("RGB", picture.size, "white")
-        white.paste(layer, mask=layer)
-        return white
+        return picture if picture.mode == "RGBA" else picture.convert("RGBA")
     # Grey stays grey until it is small: the pixels are the same, for a third of the work.
     return picture if picture.mode in ("RGB", "L") else picture.convert("L" if picture.mode == "1" else "RGB")
 
@@ -241,5 +238,5 @@ def _from_16_bit_grey(picture: Image.Image) -> Image.Image:
     if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # zero is white, which Pillow heeds only up to 8 bits
         grey = 255 - grey
     if isinstance(clear := picture.info.get("transparency"), int):
-        grey[samples == clear] = 255
+        return Image.fromarray(np.dstack([grey, grey, grey, np.where(samples == clear, 0, 255).astype(np.uint8)]))
     return Image.fromarray(grey)

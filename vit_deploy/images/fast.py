@@ -12,7 +12,7 @@ from PIL import Image
 from vit_deploy.artefact.spec import Preprocessing
 from vit_deploy.images.decode import Decoded, Named, Transposition, naming_failures, open_file
 from vit_deploy.images.formats import JPEG_START
-from vit_deploy.images.resize import Axis, cropped, stored_axes
+from vit_deploy.images.resize import Axis, cropped, flattened, stored_axes
 from vit_deploy.system.packages import require
 
 FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3"}  # it has no match for the others
@@ -33,6 +33,10 @@ def require_libraries() -> tuple[ModuleType, ModuleType]:
     return require("cykooz_resizer", "fast"), require("simplejpeg", "fast")
 
 
+def can_do(preprocessing: Preprocessing) -> bool:
+    return preprocessing.interpolation in FILTERS and preprocessing.pad != "before"
+
+
 def least_size(preprocessing: Preprocessing, header: Decoded) -> tuple[int, int]:
     plan = _plan(header.size, header.turn, 1, preprocessing)
     return _LEAST_SCALE * plan.columns.resized, _LEAST_SCALE * plan.rows.resized
@@ -41,9 +45,10 @@ def least_size(preprocessing: Preprocessing, header: Decoded) -> tuple[int, int]
 def fit(image: Decoded, preprocessing: Preprocessing) -> Image.Image:
     """Only what the crop keeps is computed, and it is turned upright when it is small."""
     plan = _plan(image.size, image.turn, image.reduction, preprocessing)
-    small = Image.new(image.picture.mode, plan.visible, None)
-    _tools().resizer.resize_pil(image.picture, small, plan.options)
-    return cropped(small, plan.rows, plan.columns, image.turn, only_visible=True)
+    picture = flattened(image.picture, preprocessing)
+    small = Image.new(picture.mode, plan.visible, None)
+    _tools().resizer.resize_pil(picture, small, plan.options)
+    return cropped(small, plan.rows, plan.columns, preprocessing.fill, image.turn, only_visible=True)
 
 
 def plain_jpeg(image: object, called: int | str | None, preprocessing: Preprocessing) -> np.ndarray | None:
@@ -56,7 +61,7 @@ def plain_jpeg(image: object, called: int | str | None, preprocessing: Preproces
         return None
     try:
         height, width, colours, _ = tools.jpeg.decode_jpeg_header(content)
-        if colours != "YCbCr" or height * width > _SMALL_PIXELS:
+        if colours != "YCbCr" or preprocessing.grey or height * width > _SMALL_PIXELS:
             return None
         plan = _plan((width, height), None, 1, preprocessing)
         reducible = min(height / plan.rows.resized, width / plan.columns.resized) >= 2 * _LEAST_SCALE

@@ -1,4 +1,4 @@
-"""Resize and centre-crop, to the same pixels as the Pillow transforms of transformers, torchvision and timm."""
+"""Resizes, crops and pads, to the same pixels as the Pillow transforms of transformers, torchvision and timm."""
 
 import math
 from typing import NamedTuple
@@ -6,13 +6,14 @@ from typing import NamedTuple
 import PIL
 from PIL import Image
 
-from vit_deploy.artefact.spec import Preprocessing
-from vit_deploy.images.decode import Decoded, Transposition
+from vit_deploy.artefact.spec import Colour, Preprocessing
+from vit_deploy.images.decode import MAX_PIXELS, Decoded, Transposition
 
 _MOST_WASTE = 32  # an image is resized whole, as the sources do, while that gives at most so many crops' area
 _WIDEST_FILTER = 3  # Lanczos reads this many pixels either side
 _SYMMETRIC_FILTERS = ("bilinear", "bicubic", "lanczos")  # the others break ties to one side
 _WORTH_TURNING_LATE = 1_000_000  # pixels
+_LARGE_CANVAS = 16_000_000  # pixels
 _PILLOW = int(PIL.__version__.partition(".")[0])
 
 # Each turn as: reverse the rows, reverse the columns, and then swap the two.
@@ -29,7 +30,7 @@ STEPS: dict[Transposition, tuple[bool, bool, bool]] = {
 
 
 class Axis(NamedTuple):
-    """`length` pixels are resized to `resized`, of which `kept` are kept from `start`. Beyond the ends is black."""
+    """`length` pixels are resized to `resized`, of which `kept` are kept from `start`. Beyond the ends is padding."""
 
     length: int
     resized: int
@@ -52,10 +53,23 @@ class Axis(NamedTuple):
 
 
 def axes(height: int, width: int, preprocessing: Preprocessing) -> tuple[Axis, Axis]:
-    """The rows and the columns of an upright image."""
+    """The rows and the columns of an upright image, with any padding that comes before resizing."""
+    height, width = padded_size(height, width, preprocessing)
     sizes = zip((height, width), _resized_size(height, width, preprocessing), preprocessing.size, strict=True)
     rows, columns = (Axis(length, to, _offset(to, kept, preprocessing), kept) for length, to, kept in sizes)
     return rows, columns
+
+
+def padded_size(height: int, width: int, preprocessing: Preprocessing) -> tuple[int, int]:
+    if preprocessing.pad != "before":
+        return height, width
+    rows, columns = preprocessing.resize_to
+    return max(height, -(-width * rows // columns)), max(width, -(-height * columns // rows))
+
+
+def leading_padding(length: int, padded: int, preprocessing: Preprocessing) -> int:
+    """How much of the padding that comes before resizing lies above the image, or to its left."""
+    return (padded - length) // 2 if preprocessing.anchor == "centre" else 0
 
 
 def stored_axes(size: tuple[int, int], turn: Transposition, preprocessing: Preprocessing) -> tuple[Axis, Axis]:
@@ -74,7 +88,19 @@ def rows_go_first(rows: Axis, columns: Axis) -> bool:
     return shrinking > max(0, 2 * (columns.length - columns.resized))
 
 
+def flattened(picture: Image.Image, preprocessing: Preprocessing) -> Image.Image:
+    """Returns the picture in RGB or in grey, with no transparency."""
+    if picture.mode == "RGBA" and preprocessing.background:
+        layer, picture = picture, Image.new("RGB", picture.size, preprocessing.background)
+        picture.paste(layer, mask=layer)
+    mode = "L" if preprocessing.grey or picture.mode == "L" else "RGB"
+    return picture if picture.mode == mode else picture.convert(mode)
+
+
 def fit(image: Decoded, preprocessing: Preprocessing) -> Image.Image:
+    image = image._replace(picture=flattened(image.picture, preprocessing))
+    if preprocessing.pad == "before":
+        return _padded_first(image, preprocessing)
     picture, swap = image.picture, STEPS[image.turn][2]
     rows, columns = axes(*(picture.size if swap else picture.size[::-1]), preprocessing)
     resample = Image.Resampling[preprocessing.interpolation.upper()]
@@ -85,19 +111,28 @@ def fit(image: Decoded, preprocessing: Preprocessing) -> Image.Image:
             return _turned_late(image, preprocessing, resample, rows_first=rows_go_first(rows, columns) != swap)
         picture = picture.transpose(image.turn)
     if strip:
-        return cropped(_resize_part(picture, rows, columns, resample), rows, columns, only_visible=True)
+        return cropped(_resize_part(picture, rows, columns, resample), rows, columns, preprocessing.fill, only_visible=True)
     if picture.size != (columns.resized, rows.resized):
         picture = picture.resize((columns.resized, rows.resized), resample)
-    return cropped(picture, rows, columns)
+    return cropped(picture, rows, columns, preprocessing.fill)
 
 
 def cropped(
-    picture: Image.Image, rows: Axis, columns: Axis, turn: Transposition = None, *, only_visible: bool = False
+    picture: Image.Image,
+    rows: Axis,
+    columns: Axis,
+    fill: Colour,
+    turn: Transposition = None,
+    *,
+    only_visible: bool = False,
 ) -> Image.Image:
     """Upright RGB from the resized picture, or from its visible part."""
     if picture.size != (columns.kept, rows.kept):
         left, top = (min(axis.start, 0) if only_visible else axis.start for axis in (columns, rows))
-        picture = picture.crop((left, top, left + columns.kept, top + rows.kept))  # black beyond the edges
+        if any(fill):
+            picture = _placed(picture, (columns.kept, rows.kept), (-left, -top), fill)
+        else:
+            picture = picture.crop((left, top, left + columns.kept, top + rows.kept))  # black beyond the edges
     picture = picture if turn is None else picture.transpose(turn)
     return picture if picture.mode == "RGB" else picture.convert("RGB")
 
@@ -109,27 +144,66 @@ def _turned_late(
     rows, columns = stored_axes(image.size, image.turn, preprocessing)
     half_way = (columns.length, rows.resized) if rows_first else (columns.resized, rows.length)
     picture = image.picture.resize(half_way, resample).resize((columns.resized, rows.resized), resample)
-    return cropped(picture, rows, columns, image.turn)
+    return cropped(picture, rows, columns, preprocessing.fill, image.turn)
+
+
+def _padded_first(image: Decoded, preprocessing: Preprocessing) -> Image.Image:
+    picture = image.picture if image.turn is None else image.picture.transpose(image.turn)
+    rows, columns = axes(picture.height, picture.width, preprocessing)
+    resample = Image.Resampling[preprocessing.interpolation.upper()]
+    top = leading_padding(picture.height, rows.length, preprocessing)
+    left = leading_padding(picture.width, columns.length, preprocessing)
+    size = columns.length, rows.length
+    if math.prod(size) > max(4 * picture.width * picture.height, _LARGE_CANVAS):
+        # A thin strip would be padded to gigabytes, so its long side, which gets no padding, is resized first.
+        is_wide = picture.width == columns.length
+        size = (columns.resized, rows.length) if is_wide else (columns.length, rows.resized)
+        if math.prod(size) > MAX_PIXELS:
+            raise ValueError(f"it is {picture.width}x{picture.height}, which is too long to pad. Scale it down first")
+        picture = picture.resize((size[0], picture.height) if is_wide else (picture.width, size[1]), resample)
+    picture = _placed(picture, size, (left, top), preprocessing.fill)
+    return cropped(picture.resize((columns.resized, rows.resized), resample), rows, columns, preprocessing.fill)
+
+
+def _placed(picture: Image.Image, size: tuple[int, int], corner: tuple[int, int], fill: Colour) -> Image.Image:
+    canvas = Image.new("RGB", size, fill)
+    canvas.paste(picture, corner)
+    return canvas
 
 
 def _resized_size(height: int, width: int, preprocessing: Preprocessing) -> tuple[int, int]:
+    """Each rounding is worked out as the libraries that use it do, since the order of the steps decides ties."""
     to_height, to_width = preprocessing.resize_to
-    if not preprocessing.keep_aspect:
+    if not preprocessing.keep_aspect or preprocessing.pad == "before":
         return to_height, to_width
-    if to_height != to_width:
-        shrink = min(height / to_height, width / to_width)
-        return round(height / shrink), round(width / shrink)
-    if height <= width:
-        return to_height, int(to_height * width / height)
-    return int(to_width * height / width), to_width
+    fits = preprocessing.pad is not None
+    by_height = (height * to_width <= width * to_height) != fits
+    side, to = (height, to_height) if by_height else (width, to_width)
+    rounding = preprocessing.size_rounding or ("round" if fits or to_height != to_width else "floor")
+
+    def resized(length: int) -> int:
+        match rounding:
+            case "floor":
+                return to * length // side
+            case "ceil":
+                return -(-to * length // side)
+            case "round":
+                return round(length / (side / to))
+            case "half_up":
+                return int(length * (to / side) + 0.5)
+        return int(length * (to / side))
+
+    return max(resized(height), 1), max(resized(width), 1)
 
 
 def _offset(length: int, crop: int, preprocessing: Preprocessing) -> int:
     """Where the crop starts; negative where it is larger than the image."""
     margin = length - crop
+    if preprocessing.anchor == "corner":
+        return 0
     if preprocessing.crop_rounding == "floor":
         return margin // 2
-    return round(margin / 2) if margin >= 0 else -(-margin // 2)
+    return round(margin / 2) if margin >= 0 and preprocessing.crop_rounding == "round" else -(-margin // 2)
 
 
 def _resize_part(picture: Image.Image, rows: Axis, columns: Axis, resample: Image.Resampling) -> Image.Image:

@@ -1,5 +1,5 @@
 // Pillow's resampling of 8-bit images: two passes, weights in 22-bit fixed point, and rounding to 8 bits in between.
-// gpu_resize.py compiles it with NVRTC, and fills in the passes.
+// resize.py compiles it with NVRTC, and fills in the passes.
 
 typedef long long i64;
 
@@ -11,6 +11,9 @@ struct Pass {
     i64 length, resized, start, kept;  // as images.resize.Axis
     i64 lines;
     i64 table, table_row;  // for each kept position, as ints: its first source step, how many follow, their weights
+    i64 real_start, real_end;  // the source steps outside these are padding, and are never read
+    i64 fill, background;      // colours, with red in the lowest byte
+    i64 grey;                  // whether the source's colours are mixed, as in Pillow's mode L
 };
 
 enum Filter { NEAREST, BOX, BILINEAR, HAMMING, BICUBIC, LANCZOS };
@@ -42,7 +45,7 @@ extern "C" __global__ void weigh(i64 passes, int filter, double radius) {
     if (index >= pass.kept) return;
     const i64 row = pass.table + index * pass.table_row;
     const double scale = (double)pass.length / pass.resized;
-    i64 first = 0, count = 0;  // with no weights, padding comes out black
+    i64 first = 0, count = 0;  // a position with no weights is padding
     if (position >= 0 && position < pass.resized && filter == NEAREST) {
         double centre = scale * 0.5;
         for (i64 step = 0; step < position; ++step) centre += scale;  // a product would round the other way at ties
@@ -76,9 +79,18 @@ extern "C" __global__ void find_alpha(i64 pass, i64 red, i64 alpha, i64 height, 
     }
 }
 
-__device__ int on_white(int value, int alpha) {
-    const int mixed = value * alpha + 255 * (255 - alpha) + 128;
-    return ((mixed >> 8) + mixed) >> 8;
+__device__ int level_of(i64 colour, int channel) { return (int)(colour >> 8 * channel) & 255; }
+
+__device__ void read_pixel(const Pass& pass, i64 source, int* levels) {
+    const int alpha = pass.alpha ? at<unsigned char>(source + pass.alpha) : 255;
+    for (int channel = 0; channel < 3; ++channel) {
+        const int value = at<unsigned char>(source + channel * pass.source_channel);
+        const int mixed = value * alpha + level_of(pass.background, channel) * (255 - alpha) + 128;
+        levels[channel] = pass.alpha ? ((mixed >> 8) + mixed) >> 8 : value;
+    }
+    if (pass.grey) {
+        levels[0] = levels[1] = levels[2] = (levels[0] * 19595 + levels[1] * 38470 + levels[2] * 7471 + 0x8000) >> 16;
+    }
 }
 
 // The threads of blockIdx.y share the pixels of that pass. With `normalise` the target holds floats.
@@ -92,19 +104,18 @@ extern "C" __global__ void blend(i64 passes, int normalise, float mean_r, float 
         const i64 index = along ? pixel % pass.kept : pixel / pass.lines;
         const i64 line = along ? pixel / pass.kept : pixel % pass.lines;
         const i64 row = pass.table + index * pass.table_row;
-        const int count = at<int>(row + 4);
-        i64 source = pass.source + line * pass.source_line + at<int>(row) * pass.source_step;
+        const int first = at<int>(row), count = at<int>(row + 4);
+        i64 source = pass.source + line * pass.source_line + first * pass.source_step;
         int sums[3] = {1 << (BITS - 1), 1 << (BITS - 1), 1 << (BITS - 1)};
         for (int tap = 0; tap < count; ++tap, source += pass.source_step) {
             const int share = at<int>(row + 8 + 4 * tap);
-            const int alpha = pass.alpha ? at<unsigned char>(source + pass.alpha) : 255;
-            for (int channel = 0; channel < 3; ++channel) {
-                const int value = at<unsigned char>(source + channel * pass.source_channel);
-                sums[channel] += share * (pass.alpha ? on_white(value, alpha) : value);
-            }
+            int levels[3] = {level_of(pass.fill, 0), level_of(pass.fill, 1), level_of(pass.fill, 2)};
+            if (first + tap >= pass.real_start && first + tap < pass.real_end) read_pixel(pass, source, levels);
+            for (int channel = 0; channel < 3; ++channel) sums[channel] += share * levels[channel];
         }
         for (int channel = 0; channel < 3; ++channel) {
-            const int sum = sums[channel] >> BITS, level = sum < 0 ? 0 : sum > 255 ? 255 : sum;
+            const int sum = count ? sums[channel] >> BITS : level_of(pass.fill, channel);
+            const int level = sum < 0 ? 0 : sum > 255 ? 255 : sum;
             const i64 target =
                 pass.target + line * pass.target_line + index * pass.target_step + channel * pass.target_channel;
             if (normalise) {

@@ -1,4 +1,4 @@
-"""Resizing and cropping on the GPU, in Pillow's own arithmetic: three launches for a batch of any mix of sizes."""
+"""Resizing, cropping and padding on the GPU, in Pillow's own arithmetic: three launches for any mix of sizes."""
 
 import math
 from collections.abc import Sequence
@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 
 from vit_deploy.artefact.spec import Preprocessing, TensorSpec
 from vit_deploy.images.decode import Transposition
-from vit_deploy.images.resize import STEPS, axes, rows_go_first
+from vit_deploy.images.resize import STEPS, axes, leading_padding, rows_go_first
 from vit_deploy.runtime.gpu.kernels import BLOCK, Kernels
 from vit_deploy.runtime.gpu.lanes import Buffer, Lane
 
 # As in resize.cu: the filters in their order, with each one's radius, and a pass's fields.
 _RADII = {"nearest": 0.5, "box": 0.5, "bilinear": 1.0, "hamming": 1.0, "bicubic": 2.0, "lanczos": 3.0}
-_PASS = TensorSpec("passes", "int64", (16,))
+_PASS = TensorSpec("passes", "int64", (21,))
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,8 @@ class Resizer:
         self._floats = input.dtype != "uint8"
         height, width = preprocessing.size
         self._row_strides = (4 * width, 4, 4 * height * width) if self._floats else (3 * width, 3, 1)
+        colours = preprocessing.fill, preprocessing.background or ()
+        self._colours = [int.from_bytes(bytes(colour), "little") for colour in colours]
         self._passes: dict[Lane, Buffer] = {}
         self._kernels = Kernels("resize.cu", ("weigh", "find_alpha", "blend"), compute_capability)
 
@@ -79,7 +81,7 @@ class Resizer:
         scaling = [c_float(value) for value in (*self._preprocessing.mean, *self._preprocessing.std)]
         blocks = math.ceil(height * width / BLOCK), count
         for index, frame in enumerate(frames.values()):
-            if frame.alpha:
+            if frame.alpha and self._preprocessing.background:
                 where = (
                     passes.device + index * passes.row_bytes,
                     frame.address,
@@ -100,8 +102,10 @@ class Resizer:
         """Also returns how much scratch memory is taken after them."""
         both = axes(*frame.size, self._preprocessing)
         one, two = (0, 1) if rows_go_first(*both) else (1, 0)
+        leads = [leading_padding(frame.size[axis], both[axis].length, self._preprocessing) for axis in (0, 1)]
         first, last = both[two].source_span()[:2]  # the first pass makes only the lines that the second reads
-        lines, kept = last - first, both[one].kept
+        first, last = max(first, leads[two]), min(last, leads[two] + frame.size[two])
+        lines, kept = max(last - first, 0), both[one].kept
         step, line = (3 * lines, 3) if one == 0 else (3, 3 * kept)  # it lies as the image does
         tables, middle = [], used
         used += -(-3 * lines * kept // 4) * 4
@@ -109,10 +113,11 @@ class Resizer:
             row = 4 * (2 + 2 * math.ceil(self._radius * max(axis.length / axis.resized, 1)) + 1)
             tables.append((used, row))
             used += axis.kept * row
-        source = frame.address + first * frame.strides[two], frame.strides[one], frame.strides[two]
+        origin = frame.address + (first - leads[two]) * frame.strides[two] - leads[one] * frame.strides[one]
+        source = origin, frame.strides[one], frame.strides[two], frame.channel_stride
         strides = self._row_strides[two], self._row_strides[one], self._row_strides[2]
-        return (
-            [*source, frame.channel_stride, 0, middle, step, line, 1, *both[one], lines, *tables[0]],
-            [middle - first * line, line, step, 1, 0, target, *strides, *both[two], kept, *tables[1]],
-            used,
-        )
+        first_pass = [*source, 0, middle, step, line, 1, *both[one], lines, *tables[0]]
+        first_pass += [leads[one], leads[one] + frame.size[one], *self._colours, self._preprocessing.grey]
+        second_pass = [middle - first * line, line, step, 1, 0, target, *strides, *both[two], kept, *tables[1]]
+        second_pass += [first, last, *self._colours, False]
+        return first_pass, second_pass, used
