@@ -21,9 +21,9 @@ from vit_deploy.images import read_batch
 from vit_deploy.photos import PHOTOS
 from vit_deploy.pipeline import steps
 from vit_deploy.reference.loading import load_checkpoint, reload_checkpoint
-from vit_deploy.sources.timm import Timm
-from vit_deploy.sources.torchvision import Torchvision
-from vit_deploy.sources.transformers import Transformers
+from vit_deploy.sources.libraries.timm import Timm
+from vit_deploy.sources.libraries.torchvision import Torchvision
+from vit_deploy.sources.libraries.transformers import Transformers
 
 MISREAD_IMAGES = {
     "mean": lambda images: replace(images, mean=tuple(value + 0.01 for value in images.mean)),

@@ -20,7 +20,7 @@ from tests.text.conftest import with_text
 from vit_deploy.errors import BadInput, CheckFailed, MachineLacks
 from vit_deploy.photos import PHOTOS
 from vit_deploy.runtime import text
-from vit_deploy.sources import tokenizers
+from vit_deploy.sources.libraries import tokenizers
 
 KINDS = ["clip", "siglip", "siglip2", "open_clip"]
 QUERIES = ["A Dog, running!", "naïve CAFÉ", "犬 🐕", "", "the quick brown fox"]

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from vit_deploy.errors import BadInput
-from vit_deploy.sources import adapters, runs
 from vit_deploy.sources.presets import Preset, built_in_presets, read_preset
 from vit_deploy.sources.repository import Config, Folder, Hub, NotFound, Repository, is_hub_id, read_config
-from vit_deploy.sources.saved import OwnWeights, SavedModel
-from vit_deploy.sources.weights import ADAPTER_NAMES, MODEL_NAMES, is_weights_file
+from vit_deploy.sources.weights import adapters, runs
+from vit_deploy.sources.weights.files import ADAPTER_NAMES, MODEL_NAMES, is_weights_file
+from vit_deploy.sources.weights.saved import OwnWeights, SavedModel
 from vit_deploy.system.files import StrPath
 
 _ARCHITECTURES = {

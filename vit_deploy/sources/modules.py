@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from vit_deploy import progress
 from vit_deploy.errors import BadInput
-from vit_deploy.sources.adapters import has_adapter
 from vit_deploy.sources.source import blaming, library_of, summary
+from vit_deploy.sources.weights.adapters import has_adapter
 
 _WRAPPERS = ("DataParallel", "DistributedDataParallel", "OptimizedModule", "AveragedModel")
 

@@ -18,13 +18,11 @@ from vit_deploy import progress
 from vit_deploy.artefact.manifest import SourceCheck
 from vit_deploy.artefact.spec import HEAD_INPUTS, Origin, Preprocessing, is_map, names_code, names_graph
 from vit_deploy.errors import BadInput
-from vit_deploy.sources import adapters, finding, heads, modules, state_dicts
+from vit_deploy.sources import finding, modules
 from vit_deploy.sources.class_names import ClassNames, read_class_names, read_names_by_output
-from vit_deploy.sources.onnx import OnnxModule
-from vit_deploy.sources.own import OwnModel
+from vit_deploy.sources.libraries.onnx import OnnxModule
+from vit_deploy.sources.libraries.own import OwnModel
 from vit_deploy.sources.pixels import pixel_mismatch, sample_pixels
-from vit_deploy.sources.preprocessing import Given, check_size, pair
-from vit_deploy.sources.saved import SavedModel
 from vit_deploy.sources.source import (
     LibraryModel,
     Size,
@@ -36,7 +34,10 @@ from vit_deploy.sources.source import (
     quietly,
     some,
 )
-from vit_deploy.sources.state_dicts import State
+from vit_deploy.sources.transforms.settings import Given, check_size, pair
+from vit_deploy.sources.weights import adapters, heads, state_dicts
+from vit_deploy.sources.weights.saved import SavedModel
+from vit_deploy.sources.weights.state_dicts import State
 from vit_deploy.sources.zero_shot import templates_for, zero_shot_head
 from vit_deploy.system.files import StrPath, printable
 from vit_deploy.system.packages import require
@@ -195,7 +196,7 @@ def _resolve(request: Request, *, is_object: bool) -> tuple[Request, SavedModel]
 
 def _library(name: str) -> ModuleType:
     require(name, "export")
-    return import_module(f"vit_deploy.sources.{name}")
+    return import_module(f"vit_deploy.sources.libraries.{name}")
 
 
 def _open_saved(saved: SavedModel) -> tuple[LibraryModel, State, str]:

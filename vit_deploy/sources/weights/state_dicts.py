@@ -12,7 +12,7 @@ from vit_deploy import progress
 from vit_deploy.errors import BadInput
 from vit_deploy.sources.repository import Config
 from vit_deploy.sources.source import some
-from vit_deploy.sources.weights import Stored
+from vit_deploy.sources.weights.files import Stored
 
 Tensors = dict[str, Tensor]
 

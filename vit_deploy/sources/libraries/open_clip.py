@@ -12,14 +12,15 @@ from vit_deploy import progress
 from vit_deploy.artefact.spec import Preprocessing
 from vit_deploy.artefact.text import Cleaning
 from vit_deploy.errors import BadInput
-from vit_deploy.sources import adapters, timm, tokenizers
 from vit_deploy.sources.finding import changed
-from vit_deploy.sources.preprocessing import check_size, described, pair, unsupported
+from vit_deploy.sources.libraries import timm, tokenizers
 from vit_deploy.sources.repository import Config, Folder, NotFound
-from vit_deploy.sources.saved import SavedModel, staged
 from vit_deploy.sources.source import LibraryModel, Size, TextModule, TextTower, Transform, quietly, sharing_weights
-from vit_deploy.sources.state_dicts import State, fill, find_roots, first_layer
-from vit_deploy.sources.weights import MODEL_NAMES
+from vit_deploy.sources.transforms.settings import check_size, described, pair, unsupported
+from vit_deploy.sources.weights import adapters
+from vit_deploy.sources.weights.files import MODEL_NAMES
+from vit_deploy.sources.weights.saved import SavedModel, staged
+from vit_deploy.sources.weights.state_dicts import State, fill, find_roots, first_layer
 
 _NO_TEXT = {"width": 8, "heads": 1, "layers": 1, "vocab_size": 8, "context_length": 4}
 _TEXT = r"^(text\w*\.|transformer\.|token_embedding\.|ln_final\.|text_projection|logit_|positional_embedding$)"

@@ -11,8 +11,8 @@ import safetensors
 from torch import Tensor
 
 from vit_deploy.errors import BadInput
-from vit_deploy.sources.pickles import unpickle
 from vit_deploy.sources.repository import Config, Folder, Repository, read_config
+from vit_deploy.sources.weights.pickles import unpickle
 
 # Each function returns a tensor in its stored type, which may still share memory with a file or a caller's model.
 Stored = dict[str, Callable[[], Tensor]]

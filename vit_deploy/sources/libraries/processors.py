@@ -11,10 +11,10 @@ from torch import Tensor
 from vit_deploy import progress
 from vit_deploy.artefact.spec import Preprocessing
 from vit_deploy.errors import BadInput, MachineLacks
-from vit_deploy.sources.preprocessing import at_size, described, pair, unsupported
 from vit_deploy.sources.repository import Config, NotFound, Repository, read_config
-from vit_deploy.sources.saved import staged
 from vit_deploy.sources.source import Size, blaming, quietly
+from vit_deploy.sources.transforms.settings import at_size, described, pair, unsupported
+from vit_deploy.sources.weights.saved import staged
 
 _NAME = "preprocessor_config.json"
 _PILLOW_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vit_deploy.errors import BadInput
-from vit_deploy.sources.preprocessing import pair
+from vit_deploy.sources.transforms.settings import pair
 
 _TOWERS = ("vision_model", "vision_tower", "vision_encoder", "visual")
 _NOT_ANSWERS = ("loss", "hidden_states", "attentions", "last_hidden_state")

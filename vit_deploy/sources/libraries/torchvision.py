@@ -10,11 +10,11 @@ from torchvision import models
 from vit_deploy import progress
 from vit_deploy.artefact.spec import Preprocessing
 from vit_deploy.errors import BadInput
-from vit_deploy.sources import adapters
-from vit_deploy.sources.preprocessing import at_size, check_size, described, pair
-from vit_deploy.sources.saved import NOTHING, SavedModel
 from vit_deploy.sources.source import LibraryModel, Size, Transform, resize_positions, sharing_weights
-from vit_deploy.sources.state_dicts import State, fill
+from vit_deploy.sources.transforms.settings import at_size, check_size, described, pair
+from vit_deploy.sources.weights import adapters
+from vit_deploy.sources.weights.saved import NOTHING, SavedModel
+from vit_deploy.sources.weights.state_dicts import State, fill
 
 
 class Torchvision(LibraryModel):

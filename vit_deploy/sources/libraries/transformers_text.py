@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from vit_deploy.sources import tokenizers
+from vit_deploy.sources.libraries import tokenizers
 from vit_deploy.sources.source import Size, TextModule, TextTower
 
 

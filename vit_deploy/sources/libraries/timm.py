@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from vit_deploy import progress
 from vit_deploy.artefact.spec import Preprocessing
 from vit_deploy.errors import BadInput
-from vit_deploy.sources import adapters, heads, original_layout
 from vit_deploy.sources.finding import changed
-from vit_deploy.sources.preprocessing import check_size, described, pair, unsupported
 from vit_deploy.sources.repository import Config
-from vit_deploy.sources.saved import NOTHING, SavedModel, staged
 from vit_deploy.sources.source import LibraryModel, Size, Transform, quietly, scoring_of, sharing_weights
-from vit_deploy.sources.state_dicts import State, Tensors, fill, first_layer, misshapen
+from vit_deploy.sources.transforms.settings import check_size, described, pair, unsupported
+from vit_deploy.sources.weights import adapters, heads, original_layout
+from vit_deploy.sources.weights.saved import NOTHING, SavedModel, staged
+from vit_deploy.sources.weights.state_dicts import State, Tensors, fill, first_layer, misshapen
 
 _FOR_PRETRAINING = r"^(decoder_|local_cls_norm\.)"
 _RUN_SETTINGS = ("mean", "std", "crop_pct", "crop_mode", "interpolation")

@@ -5,7 +5,7 @@ import re
 import torch
 
 from vit_deploy.errors import BadInput
-from vit_deploy.sources.state_dicts import Tensors
+from vit_deploy.sources.weights.state_dicts import Tensors
 
 FIRST_LAYER = "patch_embed.proj.weight"
 FOR_PRETRAINING = r"^(mask_token$|local_cls_norm\.)"

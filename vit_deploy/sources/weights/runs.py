@@ -8,7 +8,7 @@ import yaml
 from vit_deploy import progress
 from vit_deploy.errors import BadInput
 from vit_deploy.sources.repository import Config, Folder, read_config
-from vit_deploy.sources.weights import ADAPTER_NAMES, MODEL_NAMES
+from vit_deploy.sources.weights.files import ADAPTER_NAMES, MODEL_NAMES
 from vit_deploy.system.files import read_text
 
 _CONFIGS = ("config.json", "preprocessor_config.json", "processor_config.json")

@@ -14,7 +14,7 @@ from vit_deploy.errors import BadInput
 from vit_deploy.sources import imagenet
 from vit_deploy.sources.class_names import Names
 from vit_deploy.sources.source import LibraryModel, some
-from vit_deploy.sources.state_dicts import OTHER_CONFIG, State, Tensors
+from vit_deploy.sources.weights.state_dicts import OTHER_CONFIG, State, Tensors
 
 _FRESH_DEVIATION = 0.02  # of a new head, in transformers and timm
 _MEANINGS = {

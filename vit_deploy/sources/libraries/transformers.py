@@ -17,11 +17,10 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from vit_deploy import progress
 from vit_deploy.artefact.spec import Preprocessing
 from vit_deploy.errors import BadInput
-from vit_deploy.sources import adapters, heads, original_layout, state_dicts
-from vit_deploy.sources.preprocessing import check_size, pair
-from vit_deploy.sources.processors import open_processor, preprocessing_of, process
+from vit_deploy.sources.libraries.processors import open_processor, preprocessing_of, process
+from vit_deploy.sources.libraries.transformers_outputs import encoder_of, is_encoder, outputs_of, projected_tokens
+from vit_deploy.sources.libraries.transformers_text import text_tower
 from vit_deploy.sources.repository import Config, Folder, Hub, Repository, is_hub_id
-from vit_deploy.sources.saved import SavedModel
 from vit_deploy.sources.source import (
     LibraryModel,
     Size,
@@ -32,9 +31,10 @@ from vit_deploy.sources.source import (
     scoring_of,
     sharing_weights,
 )
-from vit_deploy.sources.state_dicts import State, Tensors, find_roots
-from vit_deploy.sources.transformers_outputs import encoder_of, is_encoder, outputs_of, projected_tokens
-from vit_deploy.sources.transformers_text import text_tower
+from vit_deploy.sources.transforms.settings import check_size, pair
+from vit_deploy.sources.weights import adapters, heads, original_layout, state_dicts
+from vit_deploy.sources.weights.saved import SavedModel
+from vit_deploy.sources.weights.state_dicts import State, Tensors, find_roots
 
 _TEXT = r"(^|\.)(text_(model|encoder|decoder)|language_model|lm_head)\."
 _FOR_PRETRAINING = r"^decoder\.|position_ids$"

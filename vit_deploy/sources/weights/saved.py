@@ -11,11 +11,18 @@ from typing import Any
 
 from vit_deploy import progress
 from vit_deploy.errors import BadInput
-from vit_deploy.sources import adapters
 from vit_deploy.sources.repository import Config, Folder, Repository
 from vit_deploy.sources.source import Size, some
-from vit_deploy.sources.state_dicts import State, choose_model, find_roots, is_for_training, read_all, without_wrappers
-from vit_deploy.sources.weights import ADAPTER_NAMES, MODEL_NAMES, Contents, in_memory, read_file, read_repository
+from vit_deploy.sources.weights import adapters
+from vit_deploy.sources.weights.files import ADAPTER_NAMES, MODEL_NAMES, Contents, in_memory, read_file, read_repository
+from vit_deploy.sources.weights.state_dicts import (
+    State,
+    choose_model,
+    find_roots,
+    is_for_training,
+    read_all,
+    without_wrappers,
+)
 
 OwnWeights = Path | Mapping[str, Any] | None
 NOTHING = "$^"  # a pattern that matches no key

@@ -1,0 +1,1 @@
+"""Weights as training leaves them: files, runs, adapters and heads."""
