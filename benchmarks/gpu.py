@@ -64,7 +64,7 @@ def random_checkpoint(arch):
     for table in (model.prefix, model.pos_embed):
         table.normal_(std=0.3)
     images = Preprocessing(size=arch.image_size, resize_to=arch.image_size, mean=(0.5,) * 3, std=(0.5,) * 3)
-    return Checkpoint(model, images, (), Origin(model=None, family="vit", weight_hash="0" * 64))
+    return Checkpoint(model, images, Origin(model=None, family="vit", weight_hash="0" * 64))
 
 
 def crops_of_the_built_in_photos(folder, count=48):

@@ -39,7 +39,7 @@ from benchmarks.support.report import conclude, table, this_cpu
 from benchmarks.support.soak import soak
 from vit_deploy.artefact.manifest import read_manifest
 from vit_deploy.images import find_images, read_pixels
-from vit_deploy.runtime.predictions import top_predictions
+from vit_deploy.runtime.answers.classes import top_predictions
 from vit_deploy.system.cpus import available_cpus
 
 CLIENTS = 64
@@ -148,7 +148,7 @@ def batching(engine, files, expected, options):
     def unbatched(image):
         with lock:
             outputs = standin_engine.run(image[None])
-        return top_predictions(outputs["logits"], model.manifest, 5)
+        return top_predictions(outputs["logits"], model.manifest.specs["logits"], 5)
 
     def from_threads(call, callers, end):
         def caller(index):

@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from vit_deploy.pipeline.export import export
     from vit_deploy.pipeline.tune import tune
     from vit_deploy.pipeline.verify import verify
+    from vit_deploy.runtime.answers.classes import Prediction
     from vit_deploy.runtime.loading import load
     from vit_deploy.runtime.model import Model
-    from vit_deploy.runtime.predictions import Prediction
 
 __version__ = "0.4.0"
 __all__ = ["BadInput", "CheckFailed", "MachineLacks", "Model", "Prediction", "VitDeployError"]
@@ -27,7 +27,7 @@ __all__ += ["bench", "build", "export", "load", "predict", "tune", "verify"]
 # Imported on first use, so that the command line starts fast and the runtime never meets PyTorch.
 _MODULES = {
     "Model": "runtime.model",
-    "Prediction": "runtime.predictions",
+    "Prediction": "runtime.answers.classes",
     "load": "runtime.loading",
     "predict": "bulk.predict",
     **{verb: f"pipeline.{verb}" for verb in ("bench", "build", "export", "tune", "verify")},

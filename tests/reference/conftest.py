@@ -13,6 +13,7 @@ from vit_deploy.network.vit import Network
 from vit_deploy.photos import PHOTOS
 from vit_deploy.pipeline.options import input_spec
 from vit_deploy.pipeline.outputs import outputs_for
+from vit_deploy.reference.loading import load_checkpoint
 from vit_deploy.sources.pixels import normalise
 
 
@@ -77,3 +78,8 @@ def prefixed(prefix, state):
 def saved(folder, contents, name="tuned.pt", **options):
     torch.save(contents, folder / name, **options)
     return folder / name
+
+
+def fine_tuned(model, **options):
+    """A model with other weights for the same classes."""
+    return load_checkpoint(model, class_names="model", **options)

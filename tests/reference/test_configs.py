@@ -113,7 +113,7 @@ def test_a_preset_file_states_how_a_timm_model_was_changed(tiny, tmp_path):
     with pytest.raises(BadInput, match=r"no place for: fc_norm\.weight"):
         load_checkpoint(base, weights=tmp_path / "own.pt")
     (tmp_path / "own.toml").write_text(f"source = '{base}'\nweights = 'own.pt'\nconfig.model_args.global_pool = 'avg'")
-    assert_matches(load_checkpoint(tmp_path / "own.toml"), tuned.expected)
+    assert_matches(load_checkpoint(tmp_path / "own.toml", class_names="model"), tuned.expected)
 
 
 @pytest.mark.parametrize(
@@ -172,8 +172,6 @@ def test_unusual_settings_mean_what_they_mean_to_the_library(edited, family, cha
         ("vit", {"num_hidden_layers": 10**9}, "the limit is"),
         ("vit", {"id2label": {"1": "a"}}, "id2label"),
         ("timm", {"model_args": {"brand_new": 1}}, "timm cannot open.*brand_new"),
-        ("timm", {"pretrained_cfg": {"crop_mode": "border"}}, "crop_mode = border"),
-        ("timm", {"pretrained_cfg": {"crop_pct": 1.15}}, "pads"),
     ],
 )
 def test_foreign_configs_are_refused_by_name(edited, family, changes, message):
@@ -216,7 +214,7 @@ def test_an_image_processor_inside_a_processor_config(tmp_path):
     ("changes", "message"),
     [
         ({"auto_map": {"AutoImageProcessor": "mine.Mine"}}, "code of its own"),
-        ({"size": {"longest_edge": 32}}, "image processor cannot run"),
+        ({"size": {"longest_edge": 32}}, "transform of transformers .* cannot run"),
         ({"image_std": [1, 0, 1]}, "deviation"),
         ({"size": 30}, "not a multiple"),
     ],

@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from tests.reference.conftest import assert_matches, outputs_of, prefixed, saved
+from tests.reference.conftest import assert_matches, fine_tuned, outputs_of, prefixed, saved
 from tests.reference.tiny import FAMILIES, LABELS, run_timm
 from vit_deploy.errors import BadInput
 from vit_deploy.reference.loading import load_checkpoint
@@ -27,7 +27,8 @@ def test_key_names_of_transformers_4_and_5(tiny, tmp_path, family, old, new):
     on_disk, in_memory = load_file(Path(source.load_args["model"], "model.safetensors")), source.model.state_dict()
     for part, state in ((old, on_disk), (new, in_memory)):
         assert any(part in key for key in state)
-        assert_matches(load_checkpoint(**source.load_args, weights=saved(tmp_path, state)), source.expected)
+        path, names = saved(tmp_path, state), None if family.startswith("dinov2") else LABELS
+        assert_matches(load_checkpoint(**source.load_args, weights=path, class_names=names), source.expected)
 
 
 @pytest.mark.parametrize(
@@ -39,10 +40,12 @@ def test_a_refusal_names_what_is_lacking(base, tuned, key, cure):
         load_checkpoint(base, weights=tuned.state_dict() | {key: torch.ones(16)})
 
 
-def test_tensors_outside_the_model_are_named(tiny, tmp_path, notes):
+def test_trained_tensors_are_left_out_only_when_that_is_asked_for(tiny, tmp_path, notes):
     source = tiny("dinov2")
     state = prefixed("backbone.", source.model.state_dict()) | {"neck.weight": torch.ones(3, 32, 1, 1)}
-    assert_matches(load_checkpoint(**source.load_args, weights=saved(tmp_path, state)), source.expected)
+    with pytest.raises(BadInput, match=r"(?s)no place for: neck\.weight.*`head_input='none'`"):
+        load_checkpoint(**source.load_args, weights=state | {"best_acc": torch.tensor(0.9)})
+    assert_matches(load_checkpoint(**source.load_args, weights=state, head_input="none"), source.expected)
     assert any("Left out" in note and "neck.weight" in note for note in notes)
 
 
@@ -71,11 +74,17 @@ def test_class_names_need_a_head(tiny):
 
 
 def test_weights_that_were_trained_at_another_size(base, tmp_path):
-    source = FAMILIES["vit"](tmp_path, image_size=48)
+    source = FAMILIES["vit"](tmp_path / "elsewhere", image_size=48)
     path = saved(tmp_path, source.model.state_dict())
     with pytest.raises(BadInput, match="give that size with `size`"):
-        load_checkpoint(base, weights=path)
-    assert_matches(load_checkpoint(base, weights=path, size=(48, 48)), source.expected)
+        fine_tuned(base, weights=path)
+    assert_matches(fine_tuned(base, weights=path, size=(48, 48)), source.expected)
+
+
+def test_class_names_are_not_carried_over_to_bare_weights_unasked(base, tuned):
+    with pytest.raises(BadInput, match=r"(?s)do not name their 5 classes.*`class_names='model'`"):
+        load_checkpoint(base, weights=tuned.state_dict())
+    assert fine_tuned(base, weights=tuned.state_dict()).labels == LABELS
 
 
 def test_names_from_the_training_code_of_dinov2(tiny, tmp_path):
@@ -129,18 +138,27 @@ def test_an_untrained_head_is_left_out(base, tuned, tmp_path, notes):
     tuned.classifier.bias.data.zero_()
     checkpoint = load_checkpoint(base, weights=saved(tmp_path, tuned.state_dict()))
     assert (checkpoint.model.head, checkpoint.labels) == (None, ())
-    assert "untrained" in notes[-1]
+    assert "all zeros" in notes[-1]
 
 
-def test_a_head_that_only_looks_fresh_is_kept_with_a_caution(tiny, notes):
+@pytest.mark.parametrize("made_by", ["transformers", "torch"])
+def test_a_head_that_was_never_trained_is_refused(tiny, made_by):
     folder = tiny("vit-headless").load_args["model"]
-    model = transformers.ViTForImageClassification.from_pretrained(folder, num_labels=20)
+    model = transformers.ViTForImageClassification.from_pretrained(folder, num_labels=40)
+    if made_by == "torch":
+        model.classifier = torch.nn.Linear(32, 40).eval()
+    with pytest.raises(BadInput, match="never trained"):
+        load_checkpoint(model)
+    optimizer = torch.optim.AdamW(model.classifier.parameters(), 1e-4)
+    for _ in range(30):
+        optimizer.zero_grad()
+        model.classifier(torch.ones(1, 32)).log_softmax(1)[0, 0].neg().backward()
+        optimizer.step()
     assert_matches(load_checkpoint(model), outputs_of(model))
-    assert any("newly made" in note for note in notes)
 
 
 def test_a_head_that_may_read_the_pooler_is_refused(tiny, tmp_path):
     source = tiny("vit")
     torch.save(source.model.state_dict() | {"vit.pooler.dense.weight": torch.eye(32)}, tmp_path / "own.pt")
-    with pytest.raises(BadInput, match=r"(?s)a head and a pooler.*`head_input='pooler'`"):
+    with pytest.raises(BadInput, match=r"do not record what a head reads"):
         load_checkpoint(**source.load_args, weights=tmp_path / "own.pt")

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 import vit_deploy
-from tests.export.helpers import COMPILED
+from tests.export.helpers import COMPILED, write_photos
 from tests.reference.conftest import random_pixels, run
 from tests.reference.tiny import WIDTH, randomise
 from vit_deploy.errors import BadInput
@@ -55,23 +56,52 @@ def test_what_a_head_reads_can_be_given(tiny, family, reads, notes):
         lambda: nn.Sequential(nn.Dropout(), nn.Linear(WIDTH, 3)),
     ],
 )
-def test_a_linear_head_is_found_whatever_it_is_called_and_the_assumption_is_said(tiny, names, make, notes):
+def test_a_linear_head_is_found_whatever_it_is_called(tiny, names, make):
     source, head = tiny("vit-headless"), make()
     weights = {key: value for key, value in own(source.model, head, names).items() if "pooler" not in key}
-    checkpoint = load_checkpoint(**source.load_args, weights=weights | {"criterion.weight": torch.ones(3)})
+    checkpoint = load_checkpoint(
+        **source.load_args, weights=weights | {"criterion.weight": torch.ones(3)}, head_input="cls"
+    )
     assert_logits(checkpoint, lambda pixels: head(source.model(pixels).last_hidden_state[:, 0]))
-    assert any("reads the class token" in note and "--head-input" in note for note in notes)
 
 
-def test_the_heads_width_decides_what_is_assumed(tiny):
-    dinov2, clip = tiny("dinov2"), tiny("clip")
-    for width, reads in ((WIDTH, "cls"), (2 * WIDTH, "cls+mean")):
-        head = nn.Linear(width, 3)
-        checkpoint = load_checkpoint(**dinov2.load_args, weights=own(dinov2.model, head))
-        assert_logits(checkpoint, lambda pixels, head=head, reads=reads: head(READS[reads](dinov2.model(pixels), 1)))
-    probe = nn.Linear(clip.model.config.projection_dim, 3)
-    checkpoint = load_checkpoint(**clip.load_args, weights=own(clip.model, probe))
+@pytest.mark.parametrize(("family", "width", "offered"), [("dinov2", 32, "cls.*mean"), ("clip", 24, "pooler")])
+def test_what_a_head_reads_is_asked_for(tiny, family, width, offered):
+    source = tiny(family)
+    with pytest.raises(BadInput, match=f"do not record what a head reads.*\nPass `head_input='{offered}"):
+        load_checkpoint(**source.load_args, weights=own(source.model, nn.Linear(width, 3)))
+
+
+def test_a_probe_on_clips_embedding(tiny):
+    clip, probe = tiny("clip"), nn.Linear(24, 3)
+    checkpoint = load_checkpoint(**clip.load_args, weights=own(clip.model, probe), head_input="pooler")
     assert_logits(checkpoint, lambda pixels: probe(clip.run(pixels)["embedding"]))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("names", [("backbone", "head"), ("vit", "classifier")])
+def test_labelled_images_choose_what_a_head_reads_or_refute_the_librarys_class(tiny, names, tmp_path):
+    source, head = tiny("vit-headless"), nn.Linear(WIDTH, 20)
+    weights = {key: value for key, value in own(source.model, head, names).items() if "pooler" not in key}
+    paths = sorted(write_photos(tmp_path, 24).iterdir())
+    means = READS["mean"](
+        source.model(torch.stack([source.preprocess(Image.open(p).convert("RGB")) for p in paths])), 1
+    )
+    head.bias -= head(means).mean(0)  # so that the images differ in their classes
+    classes = head(means).argmax(1).tolist()
+
+    def load(count):
+        return load_checkpoint(**source.load_args, weights=weights, labelled=lambda _: (paths[:count], classes[:count]))
+
+    if names[0] == "vit":
+        with pytest.raises(BadInput, match=r"mean is right on 24 of 24.*\nPass `head_input='mean'`"):
+            load(24)
+        return
+    with pytest.raises(BadInput, match="leave it open"):
+        load(3)
+    checkpoint = load(24)
+    assert checkpoint.origin.head_input == "mean"
+    assert_logits(checkpoint, lambda pixels: head(READS["mean"](source.model(pixels), 1)))
 
 
 def test_an_averaged_backbone_gets_the_averaged_head(tiny):
@@ -80,14 +110,15 @@ def test_an_averaged_backbone_gets_the_averaged_head(tiny):
     raw.weight.data += 1
     for weights in (side_by_side, {"model": own(source.model, raw), "ema": own(source.model, average)}):
         raw.weight.data += 1
-        checkpoint = load_checkpoint(**source.load_args, weights=weights)
+        key = "ema" if "ema" in weights else "ema_backbone"
+        checkpoint = load_checkpoint(**source.load_args, weights=weights, weights_key=key, head_input="cls")
         assert_logits(checkpoint, lambda pixels: average(source.model(pixels).pooler_output))
 
 
-def test_a_head_of_several_layers_is_left_out_aloud(tiny, notes):
+def test_a_head_of_several_layers_is_not_dropped(tiny):
     source, head = tiny("dinov2"), nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3))
-    assert load_checkpoint(**source.load_args, weights=own(source.model, head)).model.head is None
-    assert any("head.1.weight" in note and "not one linear layer" in note for note in notes)
+    with pytest.raises(BadInput, match=r"(?s)no place for: .*head\.1\.weight.*module:name"):
+        load_checkpoint(**source.load_args, weights=own(source.model, head))
 
 
 @pytest.mark.parametrize(
@@ -109,7 +140,7 @@ def test_a_head_input_that_cannot_be_is_refused(tiny, family, head, reads, messa
 
 @pytest.mark.parametrize(("family", "reads"), [("vit-headless", "pooler"), ("clip-tower", "cls+mean")])
 @pytest.mark.slow(after=1)
-def test_such_a_head_exports_verifies_and_asks_old_runtimes_to_upgrade(tiny, family, reads, tmp_path, cli):
+def test_such_a_head_exports_and_verifies(tiny, family, reads, tmp_path, cli):
     source, head = tiny(family), nn.Linear(WIDTH * (1 + ("+" in reads)), 3)
     torch.save(own(source.model, head), tmp_path / "own.pt")
     options = "--head-input", reads, "--target", COMPILED, "--max-batch", 2, "--out", tmp_path / "vit"
@@ -118,4 +149,4 @@ def test_such_a_head_exports_verifies_and_asks_old_runtimes_to_upgrade(tiny, fam
         pixels = model.preprocess(PHOTOS)
         expected = head(READS[reads](source.model(normalise(torch.tensor(pixels), model.manifest.preprocessing)), 1))
         torch.testing.assert_close(torch.tensor(model.run(pixels)["logits"]), expected, atol=0.02, rtol=0)
-    assert model.manifest.format_version == 2 and vit_deploy.verify(tmp_path / "vit.onnx", backend="cpu")
+    assert vit_deploy.verify(tmp_path / "vit.onnx", backend="cpu")

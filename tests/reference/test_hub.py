@@ -12,7 +12,7 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from tests.reference.conftest import assert_matches
+from tests.reference.conftest import assert_matches, fine_tuned
 from tests.reference.test_lora import adapt, outputs_of
 from tests.reference.tiny import FAMILIES, randomise
 from vit_deploy.artefact.spec import Outputs
@@ -73,9 +73,15 @@ def hub(tmp_path, monkeypatch):
 
 
 def manifest_of(checkpoint):
-    outputs = Outputs(names=("embedding",), judged=(), pool=checkpoint.model.arch.pool)
+    """As much of a manifest as finds the model again."""
+    specs = checkpoint.source.outputs
     return SimpleNamespace(
-        **vars(checkpoint) | {"source": checkpoint.origin}, architecture=checkpoint.model.arch, outputs=outputs
+        format_version=4,
+        source=checkpoint.origin,
+        architecture=checkpoint.model.arch,
+        preprocessing=checkpoint.preprocessing,
+        outputs=Outputs(names=tuple(specs), judged=(), pool=checkpoint.model.arch.pool),
+        specs=specs,
     )
 
 
@@ -105,7 +111,7 @@ def test_timm_by_id_with_a_bin_file(hub):
 def test_own_weights_and_refusals_download_no_weights(hub, tmp_path):
     source = FAMILIES["vit"](hub.root / "me/vit" / FIRST)
     torch.save(source.model.state_dict(), tmp_path / "own.pt")
-    assert_matches(load_checkpoint("me/vit", weights=tmp_path / "own.pt"), source.expected)
+    assert_matches(fine_tuned("me/vit", weights=tmp_path / "own.pt"), source.expected)
     with pytest.raises(BadInput, match="not a multiple"):
         load_checkpoint("me/vit", size=(30, 30))
     assert hub.downloads == ["config.json", "preprocessor_config.json"]

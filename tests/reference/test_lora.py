@@ -12,7 +12,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.reference.conftest import assert_matches
+from tests.reference.conftest import assert_matches, fine_tuned
 from tests.reference.tiny import run_timm, run_transformers
 from vit_deploy.errors import BadInput
 from vit_deploy.reference.loading import load_checkpoint
@@ -56,7 +56,8 @@ def test_an_adapter_is_merged_however_it_is_given(tiny, tmp_path, notes, options
     adapted.save_pretrained(tmp_path)
     torch.save({"state_dict": adapted.state_dict()}, tmp_path / "whole.ckpt")
     for weights in (tmp_path / "adapter_model.safetensors", tmp_path / "whole.ckpt"):
-        assert_matches(load_checkpoint(base, weights=weights), outputs_of(adapted))
+        names = "model" if weights.suffix == ".ckpt" or options.get("modules_to_save") else None
+        assert_matches(load_checkpoint(base, weights=weights, class_names=names), outputs_of(adapted))
         assert any("Merged a LoRA adapter" in note for note in notes)
         notes.clear()
     assert_matches(checkpoint := load_checkpoint(tmp_path), outputs_of(adapted))
@@ -93,7 +94,7 @@ def test_an_adapter_on_timm(tiny, tmp_path):
     source = tiny("timm")
     adapted = adapt(source.model, target_modules=["qkv"], modules_to_save=["head"])
     adapted.save_pretrained(tmp_path)
-    for checkpoint in (load_checkpoint(**source.load_args, weights=tmp_path), load_checkpoint(adapted)):
+    for checkpoint in (fine_tuned(**source.load_args, weights=tmp_path), load_checkpoint(adapted)):
         assert_matches(checkpoint, partial(run_timm, adapted.get_base_model()))
 
 

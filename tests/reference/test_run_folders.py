@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import shutil
 from functools import partial
 from pathlib import Path
@@ -10,9 +11,10 @@ import pytest
 import timm
 import yaml
 from safetensors.torch import save_file
+from torch.nn import functional as F
 
-from tests.reference.conftest import assert_matches, outputs_of, saved
-from tests.reference.tiny import FAMILIES, randomise, run_timm
+from tests.reference.conftest import assert_matches, assert_network_matches, fine_tuned, outputs_of, saved
+from tests.reference.tiny import FAMILIES, MEAN, randomise, run_timm
 from vit_deploy.errors import BadInput
 from vit_deploy.reference.loading import load_checkpoint
 
@@ -28,14 +30,23 @@ def test_a_trainers_output_folder_gives_its_best_checkpoint_or_else_its_last(tin
     assert "checkpoint-1000, the last" in notes[0] and "checkpoint-500, the best" in notes[1]
 
 
-def test_configs_beside_the_weights_are_never_taken_or_left_in_silence(base, tmp_path, notes):
-    source = FAMILIES["vit"](tmp_path, hidden_act="quick_gelu")
-    assert_matches(load_checkpoint(base, weights=tmp_path), source.expected)
-    assert "Took config.json and preprocessor_config.json" in notes[0]
+def test_configs_beside_the_weights_are_used_whatever_the_weights_are_called(base, tmp_path, notes):
+    recipe = {"size": {"height": 32, "width": 32}, "image_mean": [0.1] * 3}
+    source = FAMILIES["vit"](tmp_path, hidden_act="quick_gelu", recipe=recipe)
     renamed = (tmp_path / "model.safetensors").rename(tmp_path / "best.safetensors")
-    assert load_checkpoint(base, weights=renamed).model.arch.activation == "gelu"
-    assert any("not config.json" in note and f"--model {tmp_path}" in note for note in notes)
-    assert_matches(load_checkpoint(tmp_path, weights=renamed), source.expected)
+    for weights in (renamed, tmp_path):
+        assert_matches(checkpoint := load_checkpoint(base, weights=weights), source.expected)
+        assert checkpoint.preprocessing.mean == (0.1,) * 3
+    assert "Took config.json and preprocessor_config.json" in notes[0]
+
+
+def test_args_that_disagree_with_the_processor_stop_the_export_with_both_settings(base, tuned):
+    weights = {"model": tuned.state_dict(), "args": {"mean": [0.1] * 3, "lr": 0.1}}
+    with pytest.raises(BadInput, match="disagree") as error:
+        fine_tuned(base, weights=weights)
+    offered = [json.loads(text) for text in re.findall("'({.*})'", str(error.value))]
+    assert [each["mean"] for each in offered] == [[0.1] * 3, list(MEAN)]
+    assert fine_tuned(base, weights=weights, preprocessing=offered[0]).preprocessing.mean == (0.1,) * 3
 
 
 def test_a_trainer_folder_brings_its_config_and_borrows_the_preprocessing(tiny, base, tmp_path):
@@ -53,7 +64,7 @@ def test_a_trainer_folder_brings_its_config_and_borrows_the_preprocessing(tiny, 
 def test_a_training_scripts_own_config_is_not_the_models(base, tuned, tmp_path):
     save_file(tuned.state_dict(), tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text('{"architecture": "mine", "lr": 0.1}')
-    assert_matches(load_checkpoint(base, weights=tmp_path), outputs_of(tuned))
+    assert_matches(fine_tuned(base, weights=tmp_path), outputs_of(tuned))
 
 
 def test_a_timm_runs_folder_gives_its_model_and_preprocessing(tmp_path, notes):
@@ -80,6 +91,8 @@ def test_a_sentence_transformers_folder(tiny, tmp_path):
     modules = [{"idx": 0, "path": "0_CLIPModel", "type": "sentence_transformers.models.CLIPModel"}]
     (tmp_path / "modules.json").write_text(json.dumps(modules))
     assert_matches(load_checkpoint(tmp_path), source.expected)
+    (tmp_path / "modules.json").write_text(json.dumps([*modules, {"type": "sentence_transformers.models.Normalize"}]))
+    assert_network_matches(load_checkpoint(tmp_path), lambda pixels: F.normalize(source.run(pixels)["embedding"]))
     (tmp_path / "modules.json").write_text(json.dumps([*modules, {"type": "sentence_transformers.models.Dense"}]))
     with pytest.raises(BadInput, match="Dense module after the model"):
         load_checkpoint(tmp_path)

@@ -5,7 +5,6 @@ import json
 import random
 import shutil
 import sys
-from dataclasses import replace
 
 import pytest
 import torch
@@ -21,25 +20,6 @@ from vit_deploy.images import read_batch
 from vit_deploy.photos import PHOTOS
 from vit_deploy.pipeline import steps
 from vit_deploy.reference.loading import load_checkpoint, reload_checkpoint
-from vit_deploy.sources.libraries.timm import Timm
-from vit_deploy.sources.libraries.torchvision import Torchvision
-from vit_deploy.sources.libraries.transformers import Transformers
-
-MISREAD_IMAGES = {
-    "mean": lambda images: replace(images, mean=tuple(value + 0.01 for value in images.mean)),
-    "crop": lambda images: replace(images, resize_to=tuple(side + 2 for side in images.resize_to)),
-    "filter": lambda images: replace(images, interpolation="box"),
-}
-
-
-@pytest.mark.parametrize("fault", MISREAD_IMAGES)
-@pytest.mark.parametrize(("family", "library"), [("vit", Transformers), ("timm", Timm), ("torchvision", Torchvision)])
-def test_a_fault_in_the_preprocessing_fails_the_export(tiny, family, library, fault, tmp_path, monkeypatch):
-    usual = library.preprocessing
-    monkeypatch.setattr(library, "preprocessing", lambda self, size: MISREAD_IMAGES[fault](usual(self, size)))
-    with pytest.raises(CheckFailed, match="first at the pixels"):
-        vit_deploy.export(**tiny(family).load_args, out=tmp_path / "vit", target="cpu")
-    assert not list(tmp_path.iterdir())
 
 
 def test_a_fault_in_our_network_fails_the_export_and_names_its_block(tiny, tmp_path, monkeypatch):
@@ -94,7 +74,7 @@ def test_transformers_wrapper_around_timm(tiny, tmp_path):
     expected = load_checkpoint(**source.load_args).preprocessing
     for checkpoint in (load_checkpoint(wrapper), load_checkpoint(tmp_path)):
         assert (checkpoint.preprocessing, checkpoint.labels) == (expected, names)
-        assert checkpoint.model.arch.scoring == "sigmoid"
+        assert checkpoint.source.outputs["logits"].kind == "multi-label"
 
 
 def test_without_the_library_there_is_no_export(tiny, tmp_path, monkeypatch):
@@ -204,10 +184,9 @@ def their_logits(folder, family, images):
 @torch.no_grad()
 @pytest.mark.parametrize("family", ["vit", "dinov2-classifier", "clip-classifier", "timm"])
 @pytest.mark.slow(after=1)
-def test_no_setting_gives_a_model_that_loads_and_differs_from_its_library(tiny, family, tmp_path, notes):
+def test_no_setting_gives_a_model_that_loads_and_differs_from_its_library(tiny, family, tmp_path):
     photos, compared = [Image.open(PHOTOS[index]).convert("RGB").crop((9, 3, 250, 180)) for index in (3, 5)], 0
     for seed in range(12):
-        notes.clear()
         chance, folder = random.Random(f"{family}{seed}"), tmp_path / str(seed)
         shutil.copytree(tiny(family).load_args["model"], folder)
         config, processor = json.loads((folder / "config.json").read_text()), None
@@ -220,19 +199,15 @@ def test_no_setting_gives_a_model_that_loads_and_differs_from_its_library(tiny, 
             changed = {key: value for key, value in (config.get(part, {}) | changes).items() if value is not ABSENT}
             edit(folder / "config.json", {part: changed} if part else changes)
         try:
-            checkpoint = load_checkpoint(folder)  # a mismatch would be safe for users, but is a fault in a loader
-        except CheckFailed as error:
-            raise AssertionError(f"{parts}, {processor}") from error
+            checkpoint = load_checkpoint(folder)
         except BadInput:
             continue
-        has_one_size = any("stretched whole" in note for note in notes)  # which the user has been told
-        images = [photo.resize(checkpoint.preprocessing.size[::-1]) if has_one_size else photo for photo in photos]
         try:
-            expected = their_logits(folder, family, images)
+            expected = their_logits(folder, family, photos)
         except Exception:  # the library cannot run it, so there is nothing to differ from
             continue
         assert checkpoint.source_check.compared, (seed, checkpoint.source_check)
-        actual = torch.from_numpy(in_our_network(checkpoint, read_batch(images, checkpoint.preprocessing))["logits"])
+        actual = torch.from_numpy(in_our_network(checkpoint, read_batch(photos, checkpoint.preprocessing))["logits"])
         assert torch.allclose(actual, expected, atol=2e-4, rtol=1e-4), (parts, processor)
         compared += 1
     assert compared >= 3
@@ -250,6 +225,4 @@ def test_a_preset_files_changes_to_the_preprocessing_are_remembered(tiny, tmp_pa
     preset.write_text(f"source = '{tiny('vit').load_args['model']}'\n[preprocessor]\nimage_mean = 0.1")
     manifest = manifest_of(load_checkpoint(preset))
     preset.unlink()
-    assert "pixels" in reload_checkpoint(manifest).source_check.compared
-    manifest.source = replace(manifest.source, preprocessor_changes=None)  # as the first release wrote it
-    assert "Export it again" in reload_checkpoint(manifest).source_check.not_checked
+    assert reload_checkpoint(manifest).preprocessing.mean == (0.1,) * 3

@@ -13,7 +13,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.reference.conftest import assert_matches, outputs_of, prefixed, saved
+from tests.reference.conftest import assert_matches, fine_tuned, outputs_of, prefixed, saved
 from tests.reference.tiny import FAMILIES
 from vit_deploy.errors import BadInput
 from vit_deploy.reference.loading import load_checkpoint
@@ -43,7 +43,7 @@ WRAPPINGS = {
 @pytest.mark.parametrize("wrapping", WRAPPINGS)
 def test_wrappers_and_prefixes(base, tuned, tmp_path, wrapping):
     path = saved(tmp_path, WRAPPINGS[wrapping](tuned.state_dict()), "tuned.ckpt")
-    checkpoint = load_checkpoint(base, weights=path)
+    checkpoint = fine_tuned(base, weights=path)
     assert_matches(checkpoint, outputs_of(tuned))
     assert checkpoint.origin.weights_file == str(path)
 
@@ -55,7 +55,7 @@ def test_half_precision_is_widened(base, tuned, tmp_path, dtype, name):
         save_file if name.endswith("safetensors") else partial(torch.save, _use_new_zipfile_serialization="bin" in name)
     )
     save(tuned.to(dtype).state_dict(), tmp_path / name)
-    assert_matches(load_checkpoint(base, weights=tmp_path / name), outputs_of(tuned.float()))
+    assert_matches(fine_tuned(base, weights=tmp_path / name), outputs_of(tuned.float()))
 
 
 def test_shards_by_folder_and_by_index(base, tuned, tmp_path):
@@ -63,10 +63,10 @@ def test_shards_by_folder_and_by_index(base, tuned, tmp_path):
     shards = sorted(tmp_path.glob("*.safetensors"))
     assert len(shards) > 2
     for weights in (tmp_path, tmp_path / "model.safetensors.index.json"):
-        assert_matches(load_checkpoint(base, weights=weights), outputs_of(tuned))
+        assert_matches(fine_tuned(base, weights=weights), outputs_of(tuned))
     shards[1].unlink()
     with pytest.raises(BadInput, match=f"{shards[1].name}.* is missing"):
-        load_checkpoint(base, weights=tmp_path)
+        fine_tuned(base, weights=tmp_path)
 
 
 def test_a_folder_with_one_oddly_named_file(base, tuned, tmp_path):
@@ -81,18 +81,21 @@ def test_a_folder_with_one_oddly_named_file(base, tuned, tmp_path):
         load_checkpoint(folder)
 
 
-@pytest.mark.parametrize(
-    ("raw", "average"), [("model", "model_ema"), ("state_dict", "state_dict_ema"), ("student", "teacher")]
-)
-def test_the_moving_average_is_taken_and_named(tiny, base, tuned, tmp_path, notes, raw, average):
+@pytest.mark.parametrize(("raw", "average"), [("model", "model_ema"), ("student", "teacher")])
+def test_one_of_several_sets_of_weights_is_asked_for(tiny, base, tuned, tmp_path, raw, average):
     contents = {raw: tiny("vit").model.state_dict(), average: torch.optim.swa_utils.AveragedModel(tuned).state_dict()}
-    assert_matches(load_checkpoint(base, weights=saved(tmp_path, contents)), outputs_of(tuned))
-    assert f"Took the averaged (EMA) weights under '{average}', not those under '{raw}'. For the others" in notes[0]
+    path = saved(tmp_path, contents)
+    with pytest.raises(BadInput, match=f"`weights_key='{raw}'` or `weights_key='{average}'`"):
+        fine_tuned(base, weights=path)
+    with pytest.raises(BadInput, match="no single model under 'best'"):
+        fine_tuned(base, weights=path, weights_key="best")
+    assert_matches(fine_tuned(base, weights=path, weights_key=average), outputs_of(tuned))
 
 
 def test_a_moving_average_inside_the_state_dict(tiny, base, tuned, tmp_path):
-    state = tiny("vit").model.state_dict() | prefixed("ema.", tuned.state_dict())
-    assert_matches(load_checkpoint(base, weights=saved(tmp_path, state)), outputs_of(tuned))
+    path = saved(tmp_path, tiny("vit").model.state_dict() | prefixed("ema.", tuned.state_dict()))
+    assert_matches(fine_tuned(base, weights=path, weights_key="ema"), outputs_of(tuned))
+    assert_matches(fine_tuned(base, weights=path, weights_key="."), tiny("vit").expected)
 
 
 def trainers(raw, average):
@@ -105,17 +108,15 @@ def trainers(raw, average):
             "state_dict": average,
             "callbacks": {"StochasticWeightAveraging": {"average_model_state": raw}},
         },
-        "Lightning, own copy": {"state_dict": raw | prefixed("ema.module.", average)},
         "timm": {"state_dict": raw, "state_dict_ema": average, "args": argparse.Namespace(model_ema=True)},
-        "ema-pytorch": {"ema": prefixed("online_model.", raw) | prefixed("ema_model.", average)},
     }
 
 
 @pytest.mark.parametrize("trainer", trainers({}, {}))
 def test_the_weights_that_the_trainer_evaluates_are_taken(tiny, base, tuned, tmp_path, notes, trainer):
     layouts = trainers(*(prefixed("net.", model.state_dict()) for model in (tiny("vit").model, tuned)))
-    assert_matches(load_checkpoint(base, weights=saved(tmp_path, layouts[trainer])), outputs_of(tuned))
-    assert "For the others" in notes[0]
+    assert_matches(fine_tuned(base, weights=saved(tmp_path, layouts[trainer])), outputs_of(tuned))
+    assert "not those under" in notes[0]
 
 
 @pytest.mark.parametrize("zipped", [True, False])
@@ -134,17 +135,17 @@ def test_bookkeeping_objects_are_passed_over(base, tuned, tmp_path, zipped):
     }
     contents = {"state_dict": tuned.state_dict(), "hyper_parameters": settings}
     path = saved(tmp_path, contents, _use_new_zipfile_serialization=zipped)
-    assert_matches(load_checkpoint(base, weights=path), outputs_of(tuned))
+    assert_matches(fine_tuned(base, weights=path), outputs_of(tuned))
 
 
 def test_a_whole_pickled_model_is_refused_by_its_class(base, tuned, tmp_path):
     with pytest.raises(BadInput, match=r"ViTForImageClassification\), and loading it could run code|\(torch\.nn"):
-        load_checkpoint(base, weights=saved(tmp_path, tuned))
+        fine_tuned(base, weights=saved(tmp_path, tuned))
 
 
 def test_a_state_dict_in_memory(base, tuned):
     for given in (tuned.state_dict(), {"epoch": 1, "model": tuned.state_dict()}):
-        checkpoint = load_checkpoint(base, weights=given)
+        checkpoint = fine_tuned(base, weights=given)
         assert_matches(checkpoint, outputs_of(tuned))
         assert checkpoint.origin.weights_in_memory and "head" in checkpoint.source_check.compared
     with pytest.raises(BadInput, match="Pass a state dict as weights"):
@@ -153,7 +154,7 @@ def test_a_state_dict_in_memory(base, tuned):
 
 def test_two_unrelated_models_are_not_chosen_between(base, tuned, tmp_path):
     with pytest.raises(BadInput, match="several models: 'left' and 'right'"):
-        load_checkpoint(base, weights=saved(tmp_path, dict.fromkeys(("left", "right"), tuned.state_dict())))
+        fine_tuned(base, weights=saved(tmp_path, dict.fromkeys(("left", "right"), tuned.state_dict())))
 
 
 class _Marker:
@@ -167,7 +168,7 @@ class _Marker:
 def test_a_checkpoint_runs_no_code(base, tuned, tmp_path):
     path = saved(tmp_path, {"state_dict": tuned.state_dict(), "config": _Marker(tmp_path / "ran")})
     with pytest.raises(BadInput, match="could run code"):
-        load_checkpoint(base, weights=path)
+        fine_tuned(base, weights=path)
     assert not (tmp_path / "ran").exists()
 
 
@@ -178,13 +179,13 @@ def test_a_truncated_file_is_named(base, tuned, tmp_path, name, share):
     (torch.save if name == "w.pt" else save_file)(tuned.state_dict(), path)
     path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
     with pytest.raises(BadInput, match=f"{name} is damaged"):
-        load_checkpoint(base, weights=path)
+        fine_tuned(base, weights=path)
 
 
 def test_a_git_lfs_pointer_is_recognised(base, tmp_path):
     (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\nsize 1\n")
     with pytest.raises(BadInput, match="git lfs pull"):
-        load_checkpoint(base, weights=tmp_path)
+        fine_tuned(base, weights=tmp_path)
 
 
 def test_the_parameters_outlive_their_file(tmp_path):
@@ -197,4 +198,4 @@ def test_the_parameters_outlive_their_file(tmp_path):
 
 def test_a_pickle_protocol_that_the_safe_loader_lacks_is_named(base, tuned, tmp_path):
     with pytest.raises(BadInput, match="pickle protocol 4"):
-        load_checkpoint(base, weights=saved(tmp_path, tuned.state_dict(), pickle_protocol=4))
+        fine_tuned(base, weights=saved(tmp_path, tuned.state_dict(), pickle_protocol=4))

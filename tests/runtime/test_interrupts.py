@@ -1,10 +1,12 @@
 """Ctrl-C at every point of a call where Python can deliver it: on entering a function, and after a built-in one."""
 
+import gc
 import inspect
 import itertools
 import sys
 import threading
 from concurrent.futures import CancelledError, TimeoutError
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ import pytest
 from tests.artefacts import expected_outputs, random_pixels
 from vit_deploy.artefact.manifest import read_manifest
 from vit_deploy.runtime.backends.ort import CpuBackend
+from vit_deploy.runtime.gpu.lanes import LanePool
 from vit_deploy.runtime.model import Model
 from vit_deploy.system.threads import Future, ThreadPool
 
@@ -85,3 +88,21 @@ def test_a_future_keeps_its_first_outcome():
     assert seen == [future]
     with ThreadPool(2, "test") as pool:
         assert list(pool.map(abs, [-1, -2], timeout=30)) == [1, 2]
+
+
+def test_an_interrupt_loses_no_lane_of_a_gpu():
+    def borrow(pool):
+        with pool.borrow() as lane:
+            borrowed.append(lane)
+
+    lanes, borrowed = [mock.Mock()], []
+    pool = LanePool(lanes.copy().pop)
+    for point in itertools.count():
+        ended = interrupt(borrow, pool, point) is None
+        gc.collect()
+        borrowed.clear()
+        (other := threading.Thread(target=borrow, args=[pool], daemon=True)).start()
+        other.join(5)
+        assert borrowed == lanes, point
+        if ended:
+            break

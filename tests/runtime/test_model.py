@@ -22,9 +22,9 @@ from vit_deploy.artefact.manifest import read_manifest, write_manifest
 from vit_deploy.errors import BadInput, MachineLacks
 from vit_deploy.images import batches
 from vit_deploy.runtime import preprocessor, selfcheck
+from vit_deploy.runtime.answers.classes import top_predictions
 from vit_deploy.runtime.backends import ort
 from vit_deploy.runtime.gpu import interchange
-from vit_deploy.runtime.predictions import top_predictions
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +69,7 @@ def test_classify_agrees_with_torch(model, tmp_path):
 @settings(derandomize=True, deadline=None, max_examples=50)
 @given(st.lists(st.integers(-2, 2), min_size=20, max_size=20), st.integers(1, 25))
 def test_equal_classes_are_ranked_by_index(model, logits, top_k):
-    (best,) = top_predictions(np.array([logits], np.float32), model.manifest, top_k)
+    (best,) = top_predictions(np.array([logits], np.float32), model.manifest.specs["logits"], top_k)
     assert [each.index for each in best] == sorted(range(20), key=lambda index: -logits[index])[:top_k]
 
 

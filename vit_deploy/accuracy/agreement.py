@@ -1,14 +1,23 @@
 """Whether the answers stay the same: each image's top class, or its nearest neighbours among the images."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
+
+from vit_deploy.artefact.outputs import OutputSpec
 
 Floats = NDArray[np.float64]
 
 NEIGHBOURS = 5
 MOST_IMAGES = 4096  # that are compared with each other
+
+
+def agreement_spec(specs: Iterable[OutputSpec]) -> OutputSpec | None:
+    """Returns the output whose answers must stay the same: a head with several classes, or else the embedding."""
+    having = [spec for spec in specs if spec.kind == "embedding" or (spec.scoring and spec.shape != (1,))]
+    return min(having, key=lambda spec: (spec.name != "logits", spec.name != "embedding"), default=None)
 
 
 def images_needed(min_agreement: float) -> int:

@@ -9,8 +9,10 @@ import torch
 from numpy.typing import NDArray
 
 from vit_deploy import progress
+from vit_deploy.accuracy.agreement import agreement_spec
 from vit_deploy.accuracy.comparison import Comparison
 from vit_deploy.accuracy.images import ImageSet, Pixels
+from vit_deploy.artefact.outputs import OutputSpec
 from vit_deploy.artefact.spec import Outputs, TensorSpec
 from vit_deploy.errors import BadInput
 from vit_deploy.graph.storage import Arrays
@@ -36,7 +38,10 @@ class AccuracyCheck:
         outputs: Outputs,
         images: ImageSet,
         min_agreement: float | None = None,
+        specs: dict[str, OutputSpec] | None = None,
     ) -> None:
+        """`specs` are an artefact's, where it is judged again. Otherwise they are the checkpoint's."""
+        self.specs = specs or checkpoint.specs(outputs)
         self.min_agreement = min_agreement
         self.checkpoint, self.input, self.outputs, self.images = checkpoint, input, outputs, images
         self._remembered: dict[int, Arrays] = {}
@@ -109,7 +114,7 @@ class AccuracyCheck:
         return found
 
     def new_comparisons(self) -> Comparisons:
-        return {name: Comparison(name, is_map=name in self.outputs.maps) for name in self.outputs.names}
+        return {name: Comparison(self.specs[name]) for name in self.outputs.names}
 
     def misses(self, comparisons: Comparisons, min_cosine: float, *, confident: bool = False) -> list[str]:
         misses = [
@@ -134,7 +139,8 @@ class AccuracyCheck:
 
     def agreement_output(self, comparisons: Comparisons) -> Comparison | None:
         """Returns the comparison of the output on which agreement is measured."""
-        return comparisons.get("logits" if "logits" in comparisons and len(self.checkpoint.labels) > 1 else "embedding")
+        spec = agreement_spec(self.specs.values())
+        return comparisons[spec.name] if spec else None
 
     def errors(self, comparisons: Comparisons) -> NDArray[np.float64]:
         """1 - cosine for each image, of the judged output that is worst on average."""

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from vit_deploy.accuracy import agreement
+from vit_deploy.accuracy.scales import Scales
 from vit_deploy.artefact.metrics import (
-    FEW_CLASSES,
     WORST_COSINE,
     Array,
     Floats,
@@ -14,11 +14,11 @@ from vit_deploy.artefact.metrics import (
     allowed_relative_error,
     as_rows,
     cosines,
-    is_integer,
     relative_errors,
     shares_changed,
     without_means,
 )
+from vit_deploy.artefact.outputs import OutputSpec
 
 TAIL_FACTOR = 10  # one image in a hundred may have more than this many times the allowed 1 - cosine
 
@@ -40,13 +40,13 @@ class Comparison:
     For an integer output, such as an argmax, `errors` is the share of values that differ, and `cosines` is the rest.
     """
 
-    def __init__(self, name: str, *, is_map: bool = False) -> None:
-        self.name, self.is_map, self.is_integer = name, is_map, False
+    def __init__(self, spec: OutputSpec) -> None:
+        self.spec, self.name, self.is_integer, self.few_classes = spec, spec.name, spec.is_integer, spec.is_few_values
+        self._scales = Scales() if spec.may_mix_scales else None
         self.cosines: Floats = np.empty(0)
         self.errors: Floats = np.empty(0)
         self.top1: list[int] = []
         self.expected_top1: list[int] = []
-        self.few_classes = False
         self._margins: list[Floats] = []  # rows of expected and actual
         self._vectors: list[Floats] = []  # likewise
         self._max_abs_error = 0.0
@@ -57,9 +57,11 @@ class Comparison:
         self._expected_spread = _Spread()
 
     def add(self, actual: Array, expected: Array) -> None:
-        self.is_integer = is_integer(expected)
         self._finite &= bool(np.isfinite(actual).all())
-        actual, expected = self._compared(np.nan_to_num(actual, nan=0, posinf=0, neginf=0), expected)
+        actual = np.nan_to_num(actual, nan=0, posinf=0, neginf=0)
+        if self._scales:
+            self._scales.add(actual, expected)
+        actual, expected = self._compared(actual, expected)
         a, b = as_rows(actual), as_rows(expected)
         errors = shares_changed(a, b) if self.is_integer else relative_errors(a, b)
         self.errors = np.append(self.errors, errors)
@@ -70,21 +72,20 @@ class Comparison:
         self._squared_error += float(np.square(a - b).sum())
         self._actual_spread.add(a)
         self._expected_spread.add(b)
-        self.few_classes = a.shape[1] < FEW_CLASSES and self.name != "embedding"
-        if self.name == "logits":
+        if self.spec.scoring:
             self.top1 += a.argmax(1).tolist()
             self.expected_top1 += b.argmax(1).tolist()
             if a.shape[1] > 1:
                 self._margins += list(np.stack([agreement.margins(rows, b.argmax(1)) for rows in (b, a)], axis=1))
-        if self.name == "embedding" and len(self._vectors) < agreement.MOST_IMAGES:
+        if self.spec.kind == "embedding" and len(self._vectors) < agreement.MOST_IMAGES:
             self._vectors += list(np.stack([b, a], axis=1))
 
     def errors_of(self, actual: Array, expected: Array) -> Floats:
         """Returns what `add` would append to `errors`."""
-        return (shares_changed if is_integer(expected) else relative_errors)(*self._compared(actual, expected))
+        return (shares_changed if self.is_integer else relative_errors)(*self._compared(actual, expected))
 
     def _compared(self, actual: Array, expected: Array) -> tuple[Array, Array]:
-        return without_means(actual, expected) if self.is_map and not is_integer(expected) else (actual, expected)
+        return without_means(actual, expected) if self.spec.is_centred else (actual, expected)
 
     @property
     def agreement(self) -> float | None:
@@ -99,9 +100,9 @@ class Comparison:
         """Returns how the output misses this agreement: as counted or, with `confident`, as predicted for others."""
         least = self._agreement_to_hold(min_agreement, confident=confident)
         kept = "top classes" if self.top1 else "nearest neighbours"
-        return [f"{self.name} keeps {least:.1%} of its {kept}, under {min_agreement:.1%}"] * (
-            least < min_agreement - 1e-9
-        )
+        if least < min_agreement - 1e-9:
+            return [f"{self.name} keeps {least:.1%} of its {kept}, under {min_agreement:.1%}"]
+        return []
 
     def budget_used(self, min_cosine: float, min_agreement: float | None = None) -> float:
         """The share of the budget that is used, in proportion to the squared error. It guides a search to its limit."""
@@ -110,6 +111,8 @@ class Comparison:
             shares.append((self.errors.mean() / self._changes_allowed(min_cosine)) ** 2)
         elif not self.few_classes:
             shares.append((1 - max(lower_bound(self.cosines), 0)) / max(1 - min_cosine, 1e-12))
+        if self._scales and min_cosine:
+            shares.append((self._scales.worst()[0] / allowed_relative_error(min_cosine)) ** 2)
         if min_agreement and (share := self._agreement_to_hold(min_agreement, confident=True)) < 1:
             shares.append(((1 - share) / (1 - min_agreement)) ** 2)
         return max(shares)
@@ -164,9 +167,12 @@ class Comparison:
         if self.is_integer:
             kept, least = self.cosines.mean(), 1 - self._changes_allowed(min_cosine)
             return [f"{self.name} keeps {kept:.2%} of its values, under {least:.2%}"] if kept < least else []
+        error, part = self._scales.worst() if self._scales else (0, "")
+        misses = (
+            [f"{self.name} has relative error {error:.4f} in {part}, over {allowed:.4f}"] if error > allowed else []
+        )
         if self.few_classes:
-            return self._spread_misses(allowed)
-        misses = []
+            return misses + self._spread_misses(allowed)
         mean = lower_bound(self.cosines) if confident else self.cosines.mean()
         if mean < min_cosine:
             misses.append(f"{self.name} has mean cosine {mean:.6f}, under {min_cosine}")

@@ -56,7 +56,7 @@ def measure_parity(
         if accuracies[1] < _SUSPECT_ACCURACY:
             progress.note(
                 f"The FP32 reference itself is right on only {accuracies[1]:.0%} of the labelled images. If the model "
-                "did better in training, check what was assumed: `head_input`, the order of the classes, the weights."
+                "did better in training, check what you gave: the weights, `preprocessing` and the class order."
             )
     return _parity(
         check,

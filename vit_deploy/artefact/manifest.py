@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -9,6 +10,7 @@ import msgspec
 
 from vit_deploy.artefact.layer_names import by_block
 from vit_deploy.artefact.metrics import Parity
+from vit_deploy.artefact.outputs import OutputSpec, kind_before_format_4
 from vit_deploy.artefact.precisions import PRECISIONS, FloatType, PrecisionName
 from vit_deploy.artefact.spec import Architecture, BatchProfile, Origin, Outputs, Preprocessing, TensorSpec
 from vit_deploy.artefact.targets import TARGETS, TargetName
@@ -40,19 +42,22 @@ class SelfCheck:
 
 @dataclass(frozen=True, kw_only=True)
 class SourceCheck:
-    """Our reading of the checkpoint against its own library's."""
+    """The artefact against the source's own transform, module and scoring, from image files on."""
 
     library: str | None = None  # with its version
     compared: tuple[str, ...] = ()  # of pixels, blocks, pooling, head, scores and class names, those that agree
     mismatch: str | None = None  # where the two part
     not_checked: str | None = None  # why no library ran
+    images: int = 0  # files on which the two were compared
+    cost_of_changes: str | None = None  # to the source's own answers, where its preprocessing was changed
 
     def __str__(self) -> str:
         if self.not_checked:
             return f"not compared with its own library: {self.not_checked}"
         if self.mismatch:
             return f"differs from {self.library}, first at {self.mismatch}"
-        return f"agrees with {self.library} in {', '.join(self.compared)}"
+        files = f", from {self.images} image files on" if self.images else ""
+        return f"agrees with {self.library} in {', '.join(self.compared)}{files}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,6 +151,30 @@ class Manifest:
     text_files: dict[str, Checksum] = field(default_factory=dict)  # beside the artefact
     repair: Repair | None = None
     command: str = "vit-deploy export"  # that makes it again, less the target, the batch sizes and the files' name
+
+    @cached_property
+    def specs(self) -> dict[str, OutputSpec]:
+        """What each output means."""
+        specs = {}
+        for tensor in self.output_tensors:
+            name, is_integer = tensor.name, not tensor.dtype.startswith("float")
+            kind = self.outputs.kinds.get(name)
+            specs[name] = OutputSpec(
+                name=name,
+                shape=tensor.shape,
+                kind=kind or kind_before_format_4(name, tensor.shape, is_integer, self.architecture.scoring),
+                is_integer=is_integer,
+                labels=self.labels if name == "logits" else self.output_labels.get(name, ()),
+                covers=self.outputs.maps.get(name),
+                kind_is_known=kind is not None,
+            )
+        return specs
+
+    @property
+    def embedding(self) -> OutputSpec | None:
+        """The output that `embed` gives."""
+        embeddings = [spec for spec in self.specs.values() if spec.kind == "embedding"]
+        return min(embeddings, key=lambda spec: spec.name != "embedding", default=None)
 
     @property
     def graph_hash(self) -> str:
@@ -253,12 +282,9 @@ def _check_consistent(manifest: Manifest) -> None:
     """People edit manifests, most often the labels, and no checksum covers them."""
     beside = [*manifest.external_data, *manifest.text_files, *([manifest.plan.graph_file] if manifest.plan else [])]
     shapes, images = {tensor.name: tensor.shape for tensor in manifest.output_tensors}, manifest.preprocessing
-    classes = shapes.get("logits", (0,))[-1:]
     input_size = manifest.input.shape[:2] if manifest.input.dtype == "uint8" else manifest.input.shape[1:]
-    faults = {
+    faults: dict[str, object] = {
         "it names a file outside its own folder": any(Path(name).name != name or name in ("", "..") for name in beside),
-        f"it has {len(manifest.labels)} labels for {sum(classes)} classes": manifest.labels
-        and classes != (len(manifest.labels),),
         "its text tower names files that it does not list": manifest.text
         and not {manifest.text.graph_file, manifest.text.tokenizer_file} <= manifest.text_files.keys(),
         "its plan names no builder": manifest.plan and not TARGETS[manifest.plan.library].builder,
@@ -267,9 +293,11 @@ def _check_consistent(manifest: Manifest) -> None:
         "its preprocessing has no size or no deviation": min(images.resize_to) < 1 or 0 in images.std,
         "its batch sizes are out of order": not 1 <= manifest.batch.opt <= manifest.batch.max,
     }
-    for name, labels in manifest.output_labels.items():
-        fits = name != "logits" and shapes.get(name) == (len(labels),)
-        faults[f"its {len(labels)} output_labels for {name!r} fit no further head of that name"] = not fits
+    for name, labels in {"logits": manifest.labels, **manifest.output_labels}.items():
+        spec = manifest.specs.get(name)
+        fault = f"it has {len(labels)} labels for {(spec and spec.classes) or 0} classes of {name!r}"
+        faults[fault] = labels and not (spec and spec.takes_labels(len(labels)))
+    faults["its output_labels name the classes of logits, as its labels do"] = "logits" in manifest.output_labels
     if found := [fault for fault, present in faults.items() if present]:
         raise ValueError(found[0])
 

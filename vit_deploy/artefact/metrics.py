@@ -6,12 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from vit_deploy.artefact.spec import Scoring
+from vit_deploy.artefact.outputs import Scoring
 
 Array = NDArray[np.generic]
 Floats = NDArray[np.float64]
 
-FEW_CLASSES = 16
 WORST_COSINE = 0.5
 
 

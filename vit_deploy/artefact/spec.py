@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, Literal, TypeGuard
 
+from vit_deploy.artefact.outputs import Covers, Kind, Scoring
+
 Activation = Literal[
     "gelu", "gelu_tanh", "quick_gelu", "relu", "squared_relu", "silu", "mish", "hardswish", "sigmoid",
     "swiglu", "geglu", "geglu_tanh", "reglu", "glu",
@@ -19,15 +21,11 @@ GATED: dict[Activation, Activation] = {
     "reglu": "relu",
     "glu": "sigmoid",
 }
-Scoring = Literal["softmax", "sigmoid", "raw"]  # of a head for one label, for several, and for regression
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
 CropRounding = Literal["floor", "round", "ceil"]
 # Of the side that follows from the scale. "truncate" is int(side * scale), which can leave both sides a pixel short.
 SizeRounding = Literal["floor", "round", "half_up", "ceil", "truncate"]
 Colour = tuple[int, int, int]
-
-# What a map's rows and columns span evenly: the whole original image, or the centre crop of `Preprocessing`.
-Covers = Literal["image", "crop"]
 
 # Ways to turn the last block's tokens into one vector.
 Pool = Literal[
@@ -43,7 +41,7 @@ Pool = Literal[
 ]
 
 ATTENTION_CHOICES = ("auto", "float", "quantized")
-HEAD_INPUTS = ("cls", "mean", "cls+mean", "pooler")
+HEAD_INPUTS = ("cls", "mean", "cls+mean", "pooler", "none")
 OUTPUT_NAMES = ("logits", "embedding", "tokens")
 
 
@@ -89,7 +87,7 @@ class Architecture:
     projection: int | None = None  # width of a linear layer after the embedding's pooling
     classes: int | None = None
     head_pools: tuple[Pool, ...] = ("cls",)  # concatenated, they feed the head
-    scoring: Scoring = "softmax"
+    scoring: Scoring = "softmax"  # of `logits`
     rms_norm: bool = False  # in place of every layer norm
     rotary: Rotary | None = None
     qk_norm: bool = False  # on each head's Q and K
@@ -202,10 +200,14 @@ class Origin:
     revision: str | None = None
     weights_file: str | None = None
     weights_in_memory: bool = False  # a state dict was passed in as a Python object
-    head_input: str | None = None  # as the user gave it
+    head_input: str | None = None  # as the user gave it, or as their labelled images chose it
+    weights_key: str | None = None  # which of the checkpoint's sets of weights, as the user gave it
     preprocessor_changes: dict[str, Any] | None = None  # a preset file's; None where a release did not record them
     templates: tuple[str, ...] = ()  # that made a zero-shot head of the labels
-    own_preprocessing: bool = False  # the user gave it, so no library has it
+    own_preprocessing: bool = False  # it is not simply the library's at the exported size
+    own_class_names: bool = True  # the user gave them; formats 1 to 3 do not say
+    kinds: dict[str, str] = field(default_factory=dict)  # that the user declared
+    unit_embedding: bool = False  # sentence-transformers brings this model's embeddings to unit length
     projector: bool = False  # the outputs are what a vision-language model's language model reads
     weight_hash: str  # see reference.recognise.weight_hash
 
@@ -215,12 +217,13 @@ class Outputs:
     """Which tensors an artefact returns, and which of them the accuracy budget binds."""
 
     names: tuple[str, ...]
-    judged: tuple[str, ...]
+    judged: tuple[str, ...]  # all of them, from format 4 on
     pool: Pool  # of the embedding
     token_block: int | None = None  # `tokens` is this block's raw output; None for the source's own last tokens
     token_blocks: tuple[int, ...] = ()  # the same for several, whose outputs are `tokens_2` and so on
     module: "ModuleReads | None" = None  # set where the outputs are traced from the source's module
     maps: dict[str, Covers] = field(default_factory=dict)  # the outputs whose last two axes lie over the image
+    kinds: dict[str, Kind] = field(default_factory=dict)  # of each output, from format 4 on
 
     @property
     def tapped(self) -> dict[int, str]:
@@ -250,13 +253,6 @@ class TensorSpec:
 class BatchProfile:
     opt: int = 8
     max: int = 32
-
-
-def is_map(name: str, shape: Sequence[int], image_size: tuple[int, int]) -> bool:
-    """Returns whether an output's last two axes lie over the image, as a depth map's do: they have its proportions."""
-    if len(shape) < 2 or name.startswith("tokens") or min(shape[-2:]) < 2:
-        return False
-    return abs(shape[-2] * image_size[1] - shape[-1] * image_size[0]) < max(image_size)
 
 
 def is_whole_number(value: object) -> TypeGuard[int]:

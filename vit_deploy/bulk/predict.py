@@ -15,7 +15,8 @@ import numpy as np
 
 from vit_deploy import progress
 from vit_deploy.artefact.manifest import Manifest, manifest_path, parse_manifest, read_manifest
-from vit_deploy.artefact.spec import Preprocessing, Scoring
+from vit_deploy.artefact.outputs import Scoring
+from vit_deploy.artefact.spec import Preprocessing
 from vit_deploy.bulk.journal import Journal, journal_path, open_journal
 from vit_deploy.bulk.rows import Answer, Columns, Entry, File
 from vit_deploy.bulk.shards import DAMAGE, entries_of, is_shard, list_files
@@ -151,7 +152,8 @@ def _columns(manifest: Manifest, asked: str | Sequence[str] | None, top_k: int, 
     """Chooses the outputs: those asked for, or else the predictions and the embedding, or else all that there are."""
     require_count("`top_k`", top_k)
     offered = {output.name: output for output in manifest.output_tensors}
-    classes = offered["logits"].shape[0] if "logits" in offered and len(offered["logits"].shape) == 1 else 0
+    logits = manifest.specs.get("logits")
+    classes = logits.shape[0] if logits and logits.scoring else 0
     if asked is not None:
         names = {str(name).strip() for name in (asked.split(",") if isinstance(asked, str) else asked)}
         if not names or names - offered.keys():

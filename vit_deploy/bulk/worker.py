@@ -14,8 +14,8 @@ from vit_deploy.bulk.rows import Answer, Columns, File
 from vit_deploy.bulk.shards import Reader
 from vit_deploy.errors import BadInput
 from vit_deploy.images.batches import batched
+from vit_deploy.runtime.answers.classes import top_predictions
 from vit_deploy.runtime.loading import load
-from vit_deploy.runtime.predictions import top_predictions
 from vit_deploy.system.files import printable
 
 
@@ -71,7 +71,7 @@ class Worker:
     def _answers(self, batch: list[dict[str, Any]]) -> Iterator[Answer]:
         job, top_k = self._job, self._job.columns.top_k
         logits = [outputs["logits"] for outputs in batch if top_k and "logits" in outputs]
-        ranked = iter(top_predictions(np.stack(logits), job.manifest, top_k) if logits else ())
+        ranked = iter(top_predictions(np.stack(logits), job.manifest.specs["logits"], top_k) if logits else ())
         for outputs in batch:
             if isinstance(error := outputs.get("error"), str):
                 yield Answer(printable(error))

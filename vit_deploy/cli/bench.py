@@ -84,6 +84,6 @@ def _show(result: "Benchmark") -> None:
 
 def _speedup(timing: "BatchTiming") -> str:
     if timing.too_noisy or not timing.speedup_interval:
-        return "too noisy" * timing.too_noisy
+        return "too noisy" if timing.too_noisy else ""
     low, high = timing.speedup_interval
     return f"{timing.speedup:.2f} ({low:.2f} to {high:.2f})"

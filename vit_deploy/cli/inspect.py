@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from vit_deploy.cli.common import Reply, command, engine_option, print_table
 from vit_deploy.cli.flags import with_flags
-from vit_deploy.cli.views import by_precision, kernel_rows, work_rows
+from vit_deploy.cli.views import by_precision, kernel_rows, meaning_rows, work_rows
 
 if TYPE_CHECKING:
     from vit_deploy.artefact.manifest import Manifest, PlanInfo
@@ -66,7 +66,7 @@ def _tensor(tensor: TensorSpec) -> str:
 
 
 def _model_rows(manifest: Manifest) -> Rows:
-    source, model, images = manifest.source, manifest.architecture, manifest.preprocessing
+    source, model = manifest.source, manifest.architecture
     revision = f" at {source.revision[:12]}" if source.revision else ""
     yield (
         "Source",
@@ -76,9 +76,7 @@ def _model_rows(manifest: Manifest) -> Rows:
     shape = f"{model.depth} blocks, width {model.width}, {model.heads} heads, patch {model.patch_size}"
     shape = f"{shape}, {model.tokens} tokens" if model.depth else "traced whole"
     yield "Model", shape + (f", {model.classes} classes" if model.classes else "")
-    resize = f"{images.interpolation} resize to {'cover ' * images.keep_aspect}{_size(images.resize_to)}"
-    crop = f", centre crop to {_size(images.size)}" if images.keep_aspect or images.size != images.resize_to else ""
-    yield "Images", f"{resize}{crop}, mean {list(images.mean)}, deviation {list(images.std)}"
+    yield from meaning_rows(manifest.preprocessing, manifest.source_check, manifest.specs)
 
 
 def _precision_rows(manifest: Manifest) -> Rows:
@@ -87,14 +85,10 @@ def _precision_rows(manifest: Manifest) -> Rows:
     for precision, layers in by_precision(manifest.layer_precisions).items():
         yield f"Layers in {precision}", layers
     for parity in manifest.parity:
-        where = f"{parity.backend}{', rounding simulated' * parity.simulated_fp16}, {parity.images} images"
+        where = f"{parity.backend}{', rounding simulated' if parity.simulated_fp16 else ''}, {parity.images} images"
         for name, output in parity.outputs.items():
             budget = f"budget {parity.min_cosine}" if output.judged else "not judged"
             cosines = f"mean cosine {output.mean_cosine:.6f}, worst {output.worst_cosine:.6f}"
             yield "Parity", f"{name}: {cosines} ({budget}; {where})"
     if manifest.self_check:
         yield "Self-check", f"relative error up to {manifest.self_check.tolerance:.3g}"
-
-
-def _size(size: tuple[int, int]) -> str:
-    return f"{size[0]}x{size[1]}"

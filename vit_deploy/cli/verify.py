@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 )
 @click.option("--per-block", is_flag=True, help="Show where drift from the original starts, block by block.")
 @reference_options
+@click.option("--preprocessing", metavar="MODULE:NAME", help="The transform that was exported, to compare with it too.")
 @run_options
 def verify(**options: Any) -> Reply:
     """Prove an artefact on this machine."""
@@ -44,7 +45,7 @@ def verify(**options: Any) -> Reply:
 
 def _show(result: "Verified") -> None:
     error = result.self_check_error
-    outcome = "FAILED" if error is None else f"passed, with a relative error of at most {error:.2g}"
+    outcome = "FAILED" if error is None else f"answers as at export, to a relative error of {error:.2g}"
     echo(f"Self-check on {result.backend} ({result.device}): {outcome}\n")
     if result.source_check:
         echo(f"Source: {result.source_check}.\n")
@@ -65,4 +66,4 @@ def _show(result: "Verified") -> None:
             ],
         )
         echo()
-    echo(f"{result.engine} {'passed' if result.passed else 'FAILED'}.")
+    echo(f"{result.engine}: {result.verdict}." if result.parity_not_measured else f"{result.engine} {result.verdict}.")

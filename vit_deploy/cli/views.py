@@ -9,18 +9,23 @@ from vit_deploy.cli.common import print_table
 from vit_deploy.cli.output import echo
 
 if TYPE_CHECKING:
-    from vit_deploy.artefact.manifest import Manifest
+    from vit_deploy.artefact.manifest import Manifest, SourceCheck
     from vit_deploy.artefact.metrics import OutputParity, Parity
+    from vit_deploy.artefact.spec import Preprocessing
     from vit_deploy.engine.layers import EngineLayers
     from vit_deploy.pipeline.exported import Exported
 
 
 def show_export(result: "Exported") -> None:
     show_parity(result.parity)
-    rows = [("Source", str(result.source_check)), ("Precision", f"{result.precision}, for {result.target}")]
+    rows = [
+        ("Source", str(result.source_check)),
+        *meaning_rows(result.preprocessing, result.source_check, result.outputs),
+    ]
+    rows.append(("Precision", f"{result.precision}, for {result.target}"))
     if result.fastest_backend:
-        in_bf16 = ", with BF16 between the 8-bit layers" * bool(
-            result.quantization and result.quantization.bf16_allowed
+        in_bf16 = (
+            ", with BF16 between the 8-bit layers" if result.quantization and result.quantization.bf16_allowed else ""
         )
         rows.append(("Runs on", f"the {result.fastest_backend} backend by default{in_bf16}"))
     if result.fp32_layers:
@@ -38,6 +43,16 @@ def show_export(result: "Exported") -> None:
         echo(f"\nNext, on the GPU that will serve it: vit-deploy verify --engine {engine}")
     else:
         echo(f"\nNext, time it: vit-deploy bench --engine {engine}")
+
+
+def meaning_rows(
+    preprocessing: "Preprocessing", check: "SourceCheck | None", outputs: Mapping[str, object]
+) -> Iterator[tuple[str, str]]:
+    yield "Preprocessing", str(preprocessing)
+    if check and check.cost_of_changes:
+        yield "", f"That differs from the source's own transform. Against that, {check.cost_of_changes}"
+    for index, (name, meaning) in enumerate(outputs.items()):
+        yield "" if index else "Outputs", f"{name}: {meaning}"
 
 
 def work_rows(made: "Exported | Manifest") -> Iterator[tuple[str, str]]:
@@ -98,7 +113,9 @@ def kernel_rows(layers: "EngineLayers | None") -> Iterator[tuple[str, str]]:
         yield f"Attention in {precision}", names
     blocks = len(layers.fused_blocks) + len(layers.unfused_blocks)
     found = f"fused in {len(layers.fused_blocks)} of {blocks} blocks" if blocks else f"{layers.fused_attention} fused"
-    yield "Attention", found + (f"; not in {', '.join(map(str, layers.unfused_blocks))}" * bool(layers.unfused_blocks))
+    if layers.unfused_blocks:
+        found += f"; not in {', '.join(map(str, layers.unfused_blocks))}"
+    yield "Attention", found
 
 
 def by_precision(precisions: Mapping[str, str]) -> dict[str, str]:

@@ -13,6 +13,7 @@ from vit_deploy.artefact.layer_names import WHOLE_MODEL
 from vit_deploy.artefact.spec import Preprocessing, TensorSpec
 from vit_deploy.errors import BadInput
 from vit_deploy.graph.trace import OPSET, forget_the_tracer, layer_of, name_nodes
+from vit_deploy.sources.pixels import LUMA
 
 _INPUT = f"{WHOLE_MODEL}.input"
 _NORMS = ("LayerNormalization", "InstanceNormalization", "GroupNormalization", "LpNormalization", "GlobalAveragePool")
@@ -80,16 +81,24 @@ def _replace_input(graph: ir.Graph, spec: TensorSpec, preprocessing: Preprocessi
     (theirs,), first = graph.inputs, graph[0]
     batch = 1 if theirs.shape and theirs.shape[0] == 1 else "batch"
     pixels = value = ir.val(spec.name, ir.DataType.from_numpy(np.dtype(spec.dtype)), [batch, *spec.shape])
+    tape = ir.tape.Tape()
     if spec.dtype == "uint8":
         mean, std = (255 * np.array(levels, np.float32) for levels in (preprocessing.mean, preprocessing.std))
-        tape = ir.tape.Tape()
         value = tape.op("Cast", [pixels], {"to": ir.DataType.FLOAT})
         value = tape.op("Sub", [value, _constant(graph, f"{_INPUT}.mean", mean)])
         value = tape.op("Div", [value, _constant(graph, f"{_INPUT}.std", std)])
         value = tape.op("Transpose", [value], {"perm": [0, 3, 1, 2]})
-        for node in tape.nodes:
-            node.name, node.outputs[0].name = f"{_INPUT}/", f"{_INPUT}.{node.op_type}"
-        graph.insert_before(first, tape.nodes)
+    if preprocessing.channels == 1:
+        shares = _constant(graph, f"{_INPUT}.luma", np.array(LUMA, np.float32)[:, None, None])
+        colours = _constant(graph, f"{_INPUT}.colours", np.array([1], np.int64))
+        value = tape.op("ReduceSum", [tape.op("Mul", [value, shares]), colours])
+    elif preprocessing.order == "bgr":
+        value = tape.op(
+            "Gather", [value, _constant(graph, f"{_INPUT}.bgr", np.array([2, 1, 0], np.int64))], {"axis": 1}
+        )
+    for node in tape.nodes:
+        node.name, node.outputs[0].name = f"{_INPUT}/", f"{_INPUT}.{node.op_type}"
+    graph.insert_before(first, tape.nodes)
     theirs.replace_all_uses_with(value)
     graph.inputs[0] = pixels
 

@@ -48,13 +48,20 @@ def _pixels(image: Any, preprocessing: Preprocessing, called: int | str | None, 
     if isinstance(image, np.ndarray) and image.ndim == 3:
         if image.shape[2] == 3 and image.strides[2] < 0:  # frame[..., ::-1], which is slow to copy
             return _pixels(image[..., ::-1], preprocessing, called, fast=fast, bgr=not bgr)
-        if bgr:  # channels are resized apart, so they are swapped when they are small
+        if bgr and not _treats_colours_alike(preprocessing):
+            image = image[..., [2, 1, 0, *range(3, image.shape[2])]] if image.shape[2] in (3, 4) else image
+        elif bgr:  # channels are resized apart, so they are swapped when they are small
             return _swapped(_pixels(image, preprocessing, called, fast=fast, bgr=False))
-    fast = fast and preprocessing.interpolation in simd.FILTERS
+    fast = fast and simd.can_do(preprocessing)
     if fast and (pixels := simd.plain_jpeg(image, called, preprocessing)) is not None:
         return pixels
     with decoded(image, called, partial(simd.least_size, preprocessing) if fast else None) as stored:
         return np.array((simd.fit if fast else fit)(stored, preprocessing))
+
+
+def _treats_colours_alike(preprocessing: Preprocessing) -> bool:
+    colours = preprocessing.fill, preprocessing.background or (0, 0, 0)
+    return not preprocessing.grey and all(colour[0] == colour[2] for colour in colours)
 
 
 def _swapped(pixels: np.ndarray) -> np.ndarray:

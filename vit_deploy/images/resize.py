@@ -111,7 +111,8 @@ def fit(image: Decoded, preprocessing: Preprocessing) -> Image.Image:
             return _turned_late(image, preprocessing, resample, rows_first=rows_go_first(rows, columns) != swap)
         picture = picture.transpose(image.turn)
     if strip:
-        return cropped(_resize_part(picture, rows, columns, resample), rows, columns, preprocessing.fill, only_visible=True)
+        visible = _resize_part(picture, rows, columns, resample)
+        return cropped(visible, rows, columns, preprocessing.fill, only_visible=True)
     if picture.size != (columns.resized, rows.resized):
         picture = picture.resize((columns.resized, rows.resized), resample)
     return cropped(picture, rows, columns, preprocessing.fill)

@@ -11,7 +11,7 @@ from vit_deploy.accuracy.check import Pixels
 from vit_deploy.artefact.spec import Outputs
 from vit_deploy.errors import MachineLacks
 from vit_deploy.reference.checkpoint import Checkpoint, torch_device
-from vit_deploy.sources.source import quietly, summary
+from vit_deploy.sources.blame import quietly, summary
 
 
 def placement(gpu: int | None) -> tuple[torch.device, torch.dtype]:

@@ -15,6 +15,7 @@ from dataclasses import KW_ONLY, dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, ParamSpec, TypeVar, get_type_hints
 
+from vit_deploy.artefact.outputs import KINDS
 from vit_deploy.artefact.precisions import MERGED_MIN_COSINE, PRECISIONS
 from vit_deploy.artefact.spec import ATTENTION_CHOICES, HEAD_INPUTS
 from vit_deploy.artefact.targets import TARGETS
@@ -26,6 +27,7 @@ Result = TypeVar("Result")
 StrPath = str | os.PathLike[str]
 Weights = StrPath | Mapping[str, Any] | None
 ClassNames = StrPath | Sequence[str] | Mapping[str, StrPath | Sequence[str]] | None
+Kinds = Mapping[str, str] | str | Sequence[str] | None
 Listed = str | int | float | Sequence[str] | Sequence[int] | None
 
 
@@ -40,6 +42,10 @@ class Flag:
     repeatable: bool = False
     default: str | None = None  # says what None stands for
     combine: Callable[[tuple[Any, ...]], object] = tuple  # makes the option's value of a repeatable flag's
+
+
+def _preprocessing(text: str) -> object:
+    return json.loads(text) if text.lstrip().startswith("{") else text
 
 
 def _files_by_output(files: tuple[Path, ...]) -> Path | dict[str, Path]:
@@ -79,12 +85,17 @@ class ExportArguments:
     ] = None
     weights: Annotated[Weights, Flag("Your own weights for that model.", Path)] = None
     head_input: Annotated[
-        str | None, Flag("What a head in your own weights reads.", choices=HEAD_INPUTS, default="assumed, and said")
+        str | None,
+        Flag(
+            "What a head in your own weights reads; none leaves it out.",
+            choices=HEAD_INPUTS,
+            default="read, or asked for",
+        ),
     ] = None
     class_names: Annotated[
         ClassNames,
         Flag(
-            "A file that names the classes. With several heads, repeat it for each.",
+            "A file that names the classes, or model for those of --model. With several heads, repeat it for each.",
             Path,
             "[OUTPUT=]FILE",
             repeatable=True,
@@ -121,7 +132,12 @@ class ExportArguments:
         str, Flag("Whether attention is quantized too; auto does so where it is faster.", choices=ATTENTION_CHOICES)
     ] = "auto"
     preprocessing: Annotated[
-        Mapping[str, Any] | None, Flag('Your own preprocessing, such as {"mean": 0.5, "std": 0.5}.', json.loads, "JSON")
+        Any,
+        Flag(
+            'Your transform as module:name; backbone for that of the model inside; or settings such as {"mean": 0.5}.',
+            _preprocessing,
+            "TRANSFORM",
+        ),
     ] = None
     zero_shot: Annotated[
         StrPath | Sequence[str] | None, Flag("A file of labels, from which the text tower makes a head.", Path)
@@ -145,6 +161,13 @@ class ExportArguments:
             default="like this one",
         ),
     ] = None
+    kind: Annotated[
+        Kinds,
+        Flag(f"What an output is: {', '.join(KINDS)}.", metavar="OUTPUT=KIND", repeatable=True, default="read, or raw"),
+    ] = None
+    weights_key: Annotated[
+        str | None, Flag("Which of several models in the weights to take, such as model_ema.", metavar="KEY")
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -164,12 +187,14 @@ class TuneArguments:
     class_names: ClassNames = None
     size: Listed = None
     compute_capability: Listed = None
-    preprocessing: Mapping[str, Any] | None = None
+    preprocessing: Any = None
     zero_shot: StrPath | None = None
     template: str | Sequence[str] | None = None
     min_agreement: float | None = None
     text: bool = False
     serving_cpu: str | None = None
+    kind: Kinds = None
+    weights_key: str | None = None
 
     def for_export(self) -> ExportArguments:
         """Returns the options that `export` has too."""
@@ -236,11 +261,11 @@ def _words(name: str, value: Any) -> Iterator[str]:
         value = [value]
     for item in value:
         yield as_flag(name)
-        if flag.type is json.loads:
+        if flag.type is _preprocessing and isinstance(item, Mapping):
             yield json.dumps(dict(item), default=_plain)
         elif isinstance(item, str | int | float | os.PathLike):
             yield os.fspath(item) if isinstance(item, os.PathLike) else str(item)
-        elif name == "model" or flag.type is Path:
+        elif name in ("model", "preprocessing") or flag.type is Path:
             yield name.upper()
         else:
             yield ",".join(map(str, item)) if isinstance(item, Sequence) else str(item)

@@ -6,6 +6,7 @@ from pathlib import Path
 from vit_deploy.artefact.manifest import PlanInfo, Quantization, Repair, SourceCheck
 from vit_deploy.artefact.metrics import Parity
 from vit_deploy.artefact.precisions import PrecisionName
+from vit_deploy.artefact.spec import Preprocessing
 from vit_deploy.artefact.targets import TargetName
 from vit_deploy.engine.layers import EngineLayers
 
@@ -25,6 +26,8 @@ class Exported:
     stock_multiply_adds: int
     simplified: bool
     source_check: SourceCheck | None
+    preprocessing: Preprocessing
+    outputs: dict[str, str]  # what each one is, in words
     parity: tuple[Parity, ...]
     seconds: float
     notes: tuple[str, ...]  # what the command prints on the way, such as which weights it took

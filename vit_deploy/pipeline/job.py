@@ -6,6 +6,7 @@ from pathlib import Path
 
 from vit_deploy.accuracy.check import AccuracyCheck
 from vit_deploy.accuracy.images import ImageSet, Split
+from vit_deploy.artefact.outputs import OutputSpec
 from vit_deploy.artefact.precisions import FloatType, Precision
 from vit_deploy.artefact.spec import BatchProfile, Outputs, TensorSpec
 from vit_deploy.artefact.targets import Target
@@ -53,6 +54,10 @@ class ExportJob:
     @property
     def budget_options(self) -> str:
         return "`min_cosine` or `min_agreement`" if self.min_agreement else "`min_cosine`"
+
+    @property
+    def specs(self) -> dict[str, OutputSpec]:
+        return self.checkpoint.specs(self.outputs)
 
     @property
     def labels(self) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ import difflib
 import fnmatch
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,7 @@ from vit_deploy.artefact.metrics import WORST_COSINE
 from vit_deploy.artefact.precisions import MERGED_MIN_COSINE, Precision
 from vit_deploy.artefact.spec import Architecture, TensorSpec, is_whole_number
 from vit_deploy.errors import BadInput
-from vit_deploy.pipeline.arguments import Listed, Weights
+from vit_deploy.pipeline.arguments import Kinds, Listed, Weights
 from vit_deploy.runtime.backends.ort import require_onnxruntime
 from vit_deploy.system.files import StrPath
 from vit_deploy.system.packages import require
@@ -30,18 +30,27 @@ def require_export_extra() -> None:
         require(module, "export")
 
 
-def load_reference(manifest: Manifest, model: Any, weights: Weights) -> "Checkpoint":
+def load_reference(manifest: Manifest, model: Any, weights: Weights, preprocessing: Any = None) -> "Checkpoint":
     """The model that an artefact was exported from."""
     require_export_extra()
     from vit_deploy.reference.loading import reload_checkpoint
 
     with progress.task("Loading the original model"):
-        return reload_checkpoint(manifest, model=model, weights=weights)
+        return reload_checkpoint(manifest, model=model, weights=weights, preprocessing=preprocessing)
 
 
 def listed(value: Listed) -> list[str]:
     parts = [] if value is None else str(value).split(",") if isinstance(value, str | Real) else value
     return [text for part in parts if (text := str(part).strip())]  # type: ignore[union-attr]
+
+
+def kinds(value: Kinds) -> dict[str, str]:
+    if isinstance(value, Mapping):
+        return dict(value)
+    pairs = [text.rpartition("=") for text in listed(value)]
+    if not all(output for output, _, _ in pairs) or len({output for output, _, _ in pairs}) < len(pairs):
+        raise BadInput(f"`kind` takes OUTPUT=KIND once for an output, such as mask=segmentation, not {value!r}.")
+    return {output: kind for output, _, kind in pairs}
 
 
 def compute_capabilities(value: Listed) -> list[str]:

@@ -1,17 +1,17 @@
-"""Which tensors an export returns, and which of them the budget binds."""
+"""Which tensors an export returns. The budget binds them all."""
 
-import math
 import re
 from collections.abc import Collection
 from dataclasses import replace
 
 from vit_deploy.artefact.layer_names import WHOLE_MODEL
-from vit_deploy.artefact.metrics import FEW_CLASSES
-from vit_deploy.artefact.spec import OUTPUT_NAMES, Architecture, Covers, ModuleReads, Outputs, Pool, is_map
+from vit_deploy.artefact.outputs import FEW_CLASSES
+from vit_deploy.artefact.spec import OUTPUT_NAMES, Architecture, ModuleReads, Outputs, Pool
 from vit_deploy.errors import BadInput
 from vit_deploy.network.remainder import module_reads, remainder
 from vit_deploy.pipeline.options import Listed, check_choice, listed
 from vit_deploy.reference.checkpoint import Checkpoint
+from vit_deploy.sources.outputs import default_outputs
 
 
 def outputs_for(
@@ -19,10 +19,17 @@ def outputs_for(
 ) -> Outputs:
     """Returns the outputs. For a model that is traced whole, its architecture then lists the layers that they need."""
     if not checkpoint.has_traced_outputs:
-        return choose_outputs(checkpoint.model.arch, asked, pool, token_block)
-    if pool is not None or token_block is not None:
+        outputs = choose_outputs(checkpoint.model.arch, asked, pool, token_block)
+    elif pool is not None or token_block is not None:
         raise BadInput("`pool` and `token_block` are not for this model, whose own forward makes the outputs.")
-    return _traced_outputs(checkpoint, asked)
+    else:
+        outputs = _traced_outputs(checkpoint, asked)
+    specs = checkpoint.specs(outputs).values()
+    return replace(
+        outputs,
+        kinds={spec.name: spec.kind for spec in specs},
+        maps={spec.name: spec.covers for spec in specs if spec.covers},
+    )
 
 
 def choose_outputs(
@@ -34,11 +41,10 @@ def choose_outputs(
         raise BadInput("This checkpoint has no classifier (one trained linear layer). Use `outputs='embedding'`.")
     blocks = _blocks(arch, token_block)
     asked = asked or (["tokens"] if len(blocks) > 1 else [])
-    judged = set(asked) or {"logits" if arch.classes else "embedding"}
+    names = set(asked) or ({"logits", "embedding"} if arch.classes else {"embedding"})
     # Cosine says little about a few logits, or about zero-shot ones, which are all nearly alike.
-    if "logits" in judged and (arch.zero_shot or (arch.classes or 0) < FEW_CLASSES):
-        judged.add("embedding")
-    names = judged if asked else judged | {"embedding"}
+    if "logits" in names and (arch.zero_shot or (arch.classes or 0) < FEW_CLASSES):
+        names.add("embedding")
     if blocks and "tokens" not in names:
         raise BadInput("`token_block` chooses where the tokens output comes from. Add tokens to `outputs`.")
     if pool is not None and "embedding" not in names:
@@ -50,7 +56,7 @@ def choose_outputs(
 
     return Outputs(
         names=in_order(names),
-        judged=in_order(judged),
+        judged=in_order(names),
         pool=_pool(arch, pool),
         token_block=blocks[0] if len(blocks) == 1 else None,
         token_blocks=blocks if len(blocks) > 1 else (),
@@ -63,28 +69,18 @@ def _traced_outputs(checkpoint: Checkpoint, asked: Collection[str]) -> Outputs:
     assert source is not None
     for name in asked:
         check_choice("outputs", name, tuple(source.shapes))
-    is_encoder = not source.is_own and "embedding" in source.shapes
-    usual = {"logits", "embedding"} & source.shapes.keys() if is_encoder else source.shapes.keys()
-    names = {*(asked or usual)}
-    judged = {"logits"} if is_encoder and not asked and "logits" in names else set(names)
-    if "embedding" in source.shapes and (
-        source.origin.templates or all(math.prod(source.shapes[name]) < FEW_CLASSES for name in judged)
+    names = {*(asked or default_outputs(source.outputs, is_own=source.is_own))}
+    if "embedding" in source.outputs and (
+        source.origin.templates or all(source.outputs[name].is_few_values for name in names)
     ):
-        judged.add("embedding")
-    in_order = tuple(name for name in source.shapes if name in names | judged)
+        names.add("embedding")
+    in_order = tuple(name for name in source.outputs if name in names)
     reads = ModuleReads(blocks=(), prefix=False, patches=False, names=in_order)
     if found:
         reads = module_reads(found, in_order)
     if found and not arch.depth:
         checkpoint.model.arch = replace(arch, traced_layers=remainder(found, reads).products(WHOLE_MODEL))
-    covers: Covers = "crop" if source.preprocessing.crops else "image"
-    return Outputs(
-        names=in_order,
-        judged=tuple(name for name in in_order if name in judged),
-        pool=arch.pool,
-        module=reads,
-        maps={name: covers for name in in_order if is_map(name, source.shapes[name], source.preprocessing.size)},
-    )
+    return Outputs(names=in_order, judged=in_order, pool=arch.pool, module=reads)
 
 
 def _blocks(arch: Architecture, token_block: Listed) -> tuple[int, ...]:

@@ -1,18 +1,18 @@
 """The start of `export` and `tune`: checks everything that can be checked before any long step."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from vit_deploy import progress
-from vit_deploy.accuracy.agreement import images_needed
+from vit_deploy.accuracy.agreement import agreement_spec, images_needed
 from vit_deploy.accuracy.images import MIN_IMAGES, ImageSet, Split, check_count, split_images
 from vit_deploy.accuracy.labels import labelled_folder, read_labels
-from vit_deploy.artefact.precisions import FLOAT32, PRECISIONS
-from vit_deploy.artefact.spec import BatchProfile, names_graph
+from vit_deploy.artefact.precisions import FLOAT32, PRECISIONS, Precision
+from vit_deploy.artefact.spec import Architecture, BatchProfile, Outputs, Preprocessing, names_graph
+from vit_deploy.artefact.targets import Target
 from vit_deploy.engine.builder import batch_profile, check_target
 from vit_deploy.engine.capabilities import normalised
 from vit_deploy.errors import BadInput
@@ -25,6 +25,7 @@ from vit_deploy.system.files import protect_inputs, staging
 
 if TYPE_CHECKING:
     from vit_deploy.pipeline.job import ExportJob
+    from vit_deploy.reference.checkpoint import Checkpoint
 
 _WRITTEN = (
     ".onnx",
@@ -40,15 +41,72 @@ _WRITTEN = (
 )
 
 
+class _Settings(NamedTuple):
+    """The options that need no model and no images."""
+
+    target: Target
+    precision: Precision
+    min_cosine: float
+    min_agreement: float | None
+    merge_counts: list[int]
+    batch: BatchProfile
+    capabilities: tuple[str, ...]
+    has_fp32_products: bool
+
+
+class _Images(NamedTuple):
+    judge: ImageSet | None
+    calibration: ImageSet | None
+    labels: Path | None
+    to_judge: int  # the fewest that the budget needs
+    to_search: int
+
+
 @contextmanager
 def prepare(options: ExportArguments, *, search_images: int | None = None) -> Iterator["ExportJob"]:
     """Yields a job with a staging folder. A search needs so many `calibration` images, whatever the precision."""
-    started = perf_counter()
+    started, settings = perf_counter(), _settings(options, search_images)
+    parse.require_export_extra()
+
+    from vit_deploy.pipeline.job import ExportJob
+    from vit_deploy.pipeline.outputs import outputs_for
+
+    images, destination = _images(options, settings, search_images), _destination(options)
+    with staging(destination) as staged:
+        checkpoint = _load(options, images)
+        outputs = outputs_for(checkpoint, parse.listed(options.outputs), options.pool, options.token_block)
+        _check_outputs(options, checkpoint, outputs)
+        split = _split(images, checkpoint.preprocessing, settings.min_agreement)
+        yield ExportJob(
+            arguments=options,
+            checkpoint=checkpoint,
+            input=parse.input_spec(checkpoint.model.arch, options.input),
+            outputs=outputs,
+            target=settings.target,
+            precision=settings.precision,
+            min_cosine=settings.min_cosine,
+            min_agreement=settings.min_agreement,
+            batch=_batch(options, checkpoint, settings.batch),
+            schedule=_schedule(options, checkpoint.model.arch, outputs, settings),
+            keep_float=tuple(parse.listed(options.keep_float)),
+            attention=options.attention,
+            keep_fp32=tuple(parse.listed(options.keep_fp32)),
+            capabilities=settings.capabilities,
+            has_fp32_products=settings.has_fp32_products,
+            split=split,
+            classes=_classes(images, split, checkpoint.labels if "logits" in outputs.names else ()),
+            folder=staged,
+            destination=destination,
+            started=started,
+        )
+
+
+def _settings(options: ExportArguments, search_images: int | None) -> _Settings:
     _check_choices(options)
     if search_images is None:
         _check_calibration(options)
     counts = parse.whole_numbers("merge_tokens", options.merge_tokens, 0)
-    size, batch = parse.image_size(options.size), batch_profile(options.max_batch, options.opt_batch)
+    batch = batch_profile(options.max_batch, options.opt_batch)
     capabilities = parse.compute_capabilities(options.compute_capability)
     target = choose_target(options.target, for_other_gpus=bool(capabilities))
     precision = PRECISIONS[options.precision or target.default]
@@ -64,100 +122,111 @@ def prepare(options: ExportArguments, *, search_images: int | None = None) -> It
             f"{options.model} is a finished graph, and 8 bits, token merging and tune need the model's layers.\n"
             "Give `model` the module that it was exported from, or its folder."
         )
-    parse.require_export_extra()
+    has_fp32 = not any(FLOAT32.precision in target.lacks.get(each, ()) for each in built_for)
+    return _Settings(target, precision, min_cosine, min_agreement, counts, batch, normalised(capabilities), has_fp32)
 
-    from vit_deploy.pipeline.job import ExportJob
-    from vit_deploy.pipeline.outputs import outputs_for
-    from vit_deploy.reference.loading import load_checkpoint
 
+def _images(options: ExportArguments, settings: _Settings, search_images: int | None) -> _Images:
     labels, least = None if options.labels is None else Path(options.labels), search_images or MIN_IMAGES
     folder = labelled_folder(labels, None if options.images is None else Path(options.images))
-    images = ImageSet.of(folder) if folder else None
+    judge = ImageSet.of(folder) if folder else None
     calibration = None if options.calibration is None else check_count(ImageSet.of(Path(options.calibration)), least)
+    given, min_agreement = judge or calibration, settings.min_agreement
     to_judge = max(images_needed(min_agreement), MIN_IMAGES) if min_agreement else 0
-    given_images = images or calibration
-    to_search = least if calibration and given_images and given_images.paths == calibration.paths else 0
-    _require_enough(len(given_images.paths) if given_images else 0, to_judge, to_search, min_agreement)
+    is_shared = calibration and given and given.paths == calibration.paths
+    _require_enough(len(given.paths) if given else 0, to_judge, least if is_shared else 0, min_agreement)
+    return _Images(judge, calibration, labels, to_judge, least)
+
+
+def _destination(options: ExportArguments) -> Path:
     destination = parse.graph_path(options.out)
     names = options.class_names.values() if isinstance(options.class_names, Mapping) else [options.class_names]
     given = options.model, options.weights, *names, options.labels, options.zero_shot
     protect_inputs(given, map(destination.with_suffix, _WRITTEN))
-    with staging(destination) as staged:
-        with progress.task("Loading the checkpoint"):
-            checkpoint = load_checkpoint(
-                options.model,
-                weights=options.weights,
-                class_names=options.class_names,
-                size=size,
-                head_input=options.head_input,
-                preprocessing=options.preprocessing,
-                zero_shot=options.zero_shot,
-                templates=options.template,
-                projector=options.projector,
-                with_text=options.text,
-                outputs=parse.listed(options.outputs),
-            )
-        outputs = outputs_for(checkpoint, parse.listed(options.outputs), options.pool, options.token_block)
-        arch = checkpoint.model.arch
-        if checkpoint.source and getattr(checkpoint.source.module.module, "takes_one_image", False):
-            progress.note(f"{options.model} has a fixed batch of 1, and so has this export.")
-            batch = BatchProfile(opt=1, max=1)
-        if options.text and (options.pool or "embedding" not in outputs.names):
-            raise BadInput("With `text`, the images' embedding must be the model's own. Leave `pool` out, and keep it.")
-        if any(counts) and (obstacle := merging_obstacle(arch, target)):
-            raise BadInput(f"{obstacle} Leave out `merge_tokens`{', or use a smaller `size`' * bool(arch.depth)}.")
-        schedule = resolve_schedule(arch, outputs, counts)
-        if (most := target.merging.most_points) and (points := sum(map(bool, schedule))) > most:
-            progress.note(
-                f"Merging in {points} blocks costs a GPU about ten kernels in each. The same tokens merged in up to "
-                f"{most} blocks are likely to be faster; tune finds them."
-            )
-        if options.attention == "quantized":
-            _require_fusion(block_obstacles(arch, outputs, schedule, precision).values())
-        if (
-            min_agreement
-            and "embedding" not in outputs.names
-            and not ("logits" in outputs.names and checkpoint.labels[1:])
-        ):
-            raise BadInput("`min_agreement` compares top classes or embeddings. Add logits or embedding to `outputs`.")
-        if calibration:
-            split = split_images(calibration, images, checkpoint.preprocessing, least, to_judge)
-            _check_split(split, to_judge, least, min_agreement)
-        else:
-            split = Split.whole(images or ImageSet.of(None))
-        job = ExportJob(
-            arguments=options,
-            checkpoint=checkpoint,
-            input=parse.input_spec(arch, options.input),
-            outputs=outputs,
-            target=target,
-            precision=precision,
-            min_cosine=min_cosine,
-            min_agreement=min_agreement,
-            batch=batch,
-            schedule=schedule,
-            keep_float=tuple(parse.listed(options.keep_float)),
-            attention=options.attention,
-            keep_fp32=tuple(parse.listed(options.keep_fp32)),
-            capabilities=normalised(capabilities),
-            has_fp32_products=not any(FLOAT32.precision in target.lacks.get(each, ()) for each in built_for),
-            split=split,
-            folder=staged,
-            destination=destination,
-            started=started,
+    return destination
+
+
+def _load(options: ExportArguments, images: _Images) -> "Checkpoint":
+    from vit_deploy.reference.loading import load_checkpoint
+
+    def labelled(class_names: Sequence[str]) -> tuple[Sequence[Path], Sequence[int]]:
+        assert images.labels and images.judge
+        return images.judge.paths, read_labels(images.labels, images.judge.paths, class_names)
+
+    several_blocks = ["tokens"] if len(parse.listed(options.token_block)) > 1 else []
+    with progress.task("Loading the checkpoint"):
+        return load_checkpoint(
+            options.model,
+            weights=options.weights,
+            weights_key=options.weights_key,
+            class_names=options.class_names,
+            size=parse.image_size(options.size),
+            head_input=options.head_input,
+            labelled=labelled if images.labels else None,
+            preprocessing=options.preprocessing,
+            kind=parse.kinds(options.kind),
+            zero_shot=options.zero_shot,
+            templates=options.template,
+            projector=options.projector,
+            with_text=options.text,
+            outputs=parse.listed(options.outputs) or several_blocks,
         )
-        if labels and images:  # all are read, so that a bad table fails whichever images judge
-            classes = dict(zip(images.paths, read_labels(labels, images.paths, job.labels), strict=True))
-            job = replace(job, classes=tuple(classes[path] for path in split.judge.paths))
-        yield job
+
+
+def _check_outputs(options: ExportArguments, checkpoint: "Checkpoint", outputs: Outputs) -> None:
+    if options.text and (options.pool or "embedding" not in outputs.names):
+        raise BadInput("With `text`, the images' embedding must be the model's own. Leave `pool` out, and keep it.")
+    if options.min_agreement and not agreement_spec(checkpoint.specs(outputs).values()):
+        raise BadInput("`min_agreement` compares top classes or embeddings. Add logits or embedding to `outputs`.")
+
+
+def _batch(options: ExportArguments, checkpoint: "Checkpoint", asked: BatchProfile) -> BatchProfile:
+    if checkpoint.source and checkpoint.source.takes_one_image:
+        progress.note(f"{options.model} has a fixed batch of 1, and so has this export.")
+        return BatchProfile(opt=1, max=1)
+    return asked
+
+
+def _schedule(options: ExportArguments, arch: Architecture, outputs: Outputs, settings: _Settings) -> tuple[int, ...]:
+    if any(settings.merge_counts) and (obstacle := merging_obstacle(arch, settings.target)):
+        raise BadInput(f"{obstacle} Leave out `merge_tokens`{', or use a smaller `size`' if arch.depth else ''}.")
+    schedule = resolve_schedule(arch, outputs, settings.merge_counts)
+    if any(schedule) and all(each is None for each in (options.images, options.labels, options.calibration)):
+        raise BadInput(
+            "What token merging costs depends on what the images show, so it is proved only on your own.\n"
+            "Add `images`: a folder of images like those that the model will see."
+        )
+    if (most := settings.target.merging.most_points) and (points := sum(map(bool, schedule))) > most:
+        progress.note(
+            f"Merging in {points} blocks costs a GPU about ten kernels in each. The same tokens merged in up to "
+            f"{most} blocks are likely to be faster; tune finds them."
+        )
+    if options.attention == "quantized":
+        _require_fusion(block_obstacles(arch, outputs, schedule, settings.precision).values())
+    return schedule
+
+
+def _split(images: _Images, preprocessing: Preprocessing, min_agreement: float | None) -> Split:
+    if images.calibration is None:
+        return Split.whole(images.judge or ImageSet.of(None))
+    split = split_images(images.calibration, images.judge, preprocessing, images.to_search, images.to_judge)
+    _check_split(split, images.to_judge, images.to_search, min_agreement)
+    return split
+
+
+def _classes(images: _Images, split: Split, class_names: Sequence[str]) -> tuple[int, ...]:
+    """All the labels are read, so that a bad table fails whichever images judge."""
+    if not (images.labels and images.judge):
+        return ()
+    by_path = dict(zip(images.judge.paths, read_labels(images.labels, images.judge.paths, class_names), strict=True))
+    return tuple(by_path[path] for path in split.judge.paths)
 
 
 def _check_choices(options: ExportArguments) -> None:
     for name, flag in flags(ExportArguments).items():
         if flag.choices and (value := getattr(options, name)) != getattr(ExportArguments, name):
             parse.check_choice(name, value, flag.choices)
-    if options.preprocessing is not None and not isinstance(options.preprocessing, Mapping):
-        raise BadInput('`preprocessing` takes keys and values, such as {"size": 224, "mean": 0.5, "std": 0.5}.')
+    parse.image_size(options.size)
     if options.template and options.zero_shot is None:
         raise BadInput("`template` words the labels of `zero_shot`. Add those, or leave it out.")
     if options.zero_shot is not None and options.class_names is not None:
@@ -187,7 +256,7 @@ def _require_fusion(obstacles: Iterable[str | None]) -> None:
 
 def _require_enough(count: int, to_judge: int, to_search: int, min_agreement: float | None) -> None:
     if min_agreement and count < to_judge + to_search:
-        also = f", and {to_search} more to calibrate and search on" * bool(to_search)
+        also = f", and {to_search} more to calibrate and search on" if to_search else ""
         raise BadInput(
             f"`min_agreement` of {min_agreement} needs {to_judge + to_search:,} images: {to_judge:,} that only "
             f"judge{also}. There are {count:,}.\nGive more `images`, or lower it."

@@ -5,10 +5,11 @@ from itertools import chain
 
 from vit_deploy.accuracy.check import RecordedRun, Run
 from vit_deploy.accuracy.drift import measure_drift
+from vit_deploy.accuracy.from_files import compare_from_files, cost_of_changes
 from vit_deploy.accuracy.images import ImageSet
 from vit_deploy.accuracy.parity import measure_parity, measure_rounded_parity
 from vit_deploy.accuracy.simulated import simulated_model
-from vit_deploy.artefact.manifest import Manifest, SelfCheck
+from vit_deploy.artefact.manifest import Manifest, SelfCheck, SourceCheck, write_manifest
 from vit_deploy.artefact.metrics import Parity, allowed_relative_error
 from vit_deploy.artefact.precisions import MERGED_MIN_COSINE
 from vit_deploy.artefact.targets import CPU, TARGETS, Target
@@ -20,7 +21,7 @@ from vit_deploy.pipeline.memory import release_memory
 from vit_deploy.pipeline.plans import Plan, run_plan
 from vit_deploy.pipeline.steps import Saved
 from vit_deploy.runtime import selfcheck
-from vit_deploy.runtime.loading import open_model
+from vit_deploy.runtime.loading import load, open_model
 from vit_deploy.runtime.model import Model
 
 _MAX_TOLERANCE = 0.7  # an unrelated answer has a relative error of about 1.4
@@ -30,9 +31,10 @@ _MAX_TOLERANCE = 0.7  # an unrelated answer has a relative error of about 1.4
 class Proof:
     parity: tuple[Parity, ...]
     self_check: SelfCheck
+    source_check: SourceCheck | None = None
 
     def of(self, saved: Saved) -> Manifest:
-        return replace(saved.manifest, parity=self.parity, self_check=self.self_check)
+        return replace(saved.manifest, parity=self.parity, self_check=self.self_check, source_check=self.source_check)
 
 
 def prove(saved: Saved) -> Proof:
@@ -44,7 +46,30 @@ def prove(saved: Saved) -> Proof:
     photos, runs = job.check(ImageSet.of(None)), list(chain(*answers))
     rows = range(len(photos))
     tolerance = _tolerance(runs, photos.expected(rows, photos.pixels(rows)), job)
-    return Proof(tuple(chain(*parities)), selfcheck.record(runs[0], tolerance))
+    proof = Proof(tuple(chain(*parities)), selfcheck.record(runs[0], tolerance))
+    return replace(proof, source_check=_prove_from_files(saved, proof.of(saved)))
+
+
+def _prove_from_files(saved: Saved, manifest: Manifest) -> SourceCheck | None:
+    """Opens the saved graph as a user's program will, and holds it to the source from image files to answers."""
+    job, source = saved.job, saved.job.checkpoint.source
+    if source is None:
+        return None
+    release_memory()
+    write_manifest(saved.path, manifest)
+    backend = (manifest.fastest_backend or CPU.name) if job.target.builder or not job.target.on_gpu else job.target.name
+    with (
+        load(saved.path, backend=backend, check=False)
+        if job.float_type.runs_on_cpu
+        else simulated_model(saved.path, manifest, job.folder)
+    ) as model:
+        check = compare_from_files(model, job.checkpoint, job.split.judge)
+    if check.mismatch:
+        raise CheckFailed(
+            f"The export {check}. Nothing was written.\n"
+            "Say how images are prepared with `preprocessing`, and please report this with the model's configs."
+        )
+    return replace(check, cost_of_changes=cost_of_changes(source, job.outputs, job.split.judge))
 
 
 def _prove_on(saved: Saved, backend: Target) -> tuple[list[Parity], list[storage.Arrays]]:
@@ -102,7 +127,7 @@ def _parity(model: Model, job: ExportJob, run: Run, saved: Saved) -> Parity:
 def _tolerance(answers: list[storage.Arrays], expected: storage.Arrays, job: ExportJob) -> float:
     """Another device rounds its own way, so it may differ from this graph by about as much as both do from FP32."""
     own_error = max(
-        float(selfcheck.errors(name, actual[name], expected[name], is_map=name in job.outputs.maps).max())
+        float(selfcheck.errors(job.specs[name], actual[name], expected[name]).max())
         for actual in answers
         for name in actual
     )

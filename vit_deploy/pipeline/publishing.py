@@ -44,6 +44,8 @@ def publish(saved: Saved, proof: Proof, plan: Plan | None) -> Exported:
         stock_multiply_adds=manifest.stock_multiply_adds,
         simplified=manifest.simplified,
         source_check=manifest.source_check,
+        preprocessing=manifest.preprocessing,
+        outputs={name: str(spec) for name, spec in manifest.specs.items()},
         parity=(*proof.parity, *(plan.parity if plan else ())),
         seconds=perf_counter() - job.started,
         notes=progress.collected(),

@@ -41,7 +41,7 @@ from vit_deploy.quantize.linear import QuantizedLinear
 from vit_deploy.quantize.search import least_to_keep_float
 from vit_deploy.reference.capture import CANNOT_TRACE
 from vit_deploy.reference.checkpoint import torch_device
-from vit_deploy.sources.source import blaming
+from vit_deploy.sources.blame import blaming
 from vit_deploy.system.files import printable
 
 
@@ -187,6 +187,7 @@ def save(graph: Graph, quantization: Quantization | None, job: ExportJob) -> Sav
         external = storage.save(graph.model, path)
     storage.Scratch(job.folder).clear()
     copies = quantization.neuron_copies if quantization else None
+    labels = {name: spec.labels for name, spec in job.specs.items() if spec.labels}
     manifest = Manifest(
         written_by=__version__,
         checksum=Checksum.of(path),
@@ -210,10 +211,8 @@ def save(graph: Graph, quantization: Quantization | None, job: ExportJob) -> Sav
         simplified=graph.simplified,
         min_cosine=job.min_cosine,
         min_agreement=job.min_agreement,
-        labels=job.labels,
-        output_labels={
-            name: names for name, names in job.checkpoint.output_labels.items() if name in job.outputs.names
-        },
+        labels=labels.pop("logits", ()),
+        output_labels=labels,
         command=_command(job),
     )
     return Saved(job, path, manifest, graph.in_fp32, graph.int8)

@@ -17,7 +17,8 @@ from vit_deploy.graph.simplify import simplify
 from vit_deploy.graph.trace import trace_text
 from vit_deploy.pipeline.memory import release_memory
 from vit_deploy.runtime.text import TextEncoder
-from vit_deploy.sources.source import TextTower, blaming, quietly
+from vit_deploy.sources.blame import blaming, quietly
+from vit_deploy.sources.source import TextTower
 
 # It stays in FP32, which keeps any budget: ONNX Runtime would widen FP16 again on a CPU, and gain nothing.
 _ALLOWED_ERROR = allowed_relative_error(PRECISIONS["fp32"].min_cosine)

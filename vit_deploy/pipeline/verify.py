@@ -1,6 +1,5 @@
 """`verify`: proves an artefact on this machine, by its self-check and against the original model."""
 
-import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -13,7 +12,7 @@ from vit_deploy.accuracy.comparison import Comparison
 from vit_deploy.accuracy.images import ImageSet
 from vit_deploy.accuracy.labels import labelled_folder, read_labels
 from vit_deploy.artefact.manifest import Manifest, SourceCheck, read_manifest
-from vit_deploy.artefact.metrics import FEW_CLASSES, BlockDrift, Parity
+from vit_deploy.artefact.metrics import BlockDrift, Parity
 from vit_deploy.artefact.spec import Outputs
 from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.engine.plans import graph_beside
@@ -59,6 +58,13 @@ class Verified:
     def __bool__(self) -> bool:
         return self.passed
 
+    @property
+    def verdict(self) -> str:
+        """With no original to compare with, the self-check shows only that the artefact answers as it did at export."""
+        if not self.passed:
+            return "FAILED"
+        return "self-check only" if self.parity_not_measured else "passed"
+
 
 @naming_lack_of_memory()
 def verify(
@@ -72,10 +78,12 @@ def verify(
     backend: str | None = None,
     device: int = 0,
     max_top1_drop: float | None = None,
+    preprocessing: Any = None,
 ) -> Verified:
     """Check `engine` against the budget that it was exported with. A miss is reported in the result, not raised.
 
     With `labels`, it also fails if its top-1 accuracy is more than `max_top1_drop` points under the original's.
+    `preprocessing` is the transform that the export was given, to compare with that itself and not with its record.
     """
     if max_top1_drop is not None and labels is None:
         raise BadInput("`max_top1_drop` compares accuracies, which needs `labels`.")
@@ -90,9 +98,9 @@ def verify(
     with _open(path, manifest, backend, device) as opened:
         result = _self_checked(path, opened)
         try:
-            checkpoint = load_reference(manifest, model, weights)
+            checkpoint = load_reference(manifest, model, weights, preprocessing)
         except MachineLacks as error:
-            if per_block or any(option is not None for option in (folder, model, weights)):
+            if per_block or any(option is not None for option in (folder, model, weights, preprocessing)):
                 raise
             return replace(result, parity_not_measured=str(error))
         result = _compared(result, opened, manifest, checkpoint, folder, classes, per_block)
@@ -149,21 +157,23 @@ def _compared(
 ) -> Verified:
     from vit_deploy.accuracy.check import AccuracyCheck
     from vit_deploy.accuracy.drift import measure_drift
+    from vit_deploy.accuracy.from_files import compare_from_files
     from vit_deploy.accuracy.parity import measure_parity, measure_rounded_parity
     from vit_deploy.graph import storage
     from vit_deploy.graph.narrow import with_rounding
 
     outputs = manifest.outputs if folder else _outputs_for_the_photographs(manifest)
-    check = AccuracyCheck(checkpoint, manifest.input, outputs, ImageSet.of(folder), manifest.min_agreement)
+    images = ImageSet.of(folder)
+    check = AccuracyCheck(checkpoint, manifest.input, outputs, images, manifest.min_agreement, manifest.specs)
     budget = manifest.min_cosine if folder else _budget_for_the_photographs(manifest)
     if per_block and not manifest.architecture.depth:
         raise BadInput("This model was traced whole, so it has no blocks for `per_block` to compare. Leave it out.")
     parity, failures = [], list(result.failures)
-    if (source := checkpoint.source_check) and source.mismatch:
-        failures.append(f"The model that was exported {source}. Export it again")
-    result = replace(result, source_check=source)
     blocks: tuple[BlockDrift, ...] = ()
     try:
+        result = replace(result, source_check=compare_from_files(model, checkpoint, images))
+        if result.source_check and result.source_check.mismatch:
+            failures.append(f"The artefact {result.source_check}. Export it again")
         comparisons = check.new_comparisons()
         parity.append(measure_parity(model, check, budget, classes, comparisons=comparisons))
         if classes:
@@ -199,7 +209,7 @@ def _outputs_for_the_photographs(manifest: Manifest) -> Outputs:
     outputs = manifest.outputs
     if manifest.parity[0].image_set == BUILT_IN:
         return outputs
-    few = {tensor.name for tensor in manifest.output_tensors if math.prod(tensor.shape) < FEW_CLASSES} - {"embedding"}
+    few = {name for name, spec in manifest.specs.items() if spec.is_few_values}
     return replace(outputs, judged=tuple(name for name in outputs.judged if name not in few))
 
 

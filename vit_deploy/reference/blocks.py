@@ -16,6 +16,7 @@ from torch.fx import Node
 
 from vit_deploy.artefact.spec import GATED, Activation, Architecture
 from vit_deploy.reference import vit
+from vit_deploy.reference.accounted import ACTIVATIONS, among, require_accounted
 from vit_deploy.reference.calls import (
     TOLERANCE,
     AttentionCall,
@@ -130,6 +131,7 @@ def _layers(residual: Residual, name: str) -> tuple[Node, Node, NormCall, list[N
 
 def _read_attention(residual: Residual, x: Tensor, values: Values, arch: Architecture) -> tuple[Parts, Architecture]:
     first, last, norm, inner = _layers(residual, "attention")
+    require_accounted(residual.nodes, "attention")
     call, qkv, proj = find_attention(residual.nodes)[0], linear_of(first), linear_of(last)
     scores = scores_of(call, values, *x.shape[:2])
     heads, width = scores.shape[1], proj.in_features
@@ -201,12 +203,13 @@ def _read_mlp(residual: Residual, values: Values, arch: Architecture) -> tuple[P
     noise = torch.randn(shape_of(first), generator=generator)
     given = {node: value for node, value in values.items() if node.op == "placeholder"}
     end = inner[0].input if inner else last.all_input_nodes[0]
-    probes = [(x, Values(given | {first: x})[end]) for x in (noise * 0.1, noise * 2, noise * 50)]
+    probes = [(x, Values(given | {first: x})[end]) for x in (noise * 0.1, noise * 2, noise * 50, noise * 1e5)]
     for activation in get_args(Activation):
         for swapped in (False, True)[: 1 + (activation in GATED)]:
             shift = fc2.in_features * swapped  # ours has the gate first
             fits = fc1.out_features == fc2.in_features * (1 + (activation in GATED))
             if fits and all(is_close(vit.activate(x.roll(shift, -1), activation), y) for x, y in probes):
+                require_accounted(residual.nodes, "MLP", among(between({first}, end), ACTIVATIONS))
                 fc1 = linear_layer(fc1.weight.roll(shift, 0), fc1.bias.roll(shift)) if swapped else fc1
                 parts = {"norm2": norm.layer, "mlp.fc1": fc1, "mlp.norm": inner[0].layer if inner else None}
                 arch = replace(arch, mlp_width=fc2.in_features, activation=activation, mlp_norm=bool(inner))

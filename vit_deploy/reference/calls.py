@@ -13,7 +13,7 @@ from vit_deploy.reference.capture import Values, ancestors, argument, constant, 
 M = TypeVar("M", bound=nn.Module)
 
 TOLERANCE = 2e-5  # relative, for one step from the same input; the two forms of GELU differ by ten times this
-_PRODUCTS = ("matmul", "bmm", "einsum", "baddbmm")
+PRODUCTS = ("matmul", "bmm", "einsum", "baddbmm")
 _QUERIES = 64  # whose scores are compared, since all of them can take gigabytes
 
 
@@ -118,9 +118,9 @@ def find_attention(nodes: Iterable[Node]) -> list[AttentionCall]:
             calls.append(AttentionCall(node, node.all_input_nodes[0]))
         elif op_of(node).endswith("softmax") and "log" not in op_of(node):
             product = node.all_input_nodes[0]
-            while op_of(product) not in _PRODUCTS and len(inputs := list(filter(varies, product.all_input_nodes))) == 1:
+            while op_of(product) not in PRODUCTS and len(inputs := list(filter(varies, product.all_input_nodes))) == 1:
                 product = inputs[0]
-            if op_of(product) in _PRODUCTS and len(product.all_input_nodes) > 1:
+            if op_of(product) in PRODUCTS and len(product.all_input_nodes) > 1:
                 calls.append(AttentionCall(node, product.all_input_nodes[-2]))
     return calls
 

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from vit_deploy.sources.source import Source, blaming, quietly
+from vit_deploy.sources.blame import blaming, quietly
+from vit_deploy.sources.source import Source
 
 BATCH = 3  # of the example. A batch of 1 would be frozen into the graph.
 CANNOT_TRACE = "Its forward must not branch on values, leave PyTorch, or assume a batch size."

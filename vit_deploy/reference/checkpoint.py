@@ -1,7 +1,7 @@
 """A source, what was recognised in it, and the judge that every artefact is held to."""
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -12,11 +12,13 @@ from torch import Tensor, nn
 
 from vit_deploy import progress
 from vit_deploy.artefact.manifest import SourceCheck
+from vit_deploy.artefact.outputs import Kind, OutputSpec
 from vit_deploy.artefact.spec import Origin, Outputs, Preprocessing
 from vit_deploy.errors import writing
 from vit_deploy.reference.recognise import Recognised
 from vit_deploy.reference.vit import ViT
-from vit_deploy.sources.source import Source, quietly, summary
+from vit_deploy.sources.blame import quietly, summary
+from vit_deploy.sources.source import Source
 from vit_deploy.system.cpus import available_cpus
 from vit_deploy.system.driver import driver_cuda
 from vit_deploy.system.packages import install_command
@@ -33,10 +35,7 @@ class Judge(nn.Module):
 
     def forward(self, pixel_values: Tensor, outputs: Outputs, taps: list[Tensor] | None = None) -> dict[str, Tensor]:
         """An output that the module lacks, such as another pooling, is made from the tokens of its own blocks."""
-        derived = {
-            *outputs.tapped.values(),
-            *["embedding"] * (not outputs.module and outputs.pool != self.vit.arch.pool),
-        }
+        derived = self.derived(outputs)
         with quietly():
             results = self.module(pixel_values) if set(outputs.names) - derived else {}
         if self.found and (derived or taps is not None):
@@ -48,17 +47,50 @@ class Judge(nn.Module):
                 taps += blocks
         return {name: results[name] for name in outputs.names}
 
+    def derived(self, outputs: Outputs) -> set[str]:
+        names = set(outputs.tapped.values())
+        if not outputs.module and outputs.pool != self.vit.arch.pool:
+            names.add("embedding")
+        return names
+
 
 @dataclass(frozen=True)
 class Checkpoint:
     model: ViT  # what was recognised: FP32, on the CPU, in evaluation mode, with no gradients
     preprocessing: Preprocessing
-    labels: tuple[str, ...]  # one per class; empty without a head
     origin: Origin
     source_check: SourceCheck | None = None
-    output_labels: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of the heads other than `logits`
     source: Source | None = None  # None only for a reference ViT that stands for itself, as in a benchmark
     found: Recognised | None = None  # None there too, and for another tool's graph
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The class names of `logits`, if that is a head."""
+        logits = self.source.outputs.get("logits") if self.source else None
+        return logits.labels if logits and logits.scoring else ()
+
+    def specs(self, outputs: Outputs) -> dict[str, OutputSpec]:
+        """Returns what each of these outputs means. Those that the source lacks are made from its blocks' tokens."""
+        arch, own = self.model.arch, self.source.outputs if self.source else {}
+        rows: dict[str, tuple[Kind, int]] = {
+            "logits": ("classes", arch.classes or 0),
+            "embedding": ("embedding", arch.projection or arch.width),
+        }
+        specs = {name: OutputSpec(name=name, shape=(width,), kind=kind) for name, (kind, width) in rows.items()}
+        for name in ("tokens", *outputs.tapped.values()):
+            specs[name] = OutputSpec(name=name, shape=(arch.patches, arch.width), kind="tokens")
+        return {name: own.get(name) or specs[name] for name in outputs.names}
+
+    def answers(self, transformed: Tensor, outputs: Outputs) -> dict[str, Tensor]:
+        """Returns the outputs for what the source's own transform made, with none of our handling of channels."""
+        judge = self.original
+        assert self.source is not None and isinstance(judge, Judge)
+        with quietly():
+            results = self.source.module.as_the_source_does(transformed)
+        if derived := judge.derived(outputs):
+            rgb = transformed.flip(1) if self.preprocessing.order == "bgr" else transformed.expand(-1, 3, -1, -1)
+            results |= judge(rgb, replace(outputs, names=tuple(derived)))
+        return {name: results[name] for name in outputs.names}
 
     @property
     def is_graph(self) -> bool:

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from vit_deploy.artefact.spec import Outputs, Pool
 from vit_deploy.reference import vit
+from vit_deploy.reference.accounted import ACTIVATIONS, UNIT_LENGTH, among, require_accounted
 from vit_deploy.reference.blocks import batch_first
 from vit_deploy.reference.calls import (
     Unrecognised,
@@ -63,6 +64,10 @@ def read_ends(model: vit.ViT, capture: Capture, stream: Node, values: Values) ->
     if "logits" in outputs:
         _read_head(model, outputs["logits"], values[outputs["embedding"]], values, x)
 
+    activation = among(between({pooling[2]}, pooling[3]), ACTIVATIONS) if len(pooling) == 4 else []
+    unit_length = among(nodes, UNIT_LENGTH) if model.arch.zero_shot else []
+    pooler = [node for node in among(nodes, ["tanh"]) if model.pooler and is_linear(node.all_input_nodes[0])][:1]
+    require_accounted(nodes, "ends", [*activation, *unit_length, *pooler])
     ours = model.ends(x, Outputs(names=tuple(outputs), judged=(), pool=pool))
     for name, node in outputs.items():
         # A few logits may nearly cancel, so the sizes of their terms bound the rounding.

@@ -9,17 +9,15 @@ from torch import Tensor
 from torch.fx import Node
 
 from vit_deploy.artefact.spec import Architecture
-from vit_deploy.errors import BadInput
 from vit_deploy.reference.blocks import batch_first, find_blocks, read_block
 from vit_deploy.reference.calls import Unrecognised
 from vit_deploy.reference.capture import BATCH, Capture, Values, capture
 from vit_deploy.reference.ends import read_ends
+from vit_deploy.reference.exportable import require_exportable
 from vit_deploy.reference.stem import read_stem
 from vit_deploy.reference.vit import ViT
 from vit_deploy.sources.pixels import sample_pixels
-from vit_deploy.sources.source import Source, blaming, name_of, quietly
-
-_TRACE_TOLERANCE = 1e-2  # rounding is far below this, and the accuracy budget catches what lies between
+from vit_deploy.sources.source import Source
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,41 +46,11 @@ class Recognised:
 @torch.no_grad()
 def recognise(source: Source) -> Recognised:
     captured = capture(source)
-    _require_faithful(source, captured)
+    require_exportable(source, captured)
     try:
         return _read(source, captured)
     except Unrecognised as obstacle:
         return Recognised(model=no_vit(source), capture=captured, obstacle=str(obstacle))
-
-
-def _require_faithful(source: Source, captured: Capture) -> None:
-    """A model may take another path while it is traced, as transformers' do in making their attention masks."""
-    pixel_values = sample_pixels(source.preprocessing, 1)
-    traced, answers = Values({captured.pixels: pixel_values}), source.module(pixel_values)
-    for name, node in captured.outputs.items():
-        answer = answers[name]
-        if answer.is_floating_point() and (error := (traced[node] - answer).norm() / answer.norm()) > _TRACE_TOLERANCE:
-            require_one_answer_each(source)  # dropout is the likelier cause
-            raise BadInput(
-                f"The model's {name!r} differs by {error:.2g} when it is traced, so no export could match it.\n"
-                "Look for a setting such as is_causal, or for code that asks whether it is being exported."
-            )
-
-
-@torch.no_grad()
-def require_one_answer_each(source: Source) -> None:
-    """Code that is traced may do anything, so it is tried on a batch, twice, and on one of its images."""
-    name, pixel_values = name_of(source.module.module), sample_pixels(source.preprocessing, 2)
-    with blaming(name, "run on two images"), quietly():
-        first, again, alone = (source.module(batch) for batch in (pixel_values, pixel_values, pixel_values[:1]))
-    for key, value in first.items():
-        if not value.equal(again[key]):
-            raise BadInput(f"{name} answers at random, even in evaluation mode.\nTurn off the dropout in its forward.")
-        is_row = len(value) == 2 and alone[key].shape == value[:1].shape
-        if not is_row or (
-            value.is_floating_point() and (alone[key] - value[:1]).norm() > 1e-3 * value[:1].norm() + 1e-6
-        ):
-            raise BadInput(f"{name}'s {key} is not one row for each image, whatever the others are.")
 
 
 def no_vit(source: Source) -> ViT:

@@ -9,10 +9,11 @@ from torch.fx import Node
 
 from vit_deploy.artefact.spec import Architecture
 from vit_deploy.reference import vit
+from vit_deploy.reference.accounted import require_accounted
 from vit_deploy.reference.blocks import batch_first
-from vit_deploy.reference.calls import find_norms, holding, is_close, with_parts
+from vit_deploy.reference.calls import Unrecognised, find_norms, holding, is_close, with_parts
 from vit_deploy.reference.capture import Values, argument, between, constant, op_of, shape_of
-from vit_deploy.sources.source import LUMA
+from vit_deploy.sources.pixels import LUMA
 
 
 def read_stem(pixels: Node, stream: Node, values: Values) -> vit.ViT:
@@ -34,6 +35,10 @@ def _patch_embedding(pixels: Node, stream: Node, values: Values, arch: Architect
     nodes = between({pixels}, stream)
     convolutions, norms = [node for node in nodes if op_of(node) == "conv2d"], find_norms(nodes)
     if len(convolutions) != 1 or (weight := constant(convolutions[0].args[1])) is None:
+        return None
+    try:
+        require_accounted(nodes, "stem")
+    except Unrecognised:
         return None
     pre_norm = norms.pop() if norms and norms[-1].output is stream else None
     patch_norm, bias = norms[0] if norms else None, constant(argument(convolutions[0], 2, "bias"))

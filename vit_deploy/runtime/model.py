@@ -4,7 +4,7 @@ import shlex
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from operator import itemgetter
 from pathlib import Path
@@ -15,15 +15,16 @@ from numpy.typing import NDArray
 
 from vit_deploy.artefact.manifest import Manifest, manifest_path
 from vit_deploy.artefact.metrics import unit_rows
+from vit_deploy.artefact.outputs import OutputSpec
 from vit_deploy.artefact.spec import TensorSpec, is_whole_number
 from vit_deploy.engine.plans import known_fault
 from vit_deploy.errors import BadInput, BadInputText, CheckFailed
 from vit_deploy.images import ImageLike
+from vit_deploy.runtime.answers.classes import Prediction, TopK, TopLabels
 from vit_deploy.runtime.backend import Arrays, Backend
 from vit_deploy.runtime.calls import ImageCalls, wait
 from vit_deploy.runtime.gpu.interchange import is_on_gpu
 from vit_deploy.runtime.guard import Guard, interruptible
-from vit_deploy.runtime.predictions import Prediction, TopK, TopLabels
 from vit_deploy.runtime.preprocessor import Preprocessor
 from vit_deploy.runtime.scheduler import Scheduler
 from vit_deploy.runtime.text import TextEncoder, as_texts
@@ -31,8 +32,6 @@ from vit_deploy.system.threads import Future, ThreadPool
 
 T = TypeVar("T")
 Images = ImageLike | Iterable[ImageLike]
-
-_EMBEDDING = itemgetter("embedding")
 
 
 class Model:
@@ -124,8 +123,7 @@ class Model:
 
     def embed(self, images: Images, normalize: bool = False, *, order: str = "rgb") -> NDArray[np.float32]:
         """Returns one vector per image, which has unit length with `normalize`."""
-        self._require_output("embedding")
-        return _vectors(self.calls.run(images, order, _EMBEDDING), normalize)
+        return _vectors(self.calls.run(images, order, self._embedding), normalize)
 
     @interruptible
     def embed_text(
@@ -176,8 +174,7 @@ class Model:
 
     async def aembed(self, images: Images, normalize: bool = False, *, order: str = "rgb") -> NDArray[np.float32]:
         """Does what `embed` does, without blocking the event loop."""
-        self._require_output("embedding")
-        return _vectors(await self.calls.arun(images, order, _EMBEDDING), normalize)
+        return _vectors(await self.calls.arun(images, order, self._embedding), normalize)
 
     def stream(self, images: Images, *, order: str = "rgb", skip_bad: bool = False) -> Iterator[dict[str, Any]]:
         """Yields each image's outputs, in order and in bounded memory, for iterables that are long or endless.
@@ -228,31 +225,43 @@ class Model:
             return self._label_ranking(as_texts(labels), template, top_k)
         if template is not None:
             raise BadInputText("`template` words the `labels`. Add those, or leave it out.")
-        if len(shape := self._require_output(output).shape) != 1:
-            raise BadInput(f"{output!r} has the shape {list(shape)}, which is no list of classes. Use run or stream.")
-        return TopK(self.require_manifest(), top_k, output)
+        return TopK(self._head(output), top_k)
 
-    @interruptible
     def _label_ranking(self, labels: list[str], template: str | Sequence[str] | None, top_k: int) -> TopLabels:
         with self._guard:
             return TopLabels(self.text.info, labels, self.text.label_rows(labels, template), top_k)
 
-    def _require_output(self, name: str) -> TensorSpec:
+    def _head(self, name: str) -> OutputSpec:
         manifest = self.require_manifest()
-        for output in self.outputs:
-            if output.name == name:
-                return output
-        names = [output.name for output in self.outputs]
-        heads = [output.name for output in self.outputs if len(output.shape) == 1 and output.name != "embedding"]
-        if name != "embedding" and (heads or name != "logits"):
+        if (spec := manifest.specs.get(name)) and spec.scoring:
+            return spec
+        heads = [each.name for each in manifest.specs.values() if each.scoring]
+        if spec and len(spec.shape) == 1 and not spec.is_integer:
+            raise BadInput(
+                f"{name!r} is {spec}, and has no scoring.\nUse run, or export it with `kind='{name}=classes'`, "
+                "multi-label or scores."
+            )
+        if spec:
+            raise BadInput(f"{name!r} is {spec}, which is no list of classes. Use run or stream.")
+        if heads or name != "logits":
             cure = f"Pass output={heads[0]!r}." if heads else "None of them is a classifier."
-        elif name == "logits" and manifest.text:
+        elif manifest.text:
             cure = "Pass the labels to choose from, as in classify(images, labels=['cat', 'dog'])."
-        elif name == "logits" and not manifest.architecture.classes:
-            cure = f"Its checkpoint has no classifier; use {'embed' if 'embedding' in names else 'run or stream'}."
+        elif not manifest.architecture.classes:
+            cure = f"Its checkpoint has no classifier; use {'embed' if manifest.embedding else 'run or stream'}."
         else:
-            cure = f"Export it with `outputs='{name}'`."
-        raise BadInput(f"{self.path} has no {name!r} output, only {', '.join(names)}. {cure}")
+            cure = "Export it with `outputs='logits'`."
+        raise self._lacks(name, cure)
+
+    @cached_property
+    def _embedding(self) -> Callable[[Arrays], NDArray[Any]]:
+        """Takes the embedding from a batch's outputs. Calls that share this object are finished together."""
+        if spec := self.require_manifest().embedding:
+            return itemgetter(spec.name)
+        raise self._lacks("embedding", "Export it with `outputs='embedding'`, or declare one with `kind`.")
+
+    def _lacks(self, name: str, cure: str) -> BadInput:
+        return BadInput(f"{self.path} has no {name!r} output, only {', '.join(self.require_manifest().specs)}. {cure}")
 
 
 def _vectors(batches: list[NDArray[Any]], normalize: bool) -> NDArray[np.float32]:

@@ -45,7 +45,9 @@ class Preprocessor:
         self.threads = threads or available_cpus()
         self.decode = decode
         self._guard, self._preprocessing, self._input = guard, preprocessing, input
-        self._ready = input.shape if input.dtype == "uint8" and preprocessing.size == preprocessing.resize_to else None
+        is_plain = input.dtype == "uint8" and preprocessing.size == preprocessing.resize_to
+        changes_all = preprocessing.grey or preprocessing.size_rounding == "truncate"
+        self._ready = input.shape if is_plain and not changes_all else None  # the shape of an array that needs no work
         self._gpu_images: GpuImages | None = None
         self._opening = threading.Lock()
         guard.on_close.append(self._close)

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vit_deploy.artefact.manifest import SelfCheck
-from vit_deploy.artefact.metrics import FEW_CLASSES, Floats, is_integer, relative_errors, shares_changed, without_means
+from vit_deploy.artefact.metrics import Floats, relative_errors, shares_changed, without_means
+from vit_deploy.artefact.outputs import OutputSpec
 from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.engine.plans import known_fault
 from vit_deploy.errors import BadInput, CheckFailed
@@ -26,13 +27,13 @@ def record(outputs: Arrays, tolerance: float) -> SelfCheck:
     return SelfCheck(tolerance=tolerance, outputs=stored)
 
 
-def errors(name: str, actual: NDArray[Any], expected: NDArray[Any], *, is_map: bool = False) -> Floats:
+def errors(spec: OutputSpec, actual: NDArray[Any], expected: NDArray[Any]) -> Floats:
     """Relative errors, row by row. A few logits can all be near zero, so their length counts as at least 1."""
-    if is_integer(actual):
-        return shares_changed(actual, expected)
-    if is_map:  # only samples of it are stored, so they count as one map
+    if spec.is_integer:  # they are stored as floats, which round those of over seven digits
+        return shares_changed(actual.astype(np.float32), expected.astype(np.float32))
+    if spec.is_centred:  # only samples of it are stored, so they count as one map
         return relative_errors(*without_means(*(rows.reshape(len(rows), 1, -1) for rows in (actual, expected))))
-    if name != "embedding" and expected.ndim == 2 and expected.shape[1] < FEW_CLASSES:
+    if spec.is_few_values and expected.ndim == 2:
         lengths = np.linalg.norm(expected.astype(np.float64), axis=1)
         return np.linalg.norm(actual.astype(np.float64) - expected, axis=1) / np.maximum(lengths, 1)
     return relative_errors(actual, expected)
@@ -60,7 +61,7 @@ def check(model: Model, *, brief: bool = False) -> float:
         photos = np.arange(start, start + size) % len(PHOTOS)
         start += size
         for name, values in model.run(pixels[photos]).items():
-            found = errors(name, _sampled(values), expected[name][photos], is_map=name in manifest.outputs.maps)
+            found = errors(manifest.specs[name], _sampled(values), expected[name][photos])
             row = int(found.argmax())
             if not found[row] <= tolerance:
                 raise CheckFailed(

@@ -17,8 +17,8 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vit_deploy.bulk.rows import nine_digits
+from vit_deploy.runtime.answers.classes import Prediction
 from vit_deploy.runtime.backend import Arrays
-from vit_deploy.runtime.predictions import Prediction
 from vit_deploy.runtime.text import MAX_CHARACTERS
 from vit_deploy.serving import embeddings, openapi
 from vit_deploy.serving.embeddings import EmbeddingList, EmbeddingsRequest, InfinityModelList, ModelList

@@ -64,13 +64,11 @@ def find_saved(preset: Preset, weights: OwnWeights, revision: str | None) -> Sav
 
     named = open_repository(name, revision or preset.revision)
     base, config = _find_model(named)
-    own = None
-    if isinstance(weights, Path):
-        has_usual_name = weights.is_dir() or weights.name in MODEL_NAMES + ADAPTER_NAMES
-        own = Folder(weights if weights.is_dir() else weights.parent) if has_usual_name else None
-        runs.note_configs_beside(weights, taken=has_usual_name, model_folder=getattr(named, "path", None))
+    own = Folder(weights if weights.is_dir() else weights.parent) if isinstance(weights, Path) else None
+    if own:
+        runs.note_configs_beside(own.path, getattr(named, "path", None))
     places = [place for place in (own, named if named is not base else None) if place is not None]
-    theirs = None if "model_cfg" in config else next(filter(None, map(_config_beside_weights, places)), None)
+    theirs = next(filter(None, (_config_beside_weights(place, config) for place in places)), None)
     if theirs and _family(theirs) != _family(config):
         raise BadInput(f"The weights are of a {_family(theirs)} model, but {base.name} is a {_family(config)} model.")
     return replace(
@@ -82,7 +80,8 @@ def find_saved(preset: Preset, weights: OwnWeights, revision: str | None) -> Sav
         repository=base,
         adapter=named if named is not base else None,
         places=(*places, base),
-        own_config=theirs is not None,
+        own_config=theirs is not None and not _is_beside_other_weights(weights),
+        unit_embedding=runs.normalises(path),
     )
 
 
@@ -145,6 +144,14 @@ def _find_model(named: Repository) -> tuple[Repository, Config]:
     return base, read_config(found)
 
 
-def _config_beside_weights(place: Repository) -> Config | None:
-    path = place.find("config.json") if isinstance(place, Folder) else None
-    return read_config(path) if path and runs.is_model_config(path) else None
+def _config_beside_weights(place: Repository, like: Config) -> Config | None:
+    is_open_clip = _family(like) == "open_clip"
+    path = place.find("open_clip_config.json" if is_open_clip else "config.json") if isinstance(place, Folder) else None
+    return read_config(path) if path and (is_open_clip or runs.is_model_config(path)) else None
+
+
+def _is_beside_other_weights(weights: OwnWeights) -> bool:
+    """A config was saved for the file that has its library's usual name, so its classes may not be another file's."""
+    if not isinstance(weights, Path) or weights.is_dir() or weights.name in MODEL_NAMES + ADAPTER_NAMES:
+        return False
+    return Folder(weights.parent).find(*MODEL_NAMES) is not None

@@ -3,9 +3,10 @@
 import copy
 import dataclasses
 import sys
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
+from importlib.util import module_from_spec
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -15,29 +16,62 @@ from torch import Tensor, nn
 
 from vit_deploy import progress
 from vit_deploy.errors import BadInput
-from vit_deploy.sources.source import blaming, library_of, summary
+from vit_deploy.sources.blame import blaming, summary
+from vit_deploy.sources.source import library_of
 from vit_deploy.sources.weights.adapters import has_adapter
 
 _WRAPPERS = ("DataParallel", "DistributedDataParallel", "OptimizedModule", "AveragedModel")
 
 
-def imported(name: str) -> nn.Module:
-    """Runs `module:name`, from the working folder first. Only an argument can ask for this, and never a file."""
+def imported(name: str, *, afresh: bool = False) -> Any:
+    """Imports `module:name`, from the working folder first. Only an argument can ask for this, and never a file."""
     module, _, attribute = name.partition(":")
+    with _in_working_folder():
+        found = import_module(module.removesuffix(".py"))
+        if afresh and found.__spec__ and (loader := found.__spec__.loader):
+            loader.exec_module(found := module_from_spec(found.__spec__))
+        return attrgetter(attribute)(found)
+
+
+@contextmanager
+def _in_working_folder() -> Iterator[None]:
     sys.path.insert(0, folder := str(Path.cwd()))
     try:
-        found = attrgetter(attribute)(import_module(module.removesuffix(".py")))
-        made = found if isinstance(found, nn.Module) else found()
+        yield
+    finally:
+        sys.path.remove(folder)
+
+
+def made(name: str, *, find_untrained: bool) -> tuple[nn.Module, tuple[str, ...]]:
+    """Returns the module that `module:name` gives, and the tensors that come out otherwise when it is made again.
+
+    No training has set those. They are filled with NaN, in a copy, so that any output which reads them shows it.
+    """
+    first = _make(name, afresh=False)
+    if not find_untrained:
+        return first, ()
+    second = _make(name, afresh=isinstance(imported(name), nn.Module))
+    theirs = first.state_dict()
+    tensors = {key: each for key, each in second.state_dict().items() if each.is_floating_point() and not each.is_meta}
+    untrained = tuple(key for key, each in tensors.items() if key in theirs and not each.equal(theirs[key]))
+    for key in untrained:
+        tensors[key].fill_(torch.nan)
+    return second if untrained else first, untrained
+
+
+def _make(name: str, *, afresh: bool) -> nn.Module:
+    try:
+        found = imported(name, afresh=afresh)
+        with _in_working_folder():
+            module = found if isinstance(found, nn.Module) else found()
     except Exception as error:
         raise BadInput(
             f"{name} gives no model: {summary(error)}.\nIt must name a torch.nn.Module, or a function of no arguments "
             "that returns one, in the working folder or in an installed package."
         ) from error
-    finally:
-        sys.path.remove(folder)
-    if not isinstance(made, nn.Module):
-        raise BadInput(f"{name} gives a {type(made).__name__}, not a torch.nn.Module.")
-    return made
+    if not isinstance(module, nn.Module):
+        raise BadInput(f"{name} gives a {type(module).__name__}, not a torch.nn.Module.")
+    return unwrapped(module)
 
 
 def unwrapped(model: Any) -> nn.Module:
@@ -58,7 +92,26 @@ def ready(module: nn.Module, *, to_change: bool) -> nn.Module:
     if module.training:
         progress.note(f"{type(module).__name__} is in training mode, so a copy is exported in evaluation mode.")
     with blaming(module, "be copied"):
-        return copy.deepcopy(module).to("cpu", torch.float32).eval()
+        copied = copy.deepcopy(module)
+        copied.to("cpu", torch.float32)
+        copied.eval()  # which returns None where a module's own `train` does
+    return copied
+
+
+@contextmanager
+def keeping_buffers(module: nn.Module) -> Iterator[list[str]]:
+    """Puts back any buffer that running the module changes, and then lists their names in what it yielded."""
+    before = {name: (buffer, buffer.clone()) for name, buffer in module.named_buffers()}
+    changed: list[str] = []
+    try:
+        yield changed
+    finally:
+        for name, (buffer, values) in before.items():
+            holder, _, attribute = name.rpartition(".")
+            is_same = buffer.shape == values.shape and buffer.allclose(values, rtol=0, atol=0, equal_nan=True)
+            if not is_same or module.get_buffer(name) is not buffer:
+                setattr(module.get_submodule(holder), attribute, buffer.resize_as_(values).copy_(values))
+                changed.append(name)
 
 
 def forbid_calls(original: nn.Module) -> ExitStack:
@@ -141,5 +194,10 @@ def named(returned: Any, name: str = "") -> dict[str, Tensor]:
         raise BadInput(f"The module's {name or 'output'} is a {type(returned).__name__}, not a tensor.")
     found: dict[str, Tensor] = {}
     for key, part in parts.items():
-        found |= named(part, f"{name or 'output'}_{key}" if name or isinstance(key, int) else str(key))
+        joined = f"{name or 'output'}_{key}" if name or isinstance(key, int) else str(key)
+        for inner, tensor in named(part, joined).items():
+            is_nested = not isinstance(part, Tensor)
+            while inner in found or (is_nested and inner in parts):  # a key that the module itself gives comes first
+                inner += "_2"
+            found[inner] = tensor
     return found

@@ -19,6 +19,7 @@ class Preset(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     source: str
     revision: str | None = None
     weights: str | None = None
+    weights_key: str | None = None
     class_names: str | list[str] | None = None
     head_input: str | None = None
     size: int | tuple[int, int] | None = None

@@ -1,33 +1,29 @@
-"""A model as its own library runs it. Every export is held to its answers."""
+"""A model as its own library runs it: a transform, a module, and what each output means. It judges every export."""
 
 import copy
 import hashlib
-import io
-import logging
-import traceback
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from vit_deploy.artefact.manifest import SourceCheck
-from vit_deploy.artefact.spec import Origin, Preprocessing, Scoring
+from vit_deploy.artefact.outputs import Kind, OutputSpec
+from vit_deploy.artefact.spec import Origin, Preprocessing
 from vit_deploy.artefact.text import Cleaning
-from vit_deploy.errors import BadInput, VitDeployError, naming_lack_of_memory
+from vit_deploy.errors import BadInput
+from vit_deploy.sources.blame import name_of
+from vit_deploy.sources.pixels import with_model_channels
+from vit_deploy.sources.transforms.held import HeldTransform
+from vit_deploy.sources.transforms.transform import Transform
 
 Size = tuple[int, int]
-Channels = Literal["rgb", "bgr", "grey"]
 Run = Callable[[Any, Tensor], dict[str, Tensor]]
-Transform = Callable[[Image.Image], Tensor]
 
-LUMA = (0.299, 0.587, 0.114)  # the shares of red, green and blue in Pillow's grey
+HEAD_ONLY = ("_prefix", "_pooler", "_unprojected")  # what a library gives for a head to read, and not as an output
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +39,10 @@ class TextTower:
     logits: Callable[[Sequence[str], Tensor], Tensor]  # of images for texts, by the library's own forward pass
     scale: float
     bias: float | None
+
+    def at_unit_length(self) -> "TextTower":
+        module = TextModule(self.module, lambda tower, ids: F.normalize(tower(ids), dim=1))
+        return replace(self, embed=lambda texts: F.normalize(self.embed(texts), dim=1), module=module)
 
 
 class TextModule(nn.Module):
@@ -64,13 +64,13 @@ class LibraryModel:
     family: str
     stored_size: Size | None = None  # that its positions were trained for
     patch_size: int | None = None  # of a plain ViT
-    channels: Channels = "rgb"
-    pads: bool = False  # its processor pads images to a square, which we stretch
+    takes_grey: bool = False  # its first layer has one channel
     class_token: bool = True  # without one, any prefix tokens are registers
     promises_head: bool = False  # its config says that it is a classifier
+    class_token_heads: tuple[str, ...] = ()  # the names of a head that its class gives the class token to
     labels: tuple[str, ...] = ()
     on_imagenet: bool = False  # timm's configs leave ImageNet's class names out
-    scoring: Scoring = "softmax"
+    head_kind: Kind = "classes"
     unfilled: tuple[str, ...] = ()  # parameters that the weights lack, which are NaN so that any use of them shows
 
     def __init__(self, module: nn.Module) -> None:
@@ -81,13 +81,18 @@ class LibraryModel:
         """Returns the named outputs. An encoder's are `embedding`, `tokens`, `_prefix` and perhaps `logits`."""
         raise NotImplementedError
 
-    def preprocessing(self, size: Size | None) -> Preprocessing:
-        """Returns the library's preprocessing, at its own size or adapted to another."""
+    def transform(self, size: Size | None) -> Transform:
+        """Returns the library's own code for preparing an image, at `size` if it can be told one."""
         raise NotImplementedError
 
-    def transform(self, size: Size) -> Transform:
-        """Returns the library's own code for that, at `size` if it can be told one."""
-        raise NotImplementedError
+    def library_transform(self, call: Any) -> Transform:
+        """Every library drops a file's alpha as it opens it, before its transform sees the image."""
+        return Transform.of(call, f"The image transform of {self.library}", "L" if self.takes_grey else "RGB")
+
+    def kind_of(self, name: str, shape: Sequence[int]) -> Kind:
+        """Returns what the library says that one of `run`'s outputs is."""
+        kinds: dict[str, Kind] = {"logits": self.head_kind, "embedding": "embedding", "tokens": "tokens"}
+        return kinds.get(name, "raw")
 
     def resized(self, size: Size) -> nn.Module:
         """Returns a module that takes this size, and leaves this one as it is."""
@@ -101,57 +106,72 @@ class LibraryModel:
 class SourceModule(nn.Module):
     """Takes a batch of normalised RGB images, and returns the named outputs."""
 
-    def __init__(self, module: nn.Module, run: Run, channels: Channels = "rgb") -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        run: Run,
+        preprocessing: Preprocessing,
+        head: nn.Module | None = None,
+        *,
+        has_logits: bool = True,
+        unit_embedding: bool = False,
+    ) -> None:
         super().__init__()
-        self.module, self.run, self.channels = module, run, channels
-        self.head: nn.Module | None = None  # a layer after the library's outputs, which makes the logits
-        self.has_logits = True
+        self.module, self.run, self.preprocessing = module, run, preprocessing
+        self.head = head  # a layer after the library's outputs, which makes the logits
+        self.has_logits, self.unit_embedding = has_logits, unit_embedding
 
     def forward(self, pixel_values: Tensor) -> dict[str, Tensor]:
-        return self.finished(self.encode(pixel_values))
+        return self.as_the_source_does(with_model_channels(pixel_values, self.preprocessing))
 
-    def prepared(self, pixel_values: Tensor) -> Tensor:
-        """Returns the images with the channels that the model takes."""
-        if self.channels == "grey":
-            return (pixel_values * pixel_values.new_tensor(LUMA)[:, None, None]).sum(1, keepdim=True)
-        return pixel_values.flip(1) if self.channels == "bgr" else pixel_values
-
-    def encode(self, pixel_values: Tensor) -> dict[str, Tensor]:
-        """Returns the library's outputs. Those whose names start with an underscore are only for a head to read."""
-        return self.run(self.module, self.prepared(pixel_values))
-
-    def finished(self, encoded: dict[str, Tensor]) -> dict[str, Tensor]:
+    def as_the_source_does(self, transformed: Tensor) -> dict[str, Tensor]:
+        """Takes what the source's own transform makes, in the model's own channels."""
+        encoded = self.run(self.module, transformed)
         outputs = ({"logits": self.head(encoded)} if self.head else {}) | encoded
-        return {
-            name: value for name, value in outputs.items() if name[0] != "_" and (self.has_logits or name != "logits")
-        }
+        if self.unit_embedding:
+            outputs["embedding"] = F.normalize(outputs["embedding"], dim=1)
+        left_out = HEAD_ONLY if self.has_logits else (*HEAD_ONLY, "logits")
+        return {name: value for name, value in outputs.items() if name not in left_out}
+
+    def around(self, module: nn.Module) -> "SourceModule":
+        """Returns the same with another copy of the library's model, such as one for another size."""
+        settings = {"has_logits": self.has_logits, "unit_embedding": self.unit_embedding}
+        return SourceModule(module, self.run, self.preprocessing, self.head, **settings)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
+    transform: HeldTransform
     module: SourceModule  # FP32, on the CPU, in evaluation mode
-    preprocessing: Preprocessing
-    shapes: dict[str, tuple[int, ...]]  # of its outputs, in order and without the batch
-    labels: tuple[str, ...]  # one for each class of its logits
-    output_labels: dict[str, tuple[str, ...]]  # likewise, of its other heads
-    scoring: Scoring
+    outputs: dict[str, OutputSpec]  # in the module's order
     origin: Origin  # its weight hash is empty unless the module is the user's own
-    check: SourceCheck  # what has been compared so far
+    library: str  # with its version
     class_token: bool = True
     graph: Path | None = None  # the file, if the module only runs another tool's ONNX graph
+    takes_one_image: bool = False  # and that has a fixed batch of 1
     is_own: bool = False  # the user's own forward makes and names the outputs
-    unnamed: bool = False  # and it returns one bare tensor
     borrowed: bool = False  # the module is the caller's and not a copy, so nothing may change it
     stored: tuple[nn.Module, Size] | None = None  # the model at the size of its stored positions, if that is another
     text_tower: TextTower | None = None
 
+    @property
+    def name(self) -> str:
+        return name_of(self.module.module)
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return self.transform.preprocessing
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: output.shape for name, output in self.outputs.items()}
+
     def at_stored_size(self) -> "Source | None":
         if self.stored is None:
             return None
-        (inner, size), like = self.stored, self.module
-        module = SourceModule(inner, like.run, like.channels)
-        module.head, module.has_logits = like.head, like.has_logits
-        return replace(self, module=module, preprocessing=replace(self.preprocessing, size=size, resize_to=size))
+        inner, size = self.stored
+        transform = replace(self.transform, preprocessing=replace(self.preprocessing, size=size, resize_to=size))
+        return replace(self, module=self.module.around(inner), transform=transform)
 
     def module_hash(self) -> str:
         """Returns the SHA-256 of the module's own tensors, before any adapter was merged or any size changed."""
@@ -180,60 +200,11 @@ def resize_positions(table: Tensor, old: Size, new: Size, patch: int, align_corn
     return torch.cat([prefix, planes.flatten(2).mT], dim=1)
 
 
-def scoring_of(problem_type: object) -> Scoring:
-    """Returns how transformers scores the logits of a config's `problem_type`."""
-    kinds: dict[object, Scoring] = {"multi_label_classification": "sigmoid", "regression": "raw"}
-    return kinds.get(problem_type, "softmax")
+def head_kind_of(problem_type: object) -> Kind:
+    """Returns what transformers takes the logits of a config's `problem_type` for."""
+    kinds: dict[object, Kind] = {"multi_label_classification": "multi-label", "regression": "scores"}
+    return kinds.get(problem_type, "classes")
 
 
 def library_of(module: object) -> str:
     return type(module).__module__.partition(".")[0]
-
-
-def name_of(module: object) -> str:
-    """Returns what messages call a module: its class, unless it stands for a file."""
-    return getattr(module, "file_name", type(module).__name__)
-
-
-def some(names: Iterable[str], limit: int = 6) -> str:
-    listed = list(names)
-    return ", ".join(listed[:limit]) + (f" and {len(listed) - limit} more" if len(listed) > limit else "")
-
-
-def summary(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:240]}"
-
-
-@contextmanager
-def blaming(subject: object, action: str, cure: str = "") -> Iterator[None]:
-    """Turns whatever a library or the user's code raises into an error that names the last line of it that ran."""
-    try:
-        with naming_lack_of_memory():
-            yield
-    except VitDeployError:
-        raise
-    except Exception as error:
-        cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
-        ours = str(Path(__file__).parents[1]), str(Path(torch.__file__).parent), "<"
-        frames = [frame for frame in traceback.extract_tb(cause.__traceback__) if not frame.filename.startswith(ours)]
-        place = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}, {frames[-1].line}" if frames else ""
-        name = subject if isinstance(subject, str) else name_of(subject)
-        raise BadInput(f"{name} cannot {action}{place}: {summary(cause)}\n{cure}".strip()) from error
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Keeps the libraries' own warnings, reports and progress bars off the terminal, and their random numbers apart."""
-    loggers = {
-        logger: logger.level for logger in map(logging.getLogger, ("transformers", "timm", "open_clip", "torch"))
-    }
-    unseen = io.StringIO()
-    with warnings.catch_warnings(), redirect_stdout(unseen), redirect_stderr(unseen), torch.random.fork_rng(devices=[]):
-        warnings.simplefilter("ignore")
-        try:
-            for logger in loggers:
-                logger.setLevel(logging.CRITICAL)
-            yield
-        finally:
-            for logger, level in loggers.items():
-                logger.setLevel(level)

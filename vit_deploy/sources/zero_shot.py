@@ -11,7 +11,8 @@ from torch.nn import functional as F
 from vit_deploy import progress
 from vit_deploy.artefact.text import checked_templates, prompts
 from vit_deploy.errors import BadInput, CheckFailed
-from vit_deploy.sources.source import TextTower, blaming, quietly
+from vit_deploy.sources.blame import blaming, quietly
+from vit_deploy.sources.source import TextTower
 from vit_deploy.sources.weights.heads import Head
 
 MAX_TEXTS = 200_000

@@ -23,7 +23,7 @@ def compiled(file: str, compute_capability: str) -> bytes:
         nvrtc = import_module("cuda.bindings.nvrtc")
         program = _checked(*nvrtc.nvrtcCreateProgram(source, file.encode(), 0, [], []))
     except (ImportError, OSError, RuntimeError) as error:
-        package = "nvidia-cuda-nvrtc" + "-cu12" * (driver.driver_cuda() == driver.OLDEST_CUDA)
+        package = "nvidia-cuda-nvrtc" + "-cu12" if driver.driver_cuda() == driver.OLDEST_CUDA else ""
         raise MachineLacks(f"Resizing on the GPU needs NVRTC ({error}).\nRun: pip install {package}") from error
     try:
         # Fused multiply-adds would round differently from Pillow.
@@ -70,6 +70,6 @@ class Kernels:
     def _call(self, function: str, *arguments: Any) -> Any:
         status, *results = getattr(self._driver, function)(*arguments)
         if int(status):
-            cure = " Free some GPU memory." * (status.name == "CUDA_ERROR_OUT_OF_MEMORY")
+            cure = " Free some GPU memory." if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else ""
             raise CudaError(f"{function} failed with {status.name}.{cure}", status.name)
         return results[0] if results else None

@@ -109,36 +109,42 @@ class LanePool:
         self._idle = [create()]
         self._count = 1
         self._limit = MAX_LANES
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # taken directly, as Ctrl-C can stop a Condition's `with` half way
+        self._changed = threading.Condition(self._lock)
 
     @contextmanager
     def borrow(self) -> Iterator[Lane]:
-        lane = self._take()
+        taken: list[Lane] = []  # filled by `_take`, so that no interrupt can come between taking and `try`
         try:
-            yield lane
+            self._take(taken)
+            yield taken[0]
         except BaseException:
-            lane.cuda.release("cudaStreamSynchronize", lane.stream)  # queued work must not outlive its buffers
+            for lane in taken:
+                lane.cuda.release("cudaStreamSynchronize", lane.stream)  # queued work must not outlive its buffers
             raise
         finally:
-            with self._changed:
-                self._idle.append(lane)
+            with self._lock:
+                self._idle += taken
                 self._changed.notify()
 
     def close(self) -> None:
         while self._idle:
             self._idle.pop().close()
 
-    def _take(self) -> Lane:
+    def _take(self, taken: list[Lane]) -> None:
         while True:
-            with self._changed:
+            with self._lock:
                 self._changed.wait_for(lambda: self._idle or self._count < self._limit)
                 if self._idle:
-                    return self._idle.pop()  # the most recent, whose CUDA graphs are warm
+                    taken += self._idle[-1:]  # the most recent, whose CUDA graphs are warm
+                    del self._idle[-1]
+                    return
                 self._count += 1
             try:
-                return self._create()
+                taken += [self._create()]
+                return
             except BaseException as error:
-                with self._changed:
+                with self._lock:
                     self._count -= 1
                     if not isinstance(error, MachineLacks):
                         self._changed.notify()

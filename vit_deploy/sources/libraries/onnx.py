@@ -3,6 +3,7 @@
 import hashlib
 from pathlib import Path
 
+import onnx
 import torch
 from torch import Tensor, nn
 
@@ -12,7 +13,12 @@ from vit_deploy.engine.cache import hash_foreign_graph
 from vit_deploy.engine.shapes import require_one_input
 from vit_deploy.errors import BadInput
 from vit_deploy.runtime.backends import ort
+from vit_deploy.sources.last_operation import MadeBy, after
 from vit_deploy.sources.repository import NotFound
+
+# For each operator, the first of its inputs whose values decide the shape of its result.
+_SHAPING = dict.fromkeys(("NonZero", "Unique", "NonMaxSuppression", "Range", "ConstantOfShape"), 0)
+_SHAPING |= dict.fromkeys(("Compress", "Slice", "TopK", "Reshape", "Expand", "Tile", "Resize", "Split"), 1)
 
 
 class OnnxModule(nn.Module):
@@ -34,6 +40,7 @@ class OnnxModule(nn.Module):
         if isinstance(batch := self._input.shape[0], int) and batch > 1:
             raise BadInput(f"{path} has a fixed batch of {batch}. Its batch must be dynamic, or 1.\n{cure}")
         self.takes_one_image = batch == 1
+        self.made_by = _follow_the_image(self.path, self._input.name)
         digest = hashlib.sha256(hash_foreign_graph(self.path).encode()).digest()
         self.register_buffer("digest", torch.tensor(list(digest), dtype=torch.uint8))  # stands for its weights
         self.eval()
@@ -51,3 +58,23 @@ class OnnxModule(nn.Module):
         }
         is_bare = len(outputs) == 1 and min(outputs) not in OUTPUT_NAMES
         return outputs[min(outputs)] if is_bare else outputs
+
+
+def _follow_the_image(path: Path, input: str) -> list[MadeBy | None]:
+    """Returns what makes each output. It refuses a graph in which the image's content decides a shape."""
+    graph = onnx.shape_inference.infer_shapes(onnx.load(path, format="protobuf", load_external_data=False)).graph
+    shapes = {value.name: value.type.tensor_type.shape.dim for value in (*graph.value_info, *graph.output)}
+    made_by: dict[str, MadeBy | None] = {input: None}
+    for node in graph.node:
+        inputs = [made_by[name] for name in node.input if name in made_by]
+        if not inputs or node.op_type in ("Shape", "Size"):
+            continue
+        if node.op_type in _SHAPING and any(name in made_by for name in node.input[_SHAPING[node.op_type] :]):
+            raise BadInput(
+                f"{path} has a {node.op_type} node whose result is longer for some images than for others, and an "
+                "export's outputs have one shape.\nExport the graph without its filtering, and filter the answers."
+            )
+        for name in node.output:
+            is_row = node.op_type == "Gemm" or all(side.dim_value == 1 for side in list(shapes.get(name, ()))[2:])
+            made_by[name] = after(node.op_type, inputs, is_row=is_row)
+    return [made_by.get(output.name) for output in graph.output]

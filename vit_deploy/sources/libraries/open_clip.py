@@ -9,14 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from vit_deploy import progress
-from vit_deploy.artefact.spec import Preprocessing
 from vit_deploy.artefact.text import Cleaning
 from vit_deploy.errors import BadInput
+from vit_deploy.sources.blame import quietly
 from vit_deploy.sources.finding import changed
 from vit_deploy.sources.libraries import timm, tokenizers
 from vit_deploy.sources.repository import Config, Folder, NotFound
-from vit_deploy.sources.source import LibraryModel, Size, TextModule, TextTower, Transform, quietly, sharing_weights
-from vit_deploy.sources.transforms.settings import check_size, described, pair, unsupported
+from vit_deploy.sources.source import LibraryModel, Size, TextModule, TextTower, sharing_weights
+from vit_deploy.sources.transforms.settings import check_size, pair
+from vit_deploy.sources.transforms.transform import Transform
 from vit_deploy.sources.weights import adapters
 from vit_deploy.sources.weights.files import MODEL_NAMES
 from vit_deploy.sources.weights.saved import SavedModel, staged
@@ -25,7 +26,7 @@ from vit_deploy.sources.weights.state_dicts import State, fill, find_roots, firs
 _NO_TEXT = {"width": 8, "heads": 1, "layers": 1, "vocab_size": 8, "context_length": 4}
 _TEXT = r"^(text\w*\.|transformer\.|token_embedding\.|ln_final\.|text_projection|logit_|positional_embedding$)"
 _BOOKKEEPING = r"^(attn_mask|input_resolution|context_length|vocab_size)$"
-_PREPROCESSING = ("mean", "std", "interpolation", "resize_mode")
+_PREPROCESSING = ("mean", "std", "interpolation", "resize_mode", "fill_color")
 _CLEANING: dict[str, tuple[Cleaning, ...]] = {
     "lower": ("repair", "whitespace", "lower"),
     "whitespace": ("repair", "whitespace"),
@@ -73,23 +74,9 @@ class OpenClip(LibraryModel):
             raise BadInput("This open_clip model records no preprocessing.\nUse create_model, or pass `preprocessing`.")
         return {key: value for key, value in self._visual.preprocess_cfg.items() if key in _PREPROCESSING}
 
-    def preprocessing(self, size: Size | None) -> Preprocessing:
-        settings, size = self._settings(), size or self.stored_size
-        if settings["resize_mode"] not in ("shortest", "squash"):
-            raise unsupported(f"resize_mode = {settings['resize_mode']}")
-        interpolation = "bilinear" if settings["interpolation"] == "bilinear" else "bicubic"  # as for "random"
-        return described(
-            size=size,
-            resize_to=size,
-            keep_aspect=settings["resize_mode"] == "shortest",
-            crop_rounding="round",
-            interpolation=interpolation,
-            mean=settings["mean"],
-            std=settings["std"],
-        )
-
-    def transform(self, size: Size) -> Transform:
-        return open_clip.image_transform(size, is_train=False, **self._settings())
+    def transform(self, size: Size | None) -> Transform:
+        sides = size or self.stored_size
+        return self.library_transform(open_clip.image_transform(sides, is_train=False, **self._settings()))
 
     def resized(self, size: Size) -> nn.Module:
         if size == self.stored_size or not self.patch_size:
@@ -146,7 +133,7 @@ def _portable(theirs: Any, limit: int) -> tokenizers.Portable:
     return tokenizer, (*cleaning, *further)
 
 
-def open_loaded(model: Any) -> OpenClip:
+def open_loaded(model: Any, saved: SavedModel) -> OpenClip:
     return OpenClip(model)
 
 
@@ -173,14 +160,15 @@ def load(opened: OpenClip, saved: SavedModel) -> tuple[OpenClip, State]:
     has_both = bool(find_roots(contents.tensors, f"visual.{first_layer(visual)}"))
     with_text = saved.with_text and has_both and visual is not opened.module
     skip = _BOOKKEEPING + (f"|{_TEXT}" if has_both and not with_text else "")
-    state, adapter = saved.read(contents, "visual." * has_both + first_layer(visual), skip=skip)
+    anchor = f"visual.{first_layer(visual)}" if has_both else first_layer(visual)
+    state, adapter = saved.read(contents, anchor, skip=skip)
     if not with_text:
         state.tensors = {key.removeprefix("visual."): value for key, value in state.tensors.items()}
     elif "logit_bias" in state.tensors and opened.module.logit_bias is None:
         progress.note("The weights hold a logit_bias that the config lacks. It is used, so scores are a sigmoid.")
         opened.module.logit_bias = nn.Parameter(torch.zeros_like(state.tensors["logit_bias"]))
     model = opened.module if with_text else visual
-    tables = {"visual." * with_text + name for name in ("trunk.pos_embed", "positional_embedding")}
+    tables = {f"visual.{name}" if with_text else name for name in ("trunk.pos_embed", "positional_embedding")}
     table = min(tables & state.tensors.keys(), default=None)
     if table and saved.size and state.tensors[table].shape != model.state_dict()[table].shape:
         opened.module = model

@@ -1,6 +1,5 @@
 """timm: a saved config, a training run's folder, a loaded model, or one inside transformers' wrapper."""
 
-import math
 import re
 import sys
 from typing import Any
@@ -10,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from vit_deploy import progress
-from vit_deploy.artefact.spec import Preprocessing
 from vit_deploy.errors import BadInput
+from vit_deploy.sources.blame import quietly
 from vit_deploy.sources.finding import changed
 from vit_deploy.sources.repository import Config
-from vit_deploy.sources.source import LibraryModel, Size, Transform, quietly, scoring_of, sharing_weights
-from vit_deploy.sources.transforms.settings import check_size, described, pair, unsupported
-from vit_deploy.sources.weights import adapters, heads, original_layout
+from vit_deploy.sources.source import LibraryModel, Size, head_kind_of, sharing_weights
+from vit_deploy.sources.transforms.settings import check_size, pair
+from vit_deploy.sources.transforms.transform import Transform
+from vit_deploy.sources.weights import adapters, original_layout
 from vit_deploy.sources.weights.saved import NOTHING, SavedModel, staged
 from vit_deploy.sources.weights.state_dicts import State, Tensors, fill, first_layer, misshapen
 
@@ -36,7 +36,7 @@ class Timm(LibraryModel):
             patch = None if hasattr(embed, "backbone") else getattr(embed, "patch_size", None)
             self.patch_size = pair(patch)[0] if patch else None
         convolution = next((layer for layer in model.modules() if isinstance(layer, nn.Conv2d)), None)
-        self.channels = "grey" if convolution and convolution.in_channels == 1 else "rgb"
+        self.takes_grey = convolution is not None and convolution.in_channels == 1
         self.class_token = getattr(model, "cls_token", None) is not None
         self.labels = _labels(self.data, model.num_classes)
         self.on_imagenet = bool(re.search(r"in(1|12|21|22)k", str(self.data.get("tag"))))
@@ -47,7 +47,7 @@ class Timm(LibraryModel):
         """Takes the class names and the kind of scores from the config of transformers' wrapper."""
         names = _labels({"label_names": config.get("id2label") or config.get("label_names")}, self.module.num_classes)
         self.labels = self.labels or (() if all(name.startswith("LABEL_") for name in names) else names)
-        self.scoring = scoring_of(config.get("problem_type"))
+        self.head_kind = head_kind_of(config.get("problem_type"))
 
     @staticmethod
     def run(model: Any, pixel_values: Tensor) -> dict[str, Tensor]:
@@ -82,20 +82,8 @@ class Timm(LibraryModel):
         fixed = self.stored_size if self.data.get("fixed_input_size", True) else None
         return data | {"input_size": (data["input_size"][0], *(size or fixed or data["input_size"][1:]))}
 
-    def preprocessing(self, size: Size | None) -> Preprocessing:
-        data = self._data_config(size)
-        if data["crop_mode"] == "border":
-            raise unsupported("crop_mode = border")
-        return described(
-            size=data["input_size"][1:],
-            resize_to=[math.floor(side / data["crop_pct"]) for side in data["input_size"][1:]],
-            keep_aspect=data["crop_mode"] != "squash",
-            crop_rounding="round",
-            **{key: data[key] for key in ("interpolation", "mean", "std")},
-        )
-
-    def transform(self, size: Size) -> Transform:
-        return timm.data.create_transform(**self._data_config(size))
+    def transform(self, size: Size | None) -> Transform:
+        return self.library_transform(timm.data.create_transform(**self._data_config(size)))
 
     def resized(self, size: Size) -> nn.Module:
         return self.module if self.stored_size in (None, size) else resized(self.module, size)
@@ -113,7 +101,7 @@ def resized(model: Any, size: Size) -> nn.Module:
     return copy
 
 
-def open_loaded(model: Any) -> Timm:
+def open_loaded(model: Any, saved: SavedModel) -> Timm:
     return Timm(model.timm_model, model.config) if hasattr(model, "timm_model") else Timm(model)
 
 
@@ -135,21 +123,33 @@ def load(opened: Timm, saved: SavedModel) -> tuple[Timm, State]:
     model = opened.module
     check_size(saved.size, opened.patch_size, opened.stored_size)
     state, adapter = saved.read(saved.contents(), first_layer(model), skip=_FOR_PRETRAINING)
+    trained_at = _size_in(state.args)
+    size = saved.size or trained_at
     opened.promises_head = model.num_classes > 0
     _fit_head(model, state.tensors, saved)
     original_layout.drop_periods(state.tensors)
     if not _positions_fit(model, state.tensors):
-        if not saved.size or not _positions_fit(model := resized(model, saved.size), state.tensors):
+        if not size or not _positions_fit(model := resized(model, size), state.tensors):
             raise misshapen("pos_embed", state.tensors["pos_embed"].shape, model.pos_embed.shape)
-        opened.stored_size = saved.size
+        opened.stored_size = size
     state.tensors = _under_timms_names(state.tensors, model)
     fill(model, state.tensors)
     opened.module = adapters.merged(model, adapter, NOTHING)
-    if recorded := {key: value for key in _RUN_SETTINGS if (value := state.args.pop(key, None))}:
+    recorded = {key: value for key in _RUN_SETTINGS if (value := state.args.pop(key, None))}
+    if trained_at and opened.data:
+        recorded["input_size"] = (1 if opened.takes_grey else 3, *trained_at)
+        opened.data["fixed_input_size"] = False
+    if recorded:
         settings = ", ".join(f"{key} = {value}" for key, value in recorded.items())
         progress.note(f"Took the preprocessing that the training run's args record: {settings}.")
     opened.data |= recorded | saved.preprocessor_changes
     return opened, state
+
+
+def _size_in(args: Config) -> Size | None:
+    """timm's script has input_size with the channels first, and other scripts have it as one number."""
+    size = args.get("input_size") or args.get("img_size")
+    return pair(size if isinstance(size, int) else size[-2:]) if size else None
 
 
 def _fit_head(model: Any, tensors: Tensors, saved: SavedModel) -> None:
@@ -159,15 +159,13 @@ def _fit_head(model: Any, tensors: Tensors, saved: SavedModel) -> None:
     if weight is None:
         if not any(key.startswith(f"{name}.") for key in tensors.keys() & model.state_dict().keys()):
             model.reset_classifier(0)
-    elif saved.head_input and saved.has_bare_weights:
+    elif saved.head_input not in (None, "none") and saved.has_bare_weights:
         model.reset_classifier(0)
     else:
         if len(weight) != model.num_classes:
             model.reset_classifier(len(weight))
         if f"{name}.bias" in model.state_dict():
             tensors.setdefault(f"{name}.bias", torch.zeros(len(weight)))
-        if saved.has_bare_weights and weight.any():
-            heads.note_assumed(f"{name}.weight", "what timm's head reads")
 
 
 def _config_of_run(args: Config) -> Config:

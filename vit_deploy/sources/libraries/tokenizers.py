@@ -44,7 +44,9 @@ def _from_sentencepiece(theirs: Any) -> Tokenizer:
     pieces, trained = [(each.piece, each.score) for each in proto.pieces], proto.trainer_spec
     tokenizer = Tokenizer(models.Unigram(pieces, trained.unk_id, trained.byte_fallback))
     table = proto.normalizer_spec.precompiled_charsmap
-    steps = [normalizers.Precompiled(table)] if table else []
+    steps: list[Any] = [normalizers.Precompiled(table)] if table else []
+    if "nfkc" in proto.normalizer_spec.name:  # Precompiled looks at too few bytes to join a Korean syllable's letters
+        steps.append(normalizers.NFC())
     spaces = [normalizers.Replace(Regex("[ ▁]+"), " "), normalizers.Replace(Regex(r"\A | \z"), "")]
     tokenizer.normalizer = normalizers.Sequence([*steps, *spaces])
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()

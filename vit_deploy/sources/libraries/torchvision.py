@@ -7,11 +7,10 @@ import torchvision
 from torch import Tensor, nn
 from torchvision import models
 
-from vit_deploy import progress
-from vit_deploy.artefact.spec import Preprocessing
 from vit_deploy.errors import BadInput
-from vit_deploy.sources.source import LibraryModel, Size, Transform, resize_positions, sharing_weights
-from vit_deploy.sources.transforms.settings import at_size, check_size, described, pair
+from vit_deploy.sources.source import LibraryModel, Size, resize_positions, sharing_weights
+from vit_deploy.sources.transforms.settings import check_size, pair
+from vit_deploy.sources.transforms.transform import Transform
 from vit_deploy.sources.weights import adapters
 from vit_deploy.sources.weights.saved import NOTHING, SavedModel
 from vit_deploy.sources.weights.state_dicts import State, fill
@@ -19,9 +18,12 @@ from vit_deploy.sources.weights.state_dicts import State, fill
 
 class Torchvision(LibraryModel):
     library, family = f"torchvision {torchvision.__version__}", "torchvision"
+    class_token_heads = ("heads.head.weight", "heads.weight")
 
-    def __init__(self, model: Any, transform: Any = None) -> None:
+    def __init__(self, model: Any, transform: Any = None, choices: str = "") -> None:
         super().__init__(model)
+        self._cure = "Pass `preprocessing` the transform that you validate with"
+        self._cure += f", or give `model` the weights whose transform you used: {choices}." if choices else "."
         self.stored_size, self.patch_size, self._transform = pair(model.image_size), model.patch_size, transform
 
     @staticmethod
@@ -40,18 +42,10 @@ class Torchvision(LibraryModel):
         outputs = {"embedding": heard["embedding"], "tokens": heard["tokens"][:, 1:], "_prefix": heard["tokens"][:, :1]}
         return ({"logits": logits} if list(model.heads.parameters()) else {}) | outputs
 
-    def preprocessing(self, size: Size | None) -> Preprocessing:
-        if (theirs := self._transform) is None:
-            raise BadInput(
-                "A torchvision model records no preprocessing.\nPass `preprocessing` with its size, mean and std, "
-                "or use export('vit_b_16', weights=model.state_dict())."
-            )
-        sizes = {"size": theirs.crop_size[0], "resize_to": theirs.resize_size[0], "keep_aspect": True}
-        rest = {"crop_rounding": "round", "interpolation": theirs.interpolation.value}
-        return at_size(described(**sizes, **rest, mean=theirs.mean, std=theirs.std), size)
-
-    def transform(self, size: Size) -> Transform:
-        return self._transform
+    def transform(self, size: Size | None) -> Transform:
+        if self._transform is None:
+            raise BadInput(f"A torchvision model records no preprocessing, and that is never guessed.\n{self._cure}")
+        return self.library_transform(self._transform)
 
     def resized(self, size: Size) -> nn.Module:
         """Resizes positions as torchvision's `interpolate_embeddings` does, which knows only squares."""
@@ -63,19 +57,18 @@ class Torchvision(LibraryModel):
         return model
 
 
-def open_loaded(model: Any) -> Torchvision:
+def open_loaded(model: Any, saved: SavedModel) -> Torchvision:
     return Torchvision(model)
 
 
 def open_saved(saved: SavedModel) -> tuple[Torchvision, State]:
     kind, _, tag = str(saved.name).partition(".")
     published = {each.name: each for each in models.get_model_weights(kind)}
+    choices = ", ".join(f"{kind}.{each}" for each in published)
     if tag and tag not in published:
-        choices = ", ".join(f"{kind}.{each}" for each in published)
         raise BadInput(f"torchvision has no weights called {saved.name}.\nChoose from: {choices}.")
     weights, changes = published[tag] if tag else models.get_model_weights(kind).DEFAULT, saved.preprocessor_changes
-    if not tag and not changes:
-        progress.note(f"A torchvision state dict records no preprocessing; using that of {kind}.{weights.name}.")
+    is_known = tag or changes or len(published) == 1 or saved.is_settled
     if "interpolation" in changes:
         changes = changes | {"interpolation": torchvision.transforms.InterpolationMode(changes["interpolation"])}
     with torch.device("meta"):
@@ -83,7 +76,7 @@ def open_saved(saved: SavedModel) -> tuple[Torchvision, State]:
         shape = {"num_layers": len(named.encoder.layers), "num_heads": named.encoder.layers[0].num_heads}
         shape |= {key: getattr(named, key) for key in ("patch_size", "hidden_dim", "mlp_dim")}
         model = models.VisionTransformer(**shape | {"image_size": weights.meta["min_size"][0]} | saved.config)
-    return load(Torchvision(model, weights.transforms(**changes)), saved)
+    return load(Torchvision(model, weights.transforms(**changes) if is_known else None, choices), saved)
 
 
 def load(opened: Torchvision, saved: SavedModel) -> tuple[Torchvision, State]:

@@ -3,9 +3,10 @@
 import copy
 import inspect
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial, reduce
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
@@ -15,25 +16,25 @@ from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from vit_deploy import progress
-from vit_deploy.artefact.spec import Preprocessing
+from vit_deploy.artefact.outputs import Kind
 from vit_deploy.errors import BadInput
-from vit_deploy.sources.libraries.processors import open_processor, preprocessing_of, process
-from vit_deploy.sources.libraries.transformers_outputs import encoder_of, is_encoder, outputs_of, projected_tokens
+from vit_deploy.sources.blame import quietly
+from vit_deploy.sources.libraries.processors import open_processor
+from vit_deploy.sources.libraries.transformers_outputs import (
+    encoder_of,
+    is_encoder,
+    kind_of,
+    outputs_of,
+    projected_tokens,
+)
 from vit_deploy.sources.libraries.transformers_text import text_tower
 from vit_deploy.sources.repository import Config, Folder, Hub, Repository, is_hub_id
-from vit_deploy.sources.source import (
-    LibraryModel,
-    Size,
-    TextTower,
-    Transform,
-    quietly,
-    resize_positions,
-    scoring_of,
-    sharing_weights,
-)
+from vit_deploy.sources.source import LibraryModel, Size, TextTower, head_kind_of, resize_positions, sharing_weights
+from vit_deploy.sources.transforms.reading import read_transform
 from vit_deploy.sources.transforms.settings import check_size, pair
-from vit_deploy.sources.weights import adapters, heads, original_layout, state_dicts
-from vit_deploy.sources.weights.saved import SavedModel
+from vit_deploy.sources.transforms.transform import Transform
+from vit_deploy.sources.weights import adapters, original_layout, state_dicts
+from vit_deploy.sources.weights.saved import NOTHING, SavedModel
 from vit_deploy.sources.weights.state_dicts import State, Tensors, find_roots
 
 _TEXT = r"(^|\.)(text_(model|encoder|decoder)|language_model|lm_head)\."
@@ -54,8 +55,8 @@ class Transformers(LibraryModel):
         self.stored_size = pair(config.image_size) if getattr(config, "image_size", None) else None
         if getattr(config, "patch_size", None) and not hasattr(config, "depths"):
             self.patch_size = max(pair(config.patch_size))
-        self.channels = "grey" if getattr(config, "num_channels", 3) == 1 else "rgb"
-        self.scoring = scoring_of(getattr(model.config, "problem_type", None))
+        self.takes_grey = getattr(config, "num_channels", 3) == 1
+        self.head_kind = head_kind_of(getattr(model.config, "problem_type", None))
         names = model.config.id2label or {}
         if sorted(names) != list(range(len(names))):
             raise BadInput(f"id2label in the model's config must number its {len(names)} classes from 0, with no gaps.")
@@ -80,16 +81,13 @@ class Transformers(LibraryModel):
 
     @cached_property
     def processor(self) -> Any:
-        processor = open_processor(self.places, self._saved.preprocessor_changes, self.module.config.model_type)
-        self.channels = "bgr" if getattr(processor, "do_flip_channel_order", False) else self.channels
-        self.pads = bool(getattr(processor, "do_pad", False))
-        return processor
+        return open_processor(self.places, self._saved.preprocessor_changes, self.module.config.model_type)
 
-    def preprocessing(self, size: Size | None) -> Preprocessing:
-        return preprocessing_of(self.processor, size, self.stored_size)
+    def transform(self, size: Size | None) -> Transform:
+        return self.library_transform(self.processor)
 
-    def transform(self, size: Size) -> Transform:
-        return partial(process, self.processor)
+    def kind_of(self, name: str, shape: Sequence[int]) -> Kind:
+        return kind_of(self.module, name, shape) or super().kind_of(name, shape)
 
     def resized(self, size: Size) -> nn.Module:
         """Most models resize their own positions as they run. The few that cannot get a resized table."""
@@ -114,11 +112,11 @@ class Transformers(LibraryModel):
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 place.name, revision=place.revision, trust_remote_code=False
             )
-        return text_tower(model, tokenizer, self.family, self.stored_size)
+        return text_tower(model, tokenizer, self.stored_size)
 
 
-def open_loaded(model: Any, saved: SavedModel | None = None) -> Transformers:
-    return Transformers(model, saved or SavedModel())
+def open_loaded(model: Any, saved: SavedModel) -> Transformers:
+    return Transformers(model, saved)
 
 
 def open_saved(saved: SavedModel) -> tuple[Transformers, State]:
@@ -143,7 +141,11 @@ def load(opened: Transformers, saved: SavedModel) -> tuple[Transformers, State]:
 
 
 def _filled(skeleton: Transformers, config: Any, saved: SavedModel, *, is_librarys: bool) -> tuple[Transformers, State]:
-    skip = "|".join([*[_FOR_PRETRAINING] * is_encoder(skeleton.module), *[_TEXT] * (not saved.with_text), "$^"])
+    skip = NOTHING
+    if is_encoder(skeleton.module):
+        skip += f"|{_FOR_PRETRAINING}"
+    if not saved.with_text:
+        skip += f"|{_TEXT}"
     state, adapter = _read(skeleton.module, saved, skip)
     kind = _class_for(skeleton.module, config, state.tensors, saved, is_librarys)
     own_head = {} if "Classification" in kind.__name__ else _pop_head(state.tensors, kind)
@@ -178,7 +180,7 @@ def _filled(skeleton: Transformers, config: Any, saved: SavedModel, *, is_librar
 
 def _size_asked_for(model: Transformers, saved: SavedModel) -> Size | None:
     with suppress(BadInput), progress.muted():
-        return saved.size or model.preprocessing(None).size
+        return saved.size or read_transform(model.transform(None)).preprocessing.size
     return None
 
 
@@ -239,7 +241,9 @@ def _read(model: Any, saved: SavedModel, skip: str) -> tuple[State, adapters.Ada
         return state, adapter
     state, adapter = saved.read(contents, anchor, trunks, skip)
     if anchor in state.tensors and hasattr(model.config, "vision_config"):  # the image tower alone
-        state.tensors = {trunks[1] * (not key.startswith("classifier.")) + key: v for key, v in state.tensors.items()}
+        state.tensors = {
+            key if key.startswith("classifier.") else trunks[1] + key: value for key, value in state.tensors.items()
+        }
     return state, adapter
 
 
@@ -249,25 +253,19 @@ def _class_for(named: Any, config: Any, tensors: Tensors, saved: SavedModel, is_
     key = next((key for key in ("classifier.weight", "cls_classifier.weight") if key in tensors), None)
     has_pooler = any(re.search(r"(^|\.)pooler\.dense", name) for name in tensors)
     is_defined = is_classifier and is_librarys and not saved.has_bare_weights
-    if key and has_pooler and saved.has_bare_weights and not saved.head_input:
-        raise BadInput(  # transformers' classifiers have no pooler, so these weights are of a user's own class
-            "The weights hold a head and a pooler, and do not say whether the head reads it.\n"
-            "Pass `head_input='pooler'` if it does, and otherwise cls, mean or cls+mean."
-        )
+    # transformers' classifiers have no pooler, and hold their backbone under a name. Any other is a user's own class.
+    is_flat = _anchor(named)[0] in tensors
+    is_users = saved.has_bare_weights and (has_pooler or (is_flat and not saved.is_settled))
     if not is_encoder(named) or (is_defined and not key):
         return type(named)
     kinds = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING.get(type(config), ())
     kinds = kinds if isinstance(kinds, tuple) else (kinds,)
-    if key and kinds and (is_defined or not saved.head_input):
+    if key and kinds and (is_defined or not (is_users or saved.head_input not in (None, "none"))):
         kind: Any = type(named) if is_defined else kinds[-1 if key.startswith("cls_") else 0]
         config.num_labels = len(tensors[key])
         with torch.device("meta"), quietly():
             needed = kind(copy.deepcopy(config)).get_parameter(key).shape
         if is_defined or needed == tensors[key].shape:
-            if not is_defined and tensors[key].any():
-                heads.note_assumed(
-                    key, "the class token" if config.model_type in ("vit", "deit") else f"what {kind.__name__}'s does"
-                )
             return kind
     has_other_head = is_classifier or re.search("ForPreTraining|ForMasked", type(named).__name__)
     return _plain_class(config) if has_other_head else type(named)

@@ -2,11 +2,13 @@
 
 import inspect
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from vit_deploy.artefact.outputs import Kind
 from vit_deploy.errors import BadInput
 from vit_deploy.sources.transforms.settings import pair
 
@@ -33,9 +35,7 @@ def outputs_of(model: Any, pixel_values: Tensor) -> dict[str, Tensor]:
         result = model(pixel_values=pixel_values, **_options(model, encoder, pixel_values))
         maps = {f"feature_map_{index}": each for index, each in enumerate(result.get("feature_maps", ()))}
         answers = {name: each for name, each in result.items() if isinstance(each, Tensor) and name not in _NOT_ANSWERS}
-        return maps | {
-            "logits_map" if name == "logits" and each.ndim > 2 else name: each for name, each in answers.items()
-        }
+        return maps | answers
     runs = model if "Classification" in type(model).__name__ else encoder
     with encoder.register_forward_hook(lambda _, __, result: heard.append(result)):
         result = runs(pixel_values=pixel_values, **_options(runs, encoder, pixel_values))
@@ -50,12 +50,27 @@ def outputs_of(model: Any, pixel_values: Tensor) -> dict[str, Tensor]:
     patch = pair(getattr(encoder.config, "patch_size", 1))
     prefix = max(tokens.shape[1] - (pixel_values.shape[2] // patch[0]) * (pixel_values.shape[3] // patch[1]), 0)
     extras = {"tokens": tokens[:, prefix:], "_prefix": tokens[:, :prefix]}
-    if hasattr(getattr(encoder, "pooler", None), "dense"):  # which is untrained in published checkpoints
+    projection = getattr(model, "visual_projection", None)
+    # ViT's pooler is untrained in published checkpoints, unless it was trained along with a projection that reads it.
+    if hasattr(getattr(encoder, "pooler", None), "dense") and not projection:
         extras["_pooler"], pooled = pooled, None
     if pooled is None:
         pooled = tokens[:, 0] if prefix else tokens.mean(1)
-    projection = getattr(model, "visual_projection", None)
     return outputs | {"embedding": projection(pooled) if projection else pooled} | extras | {"_unprojected": pooled}
+
+
+def kind_of(model: Any, name: str, shape: Sequence[int]) -> Kind | None:
+    """Returns the kind of an output that is no classifier's or encoder's, from the task of the model's class."""
+    task = type(model).__name__.rpartition("For")[2]
+    if name == "logits" and task == "SemanticSegmentation":
+        return "segmentation"
+    if name == "logits" and task in ("ObjectDetection", "Segmentation") and len(shape) == 2:
+        return "detr" if shape[1] == model.config.num_labels + 1 else "detr-sigmoid"
+    if name == "predicted_depth":
+        return "depth"
+    if name == "features" or name.startswith("feature_map_"):
+        return "tokens"
+    return "raw" if name == "logits" and len(shape) > 1 else None
 
 
 def _options(called: Any, encoder: Any, pixel_values: Tensor) -> dict[str, bool]:

@@ -9,9 +9,10 @@ from vit_deploy.sources.libraries import tokenizers
 from vit_deploy.sources.source import Size, TextModule, TextTower
 
 
-def text_tower(model: Any, tokenizer: Any, family: str, stored_size: Size | None) -> TextTower:
+def text_tower(model: Any, tokenizer: Any, stored_size: Size | None) -> TextTower:
     """SigLIP and SigLIP 2 were trained on lower-case texts, padded to their full length, and with no mask."""
-    limit, is_siglip = model.config.text_config.max_position_embeddings, family.startswith("siglip")
+    limit, family = model.config.text_config.max_position_embeddings, model.config.text_config.model_type
+    is_siglip, is_causal = family.startswith("siglip"), family == "clip_text_model"
     bias, pad_id = float(model.logit_bias) if hasattr(model, "logit_bias") else None, tokenizer.pad_token_id
     tokenizer.padding_side = "right"
 
@@ -27,7 +28,7 @@ def text_tower(model: Any, tokenizer: Any, family: str, stored_size: Size | None
         return result if isinstance(result, Tensor) else result.pooler_output
 
     def from_ids(model: Any, ids: Tensor) -> Tensor:
-        mask = {} if is_siglip or family == "clip" else {"attention_mask": (ids != pad_id).long()}  # CLIP's is causal
+        mask = {} if is_siglip or is_causal else {"attention_mask": (ids != pad_id).long()}
         return features(model, input_ids=ids, **mask)
 
     def portable() -> tokenizers.Portable:
@@ -37,7 +38,8 @@ def text_tower(model: Any, tokenizer: Any, family: str, stored_size: Size | None
     def logits(texts: Sequence[str], pixel_values: Tensor) -> Tensor:
         resizing = {"interpolate_pos_encoding": True} if pixel_values.shape[2:] != stored_size else {}
         result = model(**inputs(texts), pixel_values=pixel_values, **resizing).logits_per_image
-        return result + (0 if is_siglip or bias is None else bias)  # CLIP's own class knows no bias
+        adds_bias = model.config.model_type.startswith("siglip")  # CLIP's own class knows none
+        return result + (0 if adds_bias or bias is None else bias)
 
     return TextTower(
         tokenize=lambda texts: inputs(texts)["input_ids"],

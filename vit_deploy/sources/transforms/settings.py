@@ -1,75 +1,105 @@
-"""Preprocessing: a library's settings in our terms, at another size, and with the user's changes."""
+"""Preprocessing as settings: those that the user gives, and a source's own at another size."""
 
+import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
-from vit_deploy.artefact.spec import Interpolation, Preprocessing
+from vit_deploy.artefact.spec import CropRounding, Interpolation, Preprocessing, SizeRounding
 from vit_deploy.errors import BadInput
-from vit_deploy.sources.source import Size
+
+Size = tuple[int, int]
 
 MAX_PATCHES = 16_384
 
-# A list, because msgspec 0.23 crashes on the union of a constrained number and a fixed-length tuple.
-_Sides = Annotated[int, msgspec.Meta(gt=0)] | list[Annotated[int, msgspec.Meta(gt=0)]]
+# Lists, because msgspec 0.23 crashes on the union of a constrained number and a fixed-length tuple.
+_Side = Annotated[int, msgspec.Meta(gt=0, lt=100_000)]
+_Level = Annotated[int, msgspec.Meta(ge=0, le=255)]
+_Sides = _Side | list[_Side]
 _Levels = float | list[float]  # one for all channels, or one for each
+_Colour = _Level | list[_Level]
+_ALWAYS_SHOWN = ("size", "resize_to", "keep_aspect", "interpolation", "mean", "std")
 
 
-class Given(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
-    """The user's `preprocessing`. What it leaves out is the model's."""
+class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The fields of `Preprocessing` that the user gives."""
 
     size: _Sides | None = None
     resize_to: _Sides | None = None
     keep_aspect: bool | None = None
-    crop_rounding: Literal["floor", "round"] | None = None
+    crop_rounding: CropRounding | None = None
     interpolation: Interpolation | None = None
     mean: _Levels | None = None
     std: _Levels | None = None
+    size_rounding: SizeRounding | None = None
+    pad: Literal["before", "after"] | UnsetType | None = UNSET
+    anchor: Literal["centre", "corner"] | None = None
+    fill: _Colour | None = None
+    background: _Colour | UnsetType | None = UNSET
+    grey: bool | None = None
+    order: Literal["rgb", "bgr"] | None = None
+    channels: Literal[1, 3] | None = None
 
     @classmethod
-    def of(cls, settings: Mapping[str, Any]) -> "Given":
+    def of(cls, settings: Mapping[str, Any]) -> "Settings":
         try:
             return msgspec.convert(dict(settings), cls, strict=False)
         except msgspec.ValidationError as error:
             raise BadInput(f"The `preprocessing` is wrong: {error}.") from error
 
-    def over(self, usual: Callable[[], Preprocessing]) -> Preprocessing:
-        """Returns the model's usual preprocessing with these changes. A size, mean and std need no usual one."""
-        try:
-            base = usual()
-        except BadInput:
-            if self.size is None or self.mean is None or self.std is None:
-                raise
-            base = Preprocessing(size=pair(self.size), resize_to=pair(self.size), mean=(0, 0, 0), std=(1, 1, 1))
-        changes = {key: value for key, value in msgspec.structs.asdict(self).items() if value is not None}
-        return described(**msgspec.to_builtins(base) | changes)
+    @property
+    def given(self) -> dict[str, Any]:
+        """None means "no padding" or "no background", and for the other fields that they are left out."""
+        fields = msgspec.structs.asdict(self).items()
+        return {key: value for key, value in fields if value is not (UNSET if key in ("pad", "background") else None)}
+
+    @property
+    def chooses_the_crop(self) -> bool:
+        return bool(self.given.keys() & {"resize_to", "keep_aspect", "pad"})
+
+    def alone(self, size: Size | None) -> Preprocessing | None:
+        """Returns these settings with nothing from the model, or None if they lack a size, a mean or a deviation."""
+        if size is None or self.mean is None or self.std is None:
+            return None
+        return self.over(Preprocessing(size=size, resize_to=size, mean=(0, 0, 0), std=(1, 1, 1), background=None))
+
+    def over(self, base: Preprocessing) -> Preprocessing:
+        given = self.given
+        if given.get("pad") and given.get("keep_aspect") is False:
+            raise BadInput("The `preprocessing` is wrong: an image that is stretched leaves nothing to pad.")
+        implied = {"keep_aspect": True} if given.get("pad") else {"pad": None} if self.keep_aspect is False else {}
+        fields = msgspec.to_builtins(base) | implied | given
+        fields |= {key: pair(fields[key]) for key in ("size", "resize_to")}
+        fields |= {key: _per_channel(fields[key]) for key in ("mean", "std", "fill", "background") if key in given}
+        found = msgspec.convert(fields | {"grey": fields["grey"] or fields["channels"] == 1}, Preprocessing)
+        if not all(map(math.isfinite, found.mean + found.std)) or 0 in found.std:
+            raise BadInput(f"The preprocessing has mean {found.mean} and deviation {found.std}.")
+        if found.channels == 1 and len(set(zip(found.mean, found.std, strict=True))) > 1:
+            raise BadInput(
+                f"The model takes one channel, and its preprocessing has three: mean {found.mean}, std {found.std}.\n"
+                "Pass `preprocessing` with the one mean and std that it was trained with."
+            )
+        return found
 
 
-def described(*, size: Any, resize_to: Any, mean: Any, std: Any, **rest: Any) -> Preprocessing:
-    """Returns a checked `Preprocessing`. A size or a level may be one number, as the libraries allow."""
-    fields = {"size": pair(size), "resize_to": pair(resize_to), "mean": _per_channel(mean), "std": _per_channel(std)}
-    try:
-        found = msgspec.convert(fields | rest, Preprocessing)
-    except msgspec.ValidationError as error:
-        raise BadInput(f"The model's preprocessing is wrong: {error}.") from error
-    if any(crop > resized for crop, resized in zip(found.size, found.resize_to, strict=True)):
-        raise unsupported(f"Preprocessing that pads (resize to {found.resize_to}, crop {found.size})")
-    if not all(map(math.isfinite, found.mean + found.std)) or 0 in found.std:
-        raise BadInput(f"The preprocessing has mean {found.mean} and deviation {found.std}.")
-    return found
+def as_settings(preprocessing: Preprocessing) -> str:
+    """Returns the JSON that asks for this preprocessing, quoted for a shell."""
+    plain = msgspec.to_builtins(Settings(mean=0, std=1).alone(preprocessing.size))
+    fields = msgspec.to_builtins(preprocessing).items()
+    return f"'{json.dumps({key: value for key, value in fields if key in _ALWAYS_SHOWN or value != plain[key]})}'"
 
 
-def unsupported(what: str) -> BadInput:
-    return BadInput(f"{what} is not supported, and is never approximated.\nSay what to do with `preprocessing`.")
+def stretched(preprocessing: Preprocessing, size: Size) -> Preprocessing:
+    """Returns the same colours and filter for the whole image, with no crop and no padding."""
+    return replace(preprocessing, size=size, resize_to=size, keep_aspect=False, pad=None)
 
 
-def at_size(preprocessing: Preprocessing, size: Size | None) -> Preprocessing:
+def at_size(preprocessing: Preprocessing, size: Size) -> Preprocessing:
     """Returns the same preprocessing for another size, where the crop keeps its share of the resized image."""
-    if size is None:
-        return preprocessing
     sides = zip(size, preprocessing.resize_to, preprocessing.size, strict=True)
     return replace(preprocessing, size=size, resize_to=pair([new * resized // old for new, resized, old in sides]))
 
@@ -95,7 +125,9 @@ def pair(size: int | Sequence[int]) -> Size:
     return size[0], size[1]
 
 
-def _per_channel(levels: float | Sequence[float]) -> list[float]:
+def _per_channel(levels: float | Sequence[float] | None) -> list[float] | None:
+    if levels is None:
+        return None
     listed = list(levels) if isinstance(levels, Sequence) else [levels]
     if len(listed) not in (1, 3):
         raise BadInput(f"The preprocessing is wrong: {listed} is neither one value nor one for each colour.")

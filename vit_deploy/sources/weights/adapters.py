@@ -11,8 +11,9 @@ from torch import nn
 
 from vit_deploy import progress
 from vit_deploy.errors import BadInput, MachineLacks
+from vit_deploy.sources.blame import blaming, quietly, some
 from vit_deploy.sources.repository import Config, NotFound, Repository, is_hub_id, read_config
-from vit_deploy.sources.source import blaming, library_of, quietly, some
+from vit_deploy.sources.source import library_of
 from vit_deploy.sources.weights.files import ADAPTER_NAMES, MODEL_NAMES, Stored
 from vit_deploy.sources.weights.state_dicts import Tensors, read_all, without_wrappers
 from vit_deploy.system.packages import require

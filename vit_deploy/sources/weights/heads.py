@@ -2,27 +2,28 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from vit_deploy import progress
-from vit_deploy.artefact.spec import HEAD_INPUTS
+from vit_deploy.artefact.outputs import Kind
 from vit_deploy.errors import BadInput
-from vit_deploy.sources import imagenet
-from vit_deploy.sources.class_names import Names
-from vit_deploy.sources.source import LibraryModel, some
-from vit_deploy.sources.weights.state_dicts import OTHER_CONFIG, State, Tensors
+from vit_deploy.sources.blame import some
+from vit_deploy.sources.weights.state_dicts import OTHER_CONFIG, State
 
 _FRESH_DEVIATION = 0.02  # of a new head, in transformers and timm
-_MEANINGS = {
-    "cls": "the class token",
-    "cls+mean": "the class token and the mean of the patches",
-    "unprojected": "the embedding before its projection",
-    "embedding": "the embedding, not normalised",
-}
+_ENOUGH_TO_TELL = 1000  # weights, of which some must leave PyTorch's starting range in any training
+_OF_THE_BACKBONE = re.compile(r"(layers?|blocks).[0-9]|norm")
+
+
+class StoredHead(NamedTuple):
+    key: str
+    weight: Tensor
+    bias: Tensor | None
 
 
 class Head(nn.Linear):
@@ -55,102 +56,57 @@ def features(outputs: dict[str, Tensor], reads: str) -> Tensor:
     return outputs["embedding"]
 
 
-def own_head(state: State, outputs: dict[str, Tensor], head_input: str | None, *, class_token: bool) -> Head | None:
+@dataclass(frozen=True, kw_only=True)
+class FoundHead:
+    layer: Head | None = None  # None where the model makes its own logits, or has none
+    has_logits: bool = True
+    head_input: str | None = None
+    # Of a zero-shot head:
+    kind: Kind | None = None
+    labels: tuple[str, ...] = ()
+    templates: tuple[str, ...] = ()
+
+
+def stored_head(state: State) -> StoredHead | None:
     """Returns the one linear layer among the tensors that the library left, whatever it is called, if there is one."""
     left = state.tensors | state.beside
     weights = [key for key in left if key.endswith(".weight") and not re.search(r"(^|\.)pre_logits\.", key)]
-    head = None
-    if len(weights) == 1 and left[weights[0]].ndim == 2 and "embedding" in outputs and "logits" not in outputs:
-        has_class_token = class_token and "_prefix" in outputs and outputs["_prefix"].shape[1] > 0
-        reads = _what_it_reads(weights[0], left[weights[0]], outputs, head_input, has_class_token)
-        if reads:
-            head = Head(left.pop(weights[0]), left.pop(weights[0].removesuffix("weight") + "bias", None), reads)
-    if unknown := [key for key in state.tensors if key in left]:
-        cure = "A head in `weights` must be one linear layer. For any other, give `model` your module, as module:name."
+    if len(weights) != 1 or left[weights[0]].ndim != 2:
+        return None
+    return StoredHead(weights[0], left[weights[0]], left.get(weights[0].removesuffix("weight") + "bias"))
+
+
+def require_all_used(state: State, head: StoredHead | None, *, may_leave_out: bool) -> None:
+    """Trained tensors are left out only if the user says so, and never those that belong inside the backbone."""
+    used = (head.key, head.key.removesuffix("weight") + "bias") if head else ()
+    inside = [key for key in state.tensors if key not in used]
+    if inside and _OF_THE_BACKBONE.search(inside[0]):
         raise BadInput(
-            f"The weights hold tensors that the model has no place for: {some(unknown)}.\nLeaving them out could "
-            f"change the answers. {OTHER_CONFIG if re.search(r'(layers?|blocks).[0-9]|norm', unknown[0]) else cure}"
+            f"The weights hold tensors that the model has no place for: {some(inside)}.\n"
+            f"Leaving them out could change the answers. {OTHER_CONFIG}"
+        )
+    left = inside + [key for key, value in state.beside.items() if key not in used and value.is_floating_point()]
+    if left and not may_leave_out:
+        raise BadInput(
+            f"The weights hold trained tensors that the model has no place for: {some(left)}.\n"
+            "A head in `weights` must be one linear layer. For any other, give `model` your module, as module:name. "
+            "To export the model without them, pass `head_input='none'`."
         )
     if left:
-        why = " They are not one linear layer on its output, so there are no logits."
-        headless = weights and not head and "logits" not in outputs
-        progress.note(f"Left out tensors that are no part of the model: {some(left)}.{why if headless else ''}")
-    return head
+        progress.note(f"Left out, as asked: {some(left)}.")
 
 
-def _what_it_reads(key: str, weight: Tensor, outputs: Tensors, given: str | None, has_class_token: bool) -> str | None:
-    if given and "cls" in given and not has_class_token:
-        raise BadInput(f"This model has no class token for `head_input='{given}'`. Use mean or pooler.")
-    if given == "mean" and "tokens" not in outputs:
-        raise BadInput("This model has no patch tokens for `head_input='mean'`. Use pooler.")
-    usual = ["embedding", "unprojected", *["cls+mean"] * has_class_token]
-    choices = ["pooler", "unprojected"] if given == "pooler" else [given] if given else usual
-    reads = next((each for each in choices if features(outputs, each).shape[1] == weight.shape[1]), None)
-    if given and not reads:
-        width = features(outputs, given).shape[1]
-        fitting = "cls+mean" if weight.shape[1] == 2 * width else "cls, mean or pooler"
-        raise BadInput(
-            f"{key} takes {weight.shape[1]} values, and {given} gives {width}.\nUse `head_input='{fitting}'`."
-        )
-    if reads and not given and weight.any():
-        is_class_token = has_class_token and features(outputs, reads).equal(features(outputs, "cls"))
-        note_assumed(key, _MEANINGS["cls" if is_class_token else reads])
-    return reads
+def last_linear(module: nn.Module, classes: int) -> nn.Linear | None:
+    layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear) and layer.out_features == classes]
+    return layers[-1] if layers else None
 
 
-def note_assumed(key: str, meaning: str) -> None:
-    progress.note(
-        f"Weights do not record what a head reads. Assuming that {key} reads {meaning}, with no activation between. "
-        f"If not, pass `head_input`: {', '.join(HEAD_INPUTS)}. With `labels`, a wrong guess shows as lost accuracy."
-    )
-
-
-def is_trained(module: nn.Module, classes: int) -> bool:
-    """Only a head of all zeros is untrained. One that merely looks fresh may have had a little training."""
-    heads = [layer for layer in module.modules() if isinstance(layer, nn.Linear) and layer.out_features == classes]
-    if not heads:
-        return True
-    weight, bias = heads[-1].weight, heads[-1].bias
-    if not weight.any():
-        progress.note("The checkpoint's head is untrained, so it is left out: there are no logits.")
-        return False
+def looks_new(layer: nn.Linear) -> bool:
+    """Whether it is still as transformers, timm or PyTorch itself makes one. Any training moves a bias off zero."""
+    weight, bias = layer.weight, layer.bias
     sampling_error = 0.01 + 4 / math.sqrt(2 * weight.numel())
     if (bias is None or not bias.any()) and abs(weight.std() / _FRESH_DEVIATION - 1) < sampling_error:
-        progress.note(
-            "The head looks as it would when newly made, with no bias and small random weights. It is kept. "
-            "If it was never trained, its logits mean nothing: use `outputs='embedding'`."
-        )
-    return True
-
-
-def name_classes(
-    shapes: Mapping[str, Sequence[int]], given: Mapping[str, Names], model: LibraryModel, has_bare_weights: bool
-) -> tuple[Names, dict[str, Names]]:
-    """Returns the class names of `logits`, and those that were given for other outputs."""
-    for output, names in given.items():
-        if len(shapes.get(output, ())) != 1:
-            heads = [name for name, shape in shapes.items() if len(shape) == 1 and name != "embedding"]
-            cure = f"\nSay which output they are for, as in {heads[0]}=FILE." if heads else ""
-            raise BadInput(f"Class names were given, but the model has no classification head called {output}.{cure}")
-        if len(names) != shapes[output][0]:
-            head = "The head" if output == "logits" else output
-            raise BadInput(
-                f"{head} has {shapes[output][0]} classes, but {len(names)} names were given: {some(map(repr, names))}."
-            )
-    others, classes = {name: names for name, names in given.items() if name != "logits"}, sum(shapes.get("logits", ()))
-    if "logits" in given or not classes:
-        return given.get("logits", ()), others
-    if len(model.labels) == classes:
-        if has_bare_weights:
-            first = some(model.labels, 3)
-            progress.note(
-                f"Assuming that the head's classes are those of `model`: {first}. If not, pass `class_names`."
-            )
-        return model.labels, others
-    if model.on_imagenet and (known := imagenet.classes(classes)):
-        progress.note(
-            f"Assuming that the {classes:,} classes are ImageNet's, as timm's tag says. If not, pass `class_names`."
-        )
-        return tuple(known.values()), others
-    progress.note(f"The head's {classes} classes have no names, so they are numbered. Name them with `class_names`.")
-    return tuple(map(str, range(classes))), others
+        return True
+    bound = layer.in_features**-0.5
+    is_uniform = abs(weight.std() * math.sqrt(3) / bound - 1) < sampling_error and weight.abs().max() <= bound
+    return weight.numel() >= _ENOUGH_TO_TELL and bool(is_uniform)

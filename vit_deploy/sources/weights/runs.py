@@ -11,7 +11,7 @@ from vit_deploy.sources.repository import Config, Folder, read_config
 from vit_deploy.sources.weights.files import ADAPTER_NAMES, MODEL_NAMES
 from vit_deploy.system.files import read_text
 
-_CONFIGS = ("config.json", "preprocessor_config.json", "processor_config.json")
+_CONFIGS = ("config.json", "preprocessor_config.json", "processor_config.json", "open_clip_config.json")
 
 
 def checkpoint_in(path: Path) -> Path:
@@ -57,8 +57,14 @@ def _sentence_transformer(path: Path) -> Path:
                 f"{path} puts a {kind} module after the model, and leaving it out would change the embeddings.\n"
                 "Give `model` a module that runs both, as module:name."
             )
-        progress.note(f"{path} normalises the embeddings, which an export does not. Pass normalize=True to embed.")
     return path.parent / PureWindowsPath(str(modules[0].get("path", ""))).name
+
+
+def normalises(path: Path) -> bool:
+    """Whether it is a folder of sentence-transformers that brings its embeddings to unit length."""
+    listed = Folder(path).find("modules.json") if path.is_dir() else None
+    modules = _read_yaml(listed) if listed else []
+    return isinstance(modules, list) and len(modules) > 1  # `checkpoint_in` refuses any other kind of module
 
 
 def timm_arguments(weights: Path) -> Config:
@@ -75,22 +81,13 @@ def _read_yaml(path: Path) -> object:
         raise BadInput(f"{path} cannot be read: {' '.join(str(error).split())}") from error
 
 
-def note_configs_beside(weights: Path, *, taken: bool, model_folder: Path | None) -> None:
-    """A library reads them only with weights under its usual file name; beside any other, they may be another run's."""
-    folder = weights if weights.is_dir() else weights.parent
+def note_configs_beside(folder: Path, model_folder: Path | None) -> None:
     found = [name for name in _CONFIGS if (folder / name).is_file()]
     found = [name for name in found if name != "config.json" or is_model_config(folder / name)]
-    if not found or (model_folder and model_folder.resolve() == folder.resolve()):
-        return
-    if taken:
+    if found and not (model_folder and model_folder.resolve() == folder.resolve()):
         progress.note(
             f"Took {' and '.join(found)} from beside the weights, not from `model`. "
             "To use those of `model`, move the weights to a folder of their own."
-        )
-    else:
-        progress.note(
-            f"Used the configs of `model`, not {' and '.join(found)} beside {weights.name}. "
-            f"If those are its own, pass `model='{folder}'`."
         )
 
 

@@ -11,10 +11,19 @@ from typing import Any
 
 from vit_deploy import progress
 from vit_deploy.errors import BadInput
+from vit_deploy.sources.blame import some
 from vit_deploy.sources.repository import Config, Folder, Repository
-from vit_deploy.sources.source import Size, some
+from vit_deploy.sources.source import Size
 from vit_deploy.sources.weights import adapters
-from vit_deploy.sources.weights.files import ADAPTER_NAMES, MODEL_NAMES, Contents, in_memory, read_file, read_repository
+from vit_deploy.sources.weights.files import (
+    ADAPTER_NAMES,
+    MODEL_NAMES,
+    Contents,
+    Stored,
+    in_memory,
+    read_file,
+    read_repository,
+)
 from vit_deploy.sources.weights.state_dicts import (
     State,
     choose_model,
@@ -44,8 +53,11 @@ class SavedModel:
     preprocessor_changes: Config = field(default_factory=dict)
     size: Size | None = None
     head_input: str | None = None
+    weights_key: str | None = None
     with_text: bool = False
     projector: bool = False
+    unit_embedding: bool = False  # sentence-transformers normalises what the model gives
+    is_settled: bool = False  # it was exported once, and no question that the export answered is asked again
 
     @property
     def has_bare_weights(self) -> bool:
@@ -68,14 +80,19 @@ class SavedModel:
         self, contents: Contents, anchor: str, trunks: Sequence[str] = (), skip: str = NOTHING
     ) -> tuple[State, adapters.Adapter | None]:
         """Returns the tensors of the model that has `anchor`, less those that match `skip`, and any adapter."""
-        stored, adapter = contents.tensors, None
+        stored, adapter, key = contents.tensors, None, self.weights_key
+        beside: Stored = {}
         folder = self.adapter
         if isinstance(self.weights, Path):
             folder = Folder(self.weights.parent if self.weights.is_file() else self.weights)
         config = folder.find(adapters.CONFIG_NAME) if folder else None
         is_whole = bool(find_roots(stored, anchor, trunks))
         if any(map(adapters.is_adapter_key, stored)) or (config and not is_whole):
-            stored, changes = adapters.separate(choose_model(stored, anchor, trunks)[0]) if is_whole else ({}, stored)
+            stored, changes = {}, contents.tensors
+            if is_whole:
+                inside, beside = choose_model(contents.tensors, anchor, trunks, key)
+                stored, changes = adapters.separate(inside)
+                key = None
             adapter = adapters.read(config, changes, None if is_whole or self.adapter else self.name)
             if not is_whole:
                 if self.repository is None:
@@ -83,22 +100,27 @@ class SavedModel:
                 stored = read_repository(self.repository, MODEL_NAMES, skip).tensors
         # A library's own files need no unwrapping, and may hold the first layer under an older name.
         is_plain = self.weights is None and not find_roots(stored, anchor, trunks)
-        inside, beside = (stored, {}) if is_plain else choose_model(stored, anchor, trunks)
+        inside, more = (stored, {}) if is_plain else choose_model(stored, anchor, trunks, key)
+        beside |= more
         if for_training := list(filter(is_for_training, inside | beside)):
-            progress.note(f"Left out tensors that are no part of the model: {some(for_training)}.")
+            progress.note(f"Left out tensors that only training uses: {some(for_training)}.")
         tensors, others = (
-            read_all({key: read for key, read in part.items() if key not in for_training and not re.search(skip, key)})
+            read_all(
+                {name: read for name, read in part.items() if name not in for_training and not re.search(skip, name)}
+            )
             for part in (inside, beside)
         )
-        return State(tensors | (adapter.head if adapter else {}), others, self.args | contents.args), adapter
+        head, keeps_head = adapter.head if adapter else {}, bool(adapter and not is_whole and not adapter.head)
+        return State(tensors | head, others, self.args | contents.args, keeps_head), adapter
 
     def read_whole(self, anchor: str) -> State:
         """Returns the tensors of the module that has `anchor`, with those of any adapter inside it."""
         contents = self.contents()
-        inside, _ = choose_model(contents.tensors, without_wrappers(anchor))
-        return State(
-            read_all({key: read for key, read in inside.items() if not is_for_training(key)}), args=contents.args
+        inside, beside = (
+            read_all({key: read for key, read in part.items() if not is_for_training(key)})
+            for part in choose_model(contents.tensors, without_wrappers(anchor), key=self.weights_key)
         )
+        return State(inside, beside, self.args | contents.args)
 
 
 @contextmanager

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from vit_deploy import progress
 from vit_deploy.errors import BadInput
+from vit_deploy.sources.blame import some
 from vit_deploy.sources.repository import Config
-from vit_deploy.sources.source import some
 from vit_deploy.sources.weights.files import Stored
 
 Tensors = dict[str, Tensor]
 
+AVERAGED = "(averaged)"  # stands for the key where an artefact of formats 1 to 3 took the moving average unasked
 OTHER_CONFIG = "Name a `model` whose config fits the weights, or change its settings in a preset file."
 OTHER_SIZE = "If the weights were trained at another image size, give that size with `size`."
 # What DataParallel, torch.compile, FSDP, activation checkpointing and PEFT put in the middle of a key.
@@ -23,7 +24,12 @@ _WRAPPER = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpo
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|averag|teacher)", re.IGNORECASE)
 # MMEngine and Lightning put the weights to evaluate under state_dict, and keep the others for resuming.
 _FOR_RESUMING = re.compile(r"ema_state_dict\.steps$|current_model_state\.|callbacks\.")
+_TIMMS = ["state_dict", "state_dict_ema"]  # of which timm itself loads the second
 _FOR_TRAINING = re.compile(r"(?<![a-z])(loss|criterion|metrics?|n_averaged)(?![a-z])", re.IGNORECASE)
+# Beside a model: a trainer's counters, and the heads of self-supervised pretraining, which no library's model has.
+_BOOKKEEPING = re.compile(
+    r"(^|[._])(epochs?|steps?|iter(ation)?s?|rng|lr|best|acc(uracy)?1?|(dino|ibot)_head)($|[._])", re.IGNORECASE
+)
 _FIRST_LAYERS = {
     "embeddings.patch_embeddings.projection.weight": "transformers' ViT, DeiT or DINOv2",
     "embeddings.patch_embedding.weight": "transformers' CLIP or SigLIP",
@@ -40,6 +46,7 @@ class State:
     tensors: Tensors
     beside: Tensors = field(default_factory=dict)  # those outside any model that lie nearest to this one
     args: Config = field(default_factory=dict)
+    keeps_head: bool = False  # they are the base model's, with an adapter that brings no head of its own
 
 
 def without_wrappers(key: str) -> str:
@@ -62,33 +69,51 @@ def find_roots(stored: Stored, anchor: str, trunks: Sequence[str] = ()) -> list[
     return [next((p.removesuffix(t) for t in trunks if f".{p}".endswith(f".{t}")), p) for p in prefixes]
 
 
-def choose_model(stored: Stored, anchor: str, trunks: Sequence[str] = ()) -> tuple[Stored, Stored]:
-    """Returns one model's tensors with no prefix, and those beside it. A moving average wins over its model."""
-    stored = {without_wrappers(key): read for key, read in stored.items()}
+def choose_model(
+    stored: Stored, anchor: str, trunks: Sequence[str] = (), key: str | None = None
+) -> tuple[Stored, Stored]:
+    """Returns one model's tensors with no prefix, and those beside it. `key` chooses among several models."""
+    stored = {without_wrappers(name): read for name, read in stored.items()}
     roots = find_roots(stored, anchor, trunks)
     if not roots:
         raise BadInput(f"The weights have no {anchor}, as this model has.\n{_guess(stored)}")
-    cure = "save those alone, or in Python pass their state dict as weights."
-    chosen, kind = [root for root in roots if len(roots) == 1 or _is_averaged(root)], "averaged (EMA) weights"
-    if any(map(_FOR_RESUMING.match, stored)) and (evaluated := [r for r in roots if r.startswith("state_dict.")]):
-        chosen = [root for root in evaluated if len(evaluated) == 1 or _is_averaged(root)]
-        kind = "weights that the trainer itself evaluates,"
-    if len(chosen) != 1:
-        raise BadInput(f"The weights hold several models: {_quoted(roots)}.\nChoose one, and {cure}")
-    root = chosen[0]
-    if len(roots) > 1:
-        others = _quoted(other for other in roots if other != root)
-        progress.note(f"Took the {kind} under {_quoted([root])}, not those under {others}. For the others, {cure}")
+    root = _chosen_root(roots, stored, key)
+    if others := [other for other in roots if other != root]:
+        progress.note(f"Took the weights under {_quoted([root])}, not those under {_quoted(others)}.")
     elif root:
         progress.note(f"Took the weights under {_quoted([root])}.")
 
     owners = {key: max((r for r in roots if key.startswith(r)), key=len, default=None) for key in stored}
     beside = [key for key, owner in owners.items() if owner is None]
     beside = [key for key in beside if _shared(key, root) == max(_shared(key, other) for other in roots)]
-    if len(roots) > 1 and _is_averaged(root):
-        beside = list(filter(_is_averaged, beside)) or beside
+    if any(_is_averaged(other) != _is_averaged(root) for other in roots):
+        beside = [key for key in beside if _is_averaged(key) == _is_averaged(root)] or beside
+    beside = [key for key in beside if not _BOOKKEEPING.search(key)]
     inside = {key.removeprefix(root): stored[key] for key, owner in owners.items() if owner == root}
     return inside, {key: stored[key] for key in beside}
+
+
+def _chosen_root(roots: Sequence[str], stored: Stored, key: str | None) -> str:
+    """Without a key, it is the only model, or the one that the trainer which wrote the file would itself load."""
+    if key not in (None, AVERAGED):
+        chosen = [root for root in roots if _key_of(root) == key]
+        chosen = chosen or [root for root in roots if root.startswith(f"{key}.")]
+    elif any(map(_FOR_RESUMING.match, stored)) and (evaluated := [r for r in roots if r.startswith("state_dict.")]):
+        chosen = [root for root in evaluated if len(evaluated) == 1 or _is_averaged(root)]
+    elif key == AVERAGED or sorted(root.partition(".")[0] for root in roots) == _TIMMS:
+        chosen = [root for root in roots if len(roots) == 1 or _is_averaged(root)]
+    else:
+        chosen = list(roots)
+    if len(chosen) == 1:
+        return chosen[0]
+    options = " or ".join(f"`weights_key='{_key_of(root)}'`" for root in roots)
+    if key not in (None, AVERAGED):
+        raise BadInput(f"The weights hold no single model under {key!r}.\nPass {options}.")
+    raise BadInput(f"The weights hold several models: {_quoted(roots)}.\nChoose one with {options}.")
+
+
+def _key_of(root: str) -> str:
+    return root.removesuffix(".") or "."
 
 
 def read_all(stored: Stored) -> Tensors:

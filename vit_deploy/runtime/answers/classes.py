@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vit_deploy.artefact.manifest import Manifest
 from vit_deploy.artefact.metrics import scores_of, unit_rows
-from vit_deploy.artefact.spec import Scoring
+from vit_deploy.artefact.outputs import OutputSpec, Scoring
 from vit_deploy.artefact.text import TextInfo
 from vit_deploy.runtime.backend import Arrays
 
@@ -25,12 +24,11 @@ class Prediction:
 class TopK:
     """Ranks one output of a batch. Calls that want the same get equal objects, and are then ranked together."""
 
-    manifest: Manifest
+    spec: OutputSpec
     top_k: int
-    output: str
 
     def __call__(self, outputs: Arrays) -> list[list[Prediction]]:
-        return top_predictions(outputs[self.output], self.manifest, self.top_k, self.output)
+        return top_predictions(outputs[self.spec.name], self.spec, self.top_k)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,11 +45,9 @@ class TopLabels:
         return _ranked(logits, self.labels, "softmax" if self.text.logit_bias is None else "sigmoid", self.top_k)
 
 
-def top_predictions(
-    logits: NDArray[Any], manifest: Manifest, top_k: int, output: str = "logits"
-) -> list[list[Prediction]]:
-    labels = manifest.labels if output == "logits" else manifest.output_labels.get(output, ())
-    return _ranked(logits, labels, manifest.architecture.scoring, top_k)
+def top_predictions(logits: NDArray[Any], spec: OutputSpec, top_k: int) -> list[list[Prediction]]:
+    assert spec.scoring is not None
+    return _ranked(logits, spec.labels, spec.scoring, top_k)
 
 
 def _ranked(logits: NDArray[Any], labels: Sequence[str], scoring: Scoring, top_k: int) -> list[list[Prediction]]:
