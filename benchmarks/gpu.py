@@ -83,7 +83,7 @@ def job_for(checkpoint, images, folder, batch):
     return ExportJob(
         arguments=ExportArguments(None),
         checkpoint=checkpoint,
-        input=input_spec(arch, "uint8"),
+        input=input_spec(checkpoint.preprocessing, "uint8"),
         outputs=choose_outputs(arch),
         target=TENSORRT,
         precision=PRECISIONS["fp16"],

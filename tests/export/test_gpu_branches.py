@@ -51,7 +51,7 @@ def test_a_module_that_cannot_move_is_judged_on_the_cpu_aloud(make, monkeypatch,
     checkpoint = opened(make())
     monkeypatch.setattr(checkpoints, "torch_device", lambda: torch.device("meta"))
     outputs = outputs_for(checkpoint, [], None, None)
-    check = AccuracyCheck(checkpoint, options.input_spec(checkpoint.model.arch, "uint8"), outputs, ImageSet.of(None))
+    check = AccuracyCheck(checkpoint, options.input_spec(checkpoint.preprocessing, "uint8"), outputs, ImageSet.of(None))
     (answers,) = check.sample()[1].values()
     checkpoint.leave_gpu()
     check.reference(check.pixels([0]))

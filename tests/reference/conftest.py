@@ -37,7 +37,7 @@ def assert_matches(checkpoint, expected, batch=3):
 
 def network_for(checkpoint):
     outputs = outputs_for(checkpoint)
-    return Network(checkpoint, input_spec(checkpoint.model.arch, "uint8"), outputs)
+    return Network(checkpoint, input_spec(checkpoint.preprocessing, "uint8"), outputs)
 
 
 def in_our_network(checkpoint, pixels):

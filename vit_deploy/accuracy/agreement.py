@@ -10,14 +10,17 @@ from vit_deploy.artefact.outputs import OutputSpec
 
 Floats = NDArray[np.float64]
 
+_AGREEING = ("embedding", "detr", "detr-sigmoid", "segmentation")
 NEIGHBOURS = 5
 MOST_IMAGES = 4096  # that are compared with each other
 
 
 def agreement_spec(specs: Iterable[OutputSpec]) -> OutputSpec | None:
-    """Returns the output whose answers must stay the same: a head with several classes, or else the embedding."""
-    having = [spec for spec in specs if spec.kind == "embedding" or (spec.scoring and spec.shape != (1,))]
-    return min(having, key=lambda spec: (spec.name != "logits", spec.name != "embedding"), default=None)
+    """Returns the output whose answers must stay the same: a head, boxes or a mask, or else the embedding."""
+    having = [spec for spec in specs if spec.kind in _AGREEING or (spec.scoring and spec.shape != (1,))]
+    return min(
+        having, key=lambda spec: (spec.name != "logits", spec.decoding is None, spec.name != "embedding"), default=None
+    )
 
 
 def images_needed(min_agreement: float) -> int:

@@ -12,6 +12,7 @@ from vit_deploy import progress
 from vit_deploy.accuracy.agreement import agreement_spec
 from vit_deploy.accuracy.comparison import Comparison
 from vit_deploy.accuracy.images import ImageSet, Pixels
+from vit_deploy.accuracy.kinds import comparisons_for
 from vit_deploy.artefact.outputs import OutputSpec
 from vit_deploy.artefact.spec import Outputs, TensorSpec
 from vit_deploy.errors import BadInput
@@ -108,13 +109,16 @@ class AccuracyCheck:
                 expected = self.expected(rows, pixels)
                 for run, comparisons in zip(runs, found, strict=True):
                     actual = run(self.model_input(pixels))
-                    for name, comparison in comparisons.items():
-                        comparison.add(actual[name], expected[name])
+                    for comparison in comparisons.values():
+                        comparison.add_outputs(actual, expected)
                 advance(len(rows))
         return found
 
     def new_comparisons(self) -> Comparisons:
-        return {name: Comparison(self.specs[name]) for name in self.outputs.names}
+        return comparisons_for({name: self.specs[name] for name in self.outputs.names})
+
+    def judged(self, comparisons: Comparisons) -> list[Comparison]:
+        return [comparison for name, comparison in comparisons.items() if name in self.outputs.judged]
 
     def misses(self, comparisons: Comparisons, min_cosine: float, *, confident: bool = False) -> list[str]:
         misses = [
@@ -132,7 +136,7 @@ class AccuracyCheck:
 
     def budget_used(self, comparisons: Comparisons, min_cosine: float) -> float:
         """Returns the share of the budget that is used; over 1 is a miss. One bad image does not show in it."""
-        shares = [comparisons[name].budget_used(min_cosine) for name in self.outputs.judged]
+        shares = [comparison.budget_used(min_cosine) for comparison in self.judged(comparisons)]
         if self.min_agreement and (agreement_output := self.agreement_output(comparisons)):
             shares.append(agreement_output.budget_used(0, self.min_agreement))
         return max(shares)
@@ -144,7 +148,7 @@ class AccuracyCheck:
 
     def errors(self, comparisons: Comparisons) -> NDArray[np.float64]:
         """1 - cosine for each image, of the judged output that is worst on average."""
-        judged = [comparisons[name] for name in self.outputs.judged]
+        judged = self.judged(comparisons)
         judged = [comparison for comparison in judged if not comparison.few_classes] or judged
         return 1 - min(judged, key=lambda comparison: comparison.cosines.mean()).cosines
 

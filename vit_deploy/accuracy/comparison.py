@@ -81,7 +81,6 @@ class Comparison:
             self._vectors += list(np.stack([b, a], axis=1))
 
     def errors_of(self, actual: Array, expected: Array) -> Floats:
-        """Returns what `add` would append to `errors`."""
         return (shares_changed if self.is_integer else relative_errors)(*self._compared(actual, expected))
 
     def _compared(self, actual: Array, expected: Array) -> tuple[Array, Array]:

@@ -13,8 +13,9 @@ from PIL import ExifTags, Image
 from torch import Tensor
 
 from vit_deploy import progress
-from vit_deploy.accuracy.comparison import TAIL_FACTOR, Comparison
+from vit_deploy.accuracy.comparison import TAIL_FACTOR
 from vit_deploy.accuracy.images import ImageSet
+from vit_deploy.accuracy.kinds import comparisons_for
 from vit_deploy.artefact.manifest import SourceCheck
 from vit_deploy.artefact.metrics import cosines
 from vit_deploy.artefact.outputs import OutputSpec
@@ -47,7 +48,9 @@ def compare_from_files(model: Model, checkpoint: Checkpoint, images: ImageSet) -
     source, check, manifest = checkpoint.source, checkpoint.source_check, model.require_manifest()
     assert source and check
     users = () if images.name == BUILT_IN else images.paths
-    cuts, awkward = list(_cuts()), list(_awkward_files())
+    takes_photographs = source.preprocessing.channels in (1, 3)
+    cuts: list[ImageLike] = [*_cuts()] if takes_photographs else [*PHOTOS[:1]]
+    awkward = list(_awkward_files()) if takes_photographs else []
     sample = list(users[:: max(len(users) // _MOST_RUN, 1)][:_MOST_RUN])
     is_lossy = manifest.quantization is not None or any(manifest.merge_schedule)
     is_promised = not is_lossy or bool(users)  # a lossy export meets its budget on images like the user's
@@ -134,12 +137,12 @@ def _compare_tensors(model: Model, checkpoint: Checkpoint, files: Sequence[Image
     least = 1 - TAIL_FACTOR * (1 - manifest.min_cosine)
     if source.transform.reading and not source.transform.reading.exact:
         least = min(least, _IF_ROUNDED)
-    comparisons = {name: Comparison(spec) for name, spec in manifest.specs.items() if not spec.is_few_values}
+    comparisons = {name: each for name, each in comparisons_for(manifest.specs).items() if not each.few_classes}
     for file in files:
         actual, transformed = model.run(model.preprocess(file)), source.transform.expected(file)
         expected = checkpoint.answers(transformed, manifest.outputs)
-        for name, comparison in comparisons.items():
-            comparison.add(actual[name], expected[name].numpy())
+        for comparison in comparisons.values():
+            comparison.add_outputs(actual, {name: values.numpy() for name, values in expected.items()})
     for name, comparison in comparisons.items():
         if (
             misses := comparison.misses(least)

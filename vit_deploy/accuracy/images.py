@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from vit_deploy import progress
 from vit_deploy.artefact.spec import Preprocessing
 from vit_deploy.errors import BadInput
-from vit_deploy.images import find_images, stream_batches
+from vit_deploy.images import stream_batches, walk_images
+from vit_deploy.images.folders import Wanted, files_under, is_image, is_image_or_array
 from vit_deploy.photos import BUILT_IN, PHOTOS
 from vit_deploy.system.files import printable
 
@@ -34,7 +35,12 @@ class ImageSet:
     def of(cls, folder: Path | None) -> "ImageSet":
         if folder is None:
             return cls(BUILT_IN, PHOTOS)
-        return cls(printable(folder.resolve().name), tuple(find_images([folder])))
+        return cls(printable(folder.resolve().name), tuple(map(Path, walk_images([folder], _wanted_in))))
+
+
+def _wanted_in(folder: Path) -> Wanted:
+    """Arrays are the images of a folder that has no others."""
+    return is_image if any(files_under(folder, is_image)) else is_image_or_array
 
 
 @dataclass(frozen=True)

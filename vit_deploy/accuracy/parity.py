@@ -3,13 +3,17 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vit_deploy import progress
+from vit_deploy.accuracy.boxes import BoxComparison
 from vit_deploy.accuracy.check import BATCH, AccuracyCheck, Comparisons, Run, chunks
 from vit_deploy.accuracy.comparison import TAIL_FACTOR
 from vit_deploy.artefact.metrics import Parity, allowed_relative_error
 from vit_deploy.artefact.precisions import FloatType
 from vit_deploy.artefact.targets import CPU, TARGETS
+from vit_deploy.errors import BadInput
+from vit_deploy.runtime.backend import Arrays
 from vit_deploy.runtime.model import Model
 from vit_deploy.system.cpus import cpu_name
 from vit_deploy.system.files import printable
@@ -37,12 +41,10 @@ def measure_parity(
             pixels = check.pixels(shown)
             actual, expected = (run or model.run)(check.model_input(pixels)), check.expected(shown, pixels)
             real = np.array(rows) < len(check)
-            for name in comparisons:
-                for group, chosen in ((comparisons, real), (fillers, ~real)):
-                    if chosen.any():
-                        group[name].add(actual[name][chosen], expected[name][chosen])
-            vectors = [name for name in check.outputs.judged if not comparisons[name].few_classes]
-            errors = [comparisons[name].errors_of(actual[name], expected[name]) for name in vectors]
+            for group, chosen in ((comparisons, real), (fillers, ~real)):
+                for comparison in group.values() if chosen.any() else ():
+                    comparison.add_outputs(_rows(actual, chosen), _rows(expected, chosen))
+            errors = [each.errors_in(actual, expected) for each in check.judged(comparisons) if not each.few_classes]
             errors_by_size.setdefault(len(rows), []).extend(np.max(errors, axis=0) if errors else ())
             advance(len(rows))
 
@@ -50,6 +52,7 @@ def measure_parity(
         f"in a full batch, {miss}" for filler in fillers.values() if len(filler.cosines) for miss in filler.defects()
     ]
     failures += _batch_size_misses(errors_by_size, min_cosine)
+    _require_boxes(comparisons, check)
     logits, accuracies = comparisons.get("logits"), None
     if labels and logits:
         accuracies = _accuracy(logits.top1, labels), _accuracy(logits.expected_top1, labels)
@@ -90,6 +93,18 @@ def measure_rounded_parity(run: Run, float_type: FloatType, check: AccuracyCheck
         simulated=True,
         rows=check.spread(SIMULATED_IMAGES),
     )
+
+
+def _rows(outputs: Arrays, chosen: NDArray[np.bool_]) -> Arrays:
+    return {name: values[chosen] for name, values in outputs.items()}
+
+
+def _require_boxes(comparisons: Comparisons, check: AccuracyCheck) -> None:
+    if any(isinstance(each, BoxComparison) and each.finds_nothing for each in comparisons.values()):
+        raise BadInput(
+            f"The original detector finds nothing in {check.images.name}, so nothing would be proved.\n"
+            "Give `images` a folder of images that show what it detects."
+        )
 
 
 def proof_batches(images: int, max_batch: int) -> Iterator[list[int]]:

@@ -12,7 +12,7 @@ from vit_deploy.artefact.layer_names import by_block
 from vit_deploy.artefact.metrics import Parity
 from vit_deploy.artefact.outputs import OutputSpec, kind_before_format_4
 from vit_deploy.artefact.precisions import PRECISIONS, FloatType, PrecisionName
-from vit_deploy.artefact.spec import Architecture, BatchProfile, Origin, Outputs, Preprocessing, TensorSpec
+from vit_deploy.artefact.spec import FREE, Architecture, BatchProfile, Origin, Outputs, Preprocessing, TensorSpec
 from vit_deploy.artefact.targets import TARGETS, TargetName
 from vit_deploy.artefact.text import TextInfo
 from vit_deploy.errors import BadInput, writing
@@ -166,6 +166,7 @@ class Manifest:
                 is_integer=is_integer,
                 labels=self.labels if name == "logits" else self.output_labels.get(name, ()),
                 covers=self.outputs.maps.get(name),
+                decoding=self.outputs.decodings.get(name),
                 kind_is_known=kind is not None,
             )
         return specs
@@ -289,7 +290,13 @@ def _check_consistent(manifest: Manifest) -> None:
         and not {manifest.text.graph_file, manifest.text.tokenizer_file} <= manifest.text_files.keys(),
         "its plan names no builder": manifest.plan and not TARGETS[manifest.plan.library].builder,
         "its outputs and its output_tensors differ": set(shapes) != set(manifest.outputs.names),
-        "its preprocessing does not give its input's size": images.size != input_size,
+        "its preprocessing does not give its input's size": input_size
+        != ((FREE, FREE) if images.sizes else images.size),
+        "its preprocessing does not give its input's channels": {len(images.mean), len(images.std)}
+        != {images.input_channels},
+        "an output is paired with one that it does not have": any(
+            each.paired not in (None, *shapes) for each in manifest.outputs.decodings.values()
+        ),
         "its preprocessing has no size or no deviation": min(images.resize_to) < 1 or 0 in images.std,
         "its batch sizes are out of order": not 1 <= manifest.batch.opt <= manifest.batch.max,
     }

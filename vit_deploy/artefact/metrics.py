@@ -24,6 +24,8 @@ class OutputParity:
     max_abs_error: float
     top1_agreement: float | None = None  # also the share of an integer output's values that are the same
     neighbour_agreement: float | None = None  # of an embedding
+    box_agreement: float | None = None  # of a detector, whose cosines are its boxes' overlaps with the original's
+    pixel_agreement: float | None = None  # of a mask
 
 
 @dataclass(frozen=True, kw_only=True)

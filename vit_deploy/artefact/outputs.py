@@ -40,6 +40,17 @@ _SCORED = {"softmax": "scored by a softmax", "sigmoid": "scored by a sigmoid", "
 
 
 @dataclass(frozen=True, kw_only=True)
+class Decoding:
+    """How an output becomes boxes, a mask or a depth map at the photograph's size."""
+
+    paired: str | None = None  # the output with a detector's boxes, or with the classes of MaskFormer's masks
+    threshold: float = 0.5  # that a box's score must pass by default, or the one channel of a mask
+    top_k: int | None = None  # of a sigmoid detector's pairs of box and class; by default, as many as it has boxes
+    interpolation: Literal["bilinear", "bicubic"] = "bicubic"  # of a depth map
+    mask_size: tuple[int, int] | None = None  # at which Mask2Former joins its masks
+
+
+@dataclass(frozen=True, kw_only=True)
 class OutputSpec:
     name: str
     shape: tuple[int, ...]  # without the batch
@@ -47,6 +58,7 @@ class OutputSpec:
     is_integer: bool = False
     labels: tuple[str, ...] = ()  # the names of its classes
     covers: Covers | None = None  # set for a map
+    decoding: Decoding | None = None
     kind_is_known: bool = True  # it is not in formats 1 to 3, whose outputs are judged as those releases judged them
 
     @property
@@ -59,8 +71,10 @@ class OutputSpec:
     def classes(self) -> int | None:
         """How many class names it takes, or None if it has no classes or its shape does not say."""
         axis = KINDS[self.kind].class_axis
-        if axis is None or (self.kind == "segmentation" and (self.is_integer or len(self.shape) == 2)):
+        if axis is None or self.is_integer or (self.kind == "segmentation" and self.decoding and self.decoding.paired):
             return None
+        if self.kind == "segmentation" and (len(self.shape) == 2 or self.shape[0] == 1):
+            return 2  # the background, and what the one channel marks
         return self.shape[axis] - 1 if self.kind == "detr" else self.shape[axis]  # DETR's last means "no object"
 
     def takes_labels(self, count: int) -> bool:
@@ -69,12 +83,12 @@ class OutputSpec:
     @property
     def is_few_values(self) -> bool:
         """Whether a cosine says too little about it."""
-        return self.kind != "embedding" and math.prod(self.shape) < FEW_CLASSES
+        return self.kind != "embedding" and min(self.shape, default=0) >= 0 and math.prod(self.shape) < FEW_CLASSES
 
     @property
     def is_centred(self) -> bool:
         """Whether its mean is taken off before it is compared. Plain numbers in rows and columns might be a map."""
-        might_be_a_map = self.kind_is_known and self.kind == "raw" and len(self.shape) > 1 and min(self.shape[-2:]) > 1
+        might_be_a_map = self.kind_is_known and self.kind == "raw" and len(self.shape) > 1 and 1 not in self.shape[-2:]
         return not self.is_integer and (self.covers is not None or might_be_a_map)
 
     @property
@@ -85,12 +99,12 @@ class OutputSpec:
 
     def __str__(self) -> str:
         words = [KINDS[self.kind].meaning]
-        if self.classes and self.kind != "scores":
-            words.append(f"out of {self.classes:,}")
+        if (count := self.classes or len(self.labels)) and self.kind != "scores":
+            words.append(f"out of {count:,}")
         if self.scoring:
             words.append(_SCORED[self.scoring])
         else:
-            words.append(f"of shape {list(self.shape)}")
+            words.append(f"of shape [{', '.join(str(side) if side > 0 else 'any' for side in self.shape)}]")
         return ", ".join(words)
 
 

@@ -3,11 +3,11 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any, Literal, TypeGuard
 
-from vit_deploy.artefact.outputs import Covers, Kind, Scoring
+from vit_deploy.artefact.outputs import Covers, Decoding, Kind, Scoring
 
 Activation = Literal[
     "gelu", "gelu_tanh", "quick_gelu", "relu", "squared_relu", "silu", "mish", "hardswish", "sigmoid",
@@ -40,6 +40,8 @@ Pool = Literal[
     "pooler",  # transformers' dense layer and tanh, on the class token after the final norm
 ]
 
+FREE = -1
+LUMA = (0.299, 0.587, 0.114)  # the shares of red, green and blue in Pillow's grey
 ATTENTION_CHOICES = ("auto", "float", "quantized")
 HEAD_INPUTS = ("cls", "mean", "cls+mean", "pooler", "none")
 OUTPUT_NAMES = ("logits", "embedding", "tokens")
@@ -101,6 +103,7 @@ class Architecture:
     zero_shot: bool = False  # what the head reads is first projected, and brought to unit length
     head_reads_projection: bool = False  # the head follows the projection, as a probe on CLIP's embedding does
     head_size: int | None = None  # of attention's heads, if not width / heads
+    channels: int = 3  # of the input
     traced_patches: int | None = None  # how many patch tokens the stem makes, where that is traced
     traced_layers: tuple[TracedLayer, ...] = ()
 
@@ -133,6 +136,35 @@ class Architecture:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SizeRange:
+    """The sizes that an export takes, as height and width, and the rule that gives each image one of them.
+
+    own: the image's own size, scaled only as far as it takes to be in the range.
+    shorter_side, capped: `target` is the shorter side and a cap on the longer, or 0, as torchvision and DETR have them.
+    nearest_scale: the scale nearest to 1 at which one side meets `target`, as DPT has it.
+    """
+
+    smallest: tuple[int, int]
+    largest: tuple[int, int]
+    multiple: int = 1  # of which both sides are
+    most_pixels: int | None = None  # where the rule never makes both sides their largest at once
+    rule: Literal["own", "shorter_side", "capped", "nearest_scale"] = "own"
+    target: tuple[int, int] = (0, 0)
+    rounding: Literal["floor", "round", "ceil"] = "round"  # to that multiple
+
+    def holds(self, size: Sequence[int]) -> bool:
+        sides = zip(self.smallest, size, self.largest, strict=True)
+        is_inside = all(low <= side <= high and side % self.multiple == 0 for low, side, high in sides)
+        return is_inside and size[0] * size[1] <= (self.most_pixels or size[0] * size[1])
+
+    def __str__(self) -> str:
+        text = "sizes from {}x{} to {}x{}".format(*self.smallest, *self.largest)
+        if self.multiple > 1:
+            text += f" in steps of {self.multiple}"
+        return f"{text}, of up to {self.most_pixels:,} pixels" if self.most_pixels else text
+
+
+@dataclass(frozen=True, kw_only=True)
 class Preprocessing:
     """Resize to `resize_to`, crop or pad to `size`, then (pixel / 255 - mean) / std.
 
@@ -140,6 +172,8 @@ class Preprocessing:
 
     The image is stretched to `resize_to`, unless `keep_aspect` is set. It is then scaled until it just covers
     `resize_to` or, with `pad`, until it just fits inside. Padding "before" gives it those proportions first.
+
+    With `sizes`, each image is resized whole to a size of its own, and `size` is only the typical one.
     """
 
     size: tuple[int, int]
@@ -147,17 +181,32 @@ class Preprocessing:
     keep_aspect: bool = False
     crop_rounding: CropRounding = "floor"  # of an odd margin: transformers floors, torchvision rounds
     interpolation: Interpolation = "bilinear"
-    mean: tuple[float, float, float]
-    std: tuple[float, float, float]
+    mean: tuple[float, ...]  # three, unless `is_deep`: then one for each channel
+    std: tuple[float, ...]
     size_rounding: SizeRounding | None = None  # by default "floor" to cover a square, and otherwise "round"
     pad: Literal["before", "after"] | None = None  # resizing
     anchor: Literal["centre", "corner"] = "centre"  # where the image lies; the corner is the top left
     fill: Colour = (0, 0, 0)  # of the padding
     background: Colour | None = (255, 255, 255)  # shows through transparency; with None, alpha is dropped
     grey: bool = False  # colours are mixed as Pillow's mode L mixes them, before resizing
-    # The graph itself does these two, so its input is RGB for every model.
+    # The graph itself does these two, so its input is RGB for every model that takes 8-bit photographs.
     order: Literal["rgb", "bgr"] = "rgb"
-    channels: Literal[1, 3] = 3
+    channels: int = 3
+    range: tuple[float, float] | None = None  # the values that are black and white in an image of over 8 bits
+    sizes: SizeRange | None = None
+
+    @property
+    def is_deep(self) -> bool:
+        """Whether images are kept in floats and in the model's own channels, as they do not fit in 8-bit RGB."""
+        return self.range is not None or self.channels not in (1, 3)
+
+    @property
+    def input_channels(self) -> int:
+        return self.channels if self.is_deep else 3
+
+    def at(self, size: tuple[int, int]) -> "Preprocessing":
+        """Returns the same colours and filter for the whole image at one size, with no crop and no padding."""
+        return replace(self, size=size, resize_to=size, keep_aspect=False, pad=None, sizes=None)
 
     @property
     def crops(self) -> bool:
@@ -169,7 +218,11 @@ class Preprocessing:
         resized, size = ("{}x{}".format(*sides) for sides in (self.resize_to, self.size))
         padding = f"with {self.fill} {'around it' if self.anchor == 'centre' else 'below and to the right'}"
         steps = ["make it grey"] if self.grey else []
-        if self.pad == "before":
+        if self.range:
+            steps.append("take {:g} as black and {:g} as white".format(*self.range))
+        if self.sizes:
+            steps.append(f"resize it in its own proportions ({self.interpolation}) to one of the {self.sizes}")
+        elif self.pad == "before":
             steps += [f"pad it {padding}", f"resize it to {resized} ({self.interpolation})"]
         elif self.keep_aspect:
             steps.append(f"resize it to {'fit inside' if self.pad else 'cover'} {resized} ({self.interpolation})")
@@ -224,6 +277,7 @@ class Outputs:
     module: "ModuleReads | None" = None  # set where the outputs are traced from the source's module
     maps: dict[str, Covers] = field(default_factory=dict)  # the outputs whose last two axes lie over the image
     kinds: dict[str, Kind] = field(default_factory=dict)  # of each output, from format 4 on
+    decodings: dict[str, Decoding] = field(default_factory=dict)  # of those that give boxes, masks or depths
 
     @property
     def tapped(self) -> dict[int, str]:
@@ -246,7 +300,7 @@ class ModuleReads:
 class TensorSpec:
     name: str
     dtype: str  # a NumPy name
-    shape: tuple[int, ...]  # without the batch
+    shape: tuple[int, ...]  # without the batch; FREE for a side that follows the image's size
 
 
 @dataclass(frozen=True)

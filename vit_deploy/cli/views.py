@@ -97,6 +97,7 @@ def show_parity(reports: Sequence["Parity"]) -> None:
 
 def _same_answers(output: "OutputParity") -> str:
     shares = {"top-1": output.top1_agreement, "neighbours": output.neighbour_agreement}
+    shares |= {"of the boxes": output.box_agreement, "of the pixels": output.pixel_agreement}
     return next((f"{share:.1%} {kind}" for kind, share in shares.items() if share is not None), "-")
 
 

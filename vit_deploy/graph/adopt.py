@@ -10,10 +10,9 @@ from onnx_ir.passes import common as passes
 from onnxscript import version_converter
 
 from vit_deploy.artefact.layer_names import WHOLE_MODEL
-from vit_deploy.artefact.spec import Preprocessing, TensorSpec
+from vit_deploy.artefact.spec import LUMA, Preprocessing, TensorSpec
 from vit_deploy.errors import BadInput
 from vit_deploy.graph.trace import OPSET, forget_the_tracer, layer_of, name_nodes
-from vit_deploy.sources.pixels import LUMA
 
 _INPUT = f"{WHOLE_MODEL}.input"
 _NORMS = ("LayerNormalization", "InstanceNormalization", "GroupNormalization", "LpNormalization", "GlobalAveragePool")
@@ -88,7 +87,7 @@ def _replace_input(graph: ir.Graph, spec: TensorSpec, preprocessing: Preprocessi
         value = tape.op("Sub", [value, _constant(graph, f"{_INPUT}.mean", mean)])
         value = tape.op("Div", [value, _constant(graph, f"{_INPUT}.std", std)])
         value = tape.op("Transpose", [value], {"perm": [0, 3, 1, 2]})
-    if preprocessing.channels == 1:
+    if preprocessing.channels == 1 and not preprocessing.is_deep:
         shares = _constant(graph, f"{_INPUT}.luma", np.array(LUMA, np.float32)[:, None, None])
         colours = _constant(graph, f"{_INPUT}.colours", np.array([1], np.int64))
         value = tape.op("ReduceSum", [tape.op("Mul", [value, shares]), colours])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from concurrent.futures import Future
 from contextlib import closing
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -14,8 +14,9 @@ from PIL import Image
 from vit_deploy.artefact.spec import Preprocessing, TensorSpec
 from vit_deploy.errors import BadInput, BadInputImage, VitDeployError
 from vit_deploy.images import fast as simd
+from vit_deploy.images.bands import read_bands
 from vit_deploy.images.decode import ImageLike, decoded, image_in_row, naming_failures
-from vit_deploy.images.resize import fit
+from vit_deploy.images.resize import STEPS, fit
 from vit_deploy.system.cpus import available_cpus
 from vit_deploy.system.threads import ThreadPool
 
@@ -25,43 +26,58 @@ R = TypeVar("R")
 _SIGNS_OF_ONE = ("read", "__dlpack__", "__cuda_array_interface__")
 
 
-def read_pixels(
+class Prepared(NamedTuple):
+    pixels: np.ndarray  # uint8 [height, width, 3]; for deep images, float32 [height, width, channels] from 0 to 255
+    size: tuple[int, int]  # the upright image's own height and width, which answers are put back on
+
+
+def read_image(
     image: ImageLike | BadInputImage,
     preprocessing: Preprocessing,
     called: int | str | None = None,
     *,
     fast: bool = False,
     bgr: bool = False,
-) -> np.ndarray:
-    """Returns uint8 [height, width, 3], which the caller owns. `called` is the image's index or name, for errors."""
+) -> Prepared:
+    """The caller owns the pixels. `called` is the image's index or name, for errors."""
     if isinstance(image, BadInputImage):  # found while it was copied
         raise image
     try:
-        return _pixels(image_in_row(image), preprocessing, called, fast=fast, bgr=bgr)
+        return _prepared(image_in_row(image), preprocessing, called, fast=fast, bgr=bgr)
     except VitDeployError as error:  # it may be kept for long, and its frames hold what was decoded so far
         for failure in filter(None, (error, error.__cause__)):
             traceback.clear_frames(failure.__traceback__)
         raise
 
 
-def _pixels(image: Any, preprocessing: Preprocessing, called: int | str | None, *, fast: bool, bgr: bool) -> np.ndarray:
+def read_pixels(
+    image: ImageLike | BadInputImage, preprocessing: Preprocessing, called: int | str | None = None, **options: bool
+) -> np.ndarray:
+    return read_image(image, preprocessing, called, **options).pixels
+
+
+def _prepared(image: Any, preprocessing: Preprocessing, called: int | str | None, *, fast: bool, bgr: bool) -> Prepared:
     if isinstance(image, np.ndarray) and image.ndim == 3:
         if image.shape[2] == 3 and image.strides[2] < 0:  # frame[..., ::-1], which is slow to copy
-            return _pixels(image[..., ::-1], preprocessing, called, fast=fast, bgr=not bgr)
+            return _prepared(image[..., ::-1], preprocessing, called, fast=fast, bgr=not bgr)
         if bgr and not _treats_colours_alike(preprocessing):
             image = image[..., [2, 1, 0, *range(3, image.shape[2])]] if image.shape[2] in (3, 4) else image
         elif bgr:  # channels are resized apart, so they are swapped when they are small
-            return _swapped(_pixels(image, preprocessing, called, fast=fast, bgr=False))
+            pixels, size = _prepared(image, preprocessing, called, fast=fast, bgr=False)
+            return Prepared(_swapped(pixels), size)
+    if preprocessing.is_deep:
+        return Prepared(*read_bands(image, preprocessing, called))
     fast = fast and simd.can_do(preprocessing)
-    if fast and (pixels := simd.plain_jpeg(image, called, preprocessing)) is not None:
-        return pixels
+    if fast and (plain := simd.plain_jpeg(image, called, preprocessing)) is not None:
+        return Prepared(*plain)
     with decoded(image, called, partial(simd.least_size, preprocessing) if fast else None) as stored:
-        return np.array((simd.fit if fast else fit)(stored, preprocessing))
+        width, height = stored.size[::-1] if STEPS[stored.turn][2] else stored.size
+        return Prepared(np.array((simd.fit if fast else fit)(stored, preprocessing)), (height, width))
 
 
 def _treats_colours_alike(preprocessing: Preprocessing) -> bool:
     colours = preprocessing.fill, preprocessing.background or (0, 0, 0)
-    return not preprocessing.grey and all(colour[0] == colour[2] for colour in colours)
+    return not (preprocessing.grey or preprocessing.is_deep) and all(colour[0] == colour[2] for colour in colours)
 
 
 def _swapped(pixels: np.ndarray) -> np.ndarray:
@@ -72,9 +88,17 @@ def _swapped(pixels: np.ndarray) -> np.ndarray:
 def read_batch(
     images: ImageLike | Iterable[ImageLike], preprocessing: Preprocessing, threads: int | None = None
 ) -> np.ndarray:
-    """Returns uint8 [n, height, width, 3] for one image, many or none."""
+    """Returns [n, height, width, channels] for one image, many or none."""
     listed = list(each_image(images))
-    batch = np.empty((len(listed), *preprocessing.size, 3), np.uint8)
+    if preprocessing.sizes and listed:
+        rows = map_all(
+            lambda at: read_pixels(listed[at], preprocessing, at), range(len(listed)), threads or available_cpus()
+        )
+        if len(sizes := {row.shape[:2] for row in rows}) > 1:
+            raise BadInput(f"These images get {len(sizes)} different sizes, and a batch has one. Pass `size`.")
+        return np.stack(rows)
+    shape = len(listed), *preprocessing.size, preprocessing.input_channels
+    batch = np.empty(shape, np.float32 if preprocessing.is_deep else np.uint8)
 
     def fill(position: int) -> None:
         batch[position] = read_pixels(listed[position], preprocessing, position)

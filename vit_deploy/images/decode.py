@@ -117,6 +117,7 @@ def decoded(
         else:
             picture = open_header(stack.enter_context(open_file(image)))
         check_size(*picture.size)
+        bits = 8 if picture is image else stored_bits(picture)
         if picture.width * picture.height > DECODED_ALONE:
             if _refusing_huge.get():
                 raise HugeImage
@@ -133,7 +134,25 @@ def decoded(
             with _locks.loading(picture) if picture is image else ExitStack():
                 picture.load()  # first, as some readers turn the image themselves
                 stored = Decoded(picture, exif_transposition(picture), picture.size)
+        if bits > 8 and picture.mode in ("RGB", "RGBA"):  # of which Pillow has kept the high byte
+            require_full_scale(int(np.asarray(picture)[..., :3].max()) << 8, 16)
         yield stored._replace(picture=_in_8_bits(picture))
+
+
+def stored_bits(header: Image.Image) -> int:
+    """Returns how many bits a file has for each sample. Only its header has been read."""
+    settings = [tile.args if isinstance(tile.args, tuple) else (tile.args,) for tile in getattr(header, "tile", ())[:1]]
+    is_16 = header.format in ("PNG", "TIFF") and settings and ";16" in str(settings[0][0])
+    return 16 if is_16 or (header.format == "PPM" and settings and settings[0][1:] > (255,)) else 8
+
+
+def require_full_scale(largest: int, bits: int) -> None:
+    """Cameras and scanners store 10, 12 or 14 bits in files of 16, and the file does not say so."""
+    if bits == 16 and 0 < largest < 1 << 14:
+        raise ValueError(
+            f"its 16-bit values reach only {largest:,} of 65,535, so it probably holds fewer bits and would be nearly "
+            'black. Export with the values for black and white in `preprocessing`, as in {"range": [0, 4095]}'
+        )
 
 
 def image_in_row(image: Any) -> Any:
@@ -191,8 +210,10 @@ def open_file(image: object) -> IO[bytes]:
 def check_array(dtype: str, shape: tuple[int, ...]) -> None:
     wanted = "Pass uint8 [height, width, 3] RGB (or grey, or RGBA)"
     if dtype != "uint8":
-        example = "(array * 255).round().astype('uint8')" if "float" in dtype else "array.astype('uint8')"
-        raise TypeError(f"it is a {dtype} array. {wanted}, from 0 to 255 and not normalised, such as {example}")
+        raise TypeError(
+            f"it is a {dtype} array. {wanted}, from 0 to 255 and not normalised. To pass deeper images as they are, "
+            'export with the values for black and white in `preprocessing`, as in {"range": [0, 4095]}'
+        )
     if not (len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4))):
         channel_first = len(shape) == 3 and shape[0] in (1, 3, 4)
         hint = ": this looks channel-first, so use array.transpose(1, 2, 0)" if channel_first else ""
@@ -234,7 +255,9 @@ def _from_16_bit_grey(picture: Image.Image) -> Image.Image:
     """Keeps the high byte, as Pillow does for 16-bit colour. Its own conversion of grey clips to white."""
     samples = np.asarray(picture)
     tags = getattr(picture, "tag_v2", {})
-    grey = (samples >> (tags.get(ExifTags.Base.BitsPerSample, (16,))[0] - 8)).astype(np.uint8)  # TIFF also has 12
+    bits = tags.get(ExifTags.Base.BitsPerSample, (16,))[0]  # TIFF also has 12
+    require_full_scale(int(samples.max()), bits)
+    grey = (samples >> (bits - 8)).astype(np.uint8)
     if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # zero is white, which Pillow heeds only up to 8 bits
         grey = 255 - grey
     if isinstance(clear := picture.info.get("transparency"), int):

@@ -51,7 +51,9 @@ def fit(image: Decoded, preprocessing: Preprocessing) -> Image.Image:
     return cropped(small, plan.rows, plan.columns, preprocessing.fill, image.turn, only_visible=True)
 
 
-def plain_jpeg(image: object, called: int | str | None, preprocessing: Preprocessing) -> np.ndarray | None:
+def plain_jpeg(
+    image: object, called: int | str | None, preprocessing: Preprocessing
+) -> tuple[np.ndarray, tuple[int, int]] | None:
     """For a small file, Pillow's own work is a tenth of the whole. So the commonest kind goes around it.
 
     None unless it is a sound JPEG in colour that needs no turning, reducing or padding: Pillow judges all the rest.
@@ -65,7 +67,7 @@ def plain_jpeg(image: object, called: int | str | None, preprocessing: Preproces
             return None
         plan = _plan((width, height), None, 1, preprocessing)
         reducible = min(height / plan.rows.resized, width / plan.columns.resized) >= 2 * _LEAST_SCALE
-        if reducible or plan.visible != preprocessing.size[::-1]:
+        if reducible or plan.visible != (plan.columns.kept, plan.rows.kept):
             return None
         pixels = tools.jpeg.decode_jpeg(content, buffer=tools.buffer)
     except ValueError:  # which it raises for the least flaw
@@ -73,7 +75,7 @@ def plain_jpeg(image: object, called: int | str | None, preprocessing: Preproces
     make, kind = tools.library.ImageData, tools.library.PixelType.U8x3
     small = make(*plan.visible, kind)
     tools.resizer.resize(make(width, height, kind, pixels.tobytes()), small, plan.options)
-    return np.frombuffer(bytearray(small.get_buffer()), np.uint8).reshape(*preprocessing.size, 3)
+    return np.frombuffer(bytearray(small.get_buffer()), np.uint8).reshape(*plan.visible[::-1], 3), (height, width)
 
 
 def _small_file(image: object, called: int | str | None) -> bytes:

@@ -33,6 +33,11 @@ def is_image(path: str) -> bool:
         return True
 
 
+def is_image_or_array(path: str) -> bool:
+    """For a model whose images are deep. Beside photographs, an array is more likely to be labels or embeddings."""
+    return path.lower().endswith(".npy") or is_image(path)
+
+
 def files_under(folder: Path, wanted: Wanted) -> Iterator[str]:
     return _Walk().folder(folder, wanted)
 

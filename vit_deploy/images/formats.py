@@ -12,7 +12,9 @@ from PIL import Image
 from PIL.PngImagePlugin import MAX_TEXT_CHUNK
 
 JPEG_START = b"\xff\xd8\xff"
+ARRAY_START = b"\x93NUMPY"
 
+_TIFF_START = rb"(II|MM)([*+]\x00|\x00[*+])"
 _PNG_START = b"\x89PNG\r\n\x1a\n"
 _SIGNATURE_BYTES = 64
 # A closed list: some of Pillow's other readers match almost any file, and one runs Ghostscript. The readers are called
@@ -21,7 +23,7 @@ _READERS = {
     JPEG_START: "PIL.JpegImagePlugin:JpegImageFile",
     _PNG_START: "PIL.PngImagePlugin:PngImageFile",
     rb"RIFF.{4}WEBP": "PIL.WebPImagePlugin:WebPImageFile",
-    rb"(II|MM)([*+]\x00|\x00[*+])": "PIL.TiffImagePlugin:TiffImageFile",
+    _TIFF_START: "PIL.TiffImagePlugin:TiffImageFile",
     rb"GIF8[79]a": "PIL.GifImagePlugin:GifImageFile",
     rb".{4}ftyp(.{4})*?(hei[cxms]|hev[cx])": "pillow_heif:HeifImageFile",  # any brand, since AVIF may share the first
     rb".{4}ftyp(avi[fs]|mif1|msf1)": "PIL.AvifImagePlugin:AvifImageFile",
@@ -37,6 +39,10 @@ _SUFFIXES = frozenset(
 
 def has_image_suffix(name: str) -> bool:
     return name[name.rfind(".") :].lower() in _SUFFIXES
+
+
+def is_tiff(start: bytes) -> bool:
+    return re.match(_TIFF_START, start) is not None
 
 
 def starts_as_image(file: IO[bytes]) -> bool:

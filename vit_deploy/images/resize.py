@@ -8,6 +8,7 @@ from PIL import Image
 
 from vit_deploy.artefact.spec import Colour, Preprocessing
 from vit_deploy.images.decode import MAX_PIXELS, Decoded, Transposition
+from vit_deploy.images.sizes import for_image
 
 _MOST_WASTE = 32  # an image is resized whole, as the sources do, while that gives at most so many crops' area
 _WIDEST_FILTER = 3  # Lanczos reads this many pixels either side
@@ -54,6 +55,7 @@ class Axis(NamedTuple):
 
 def axes(height: int, width: int, preprocessing: Preprocessing) -> tuple[Axis, Axis]:
     """The rows and the columns of an upright image, with any padding that comes before resizing."""
+    preprocessing = for_image(height, width, preprocessing)
     height, width = padded_size(height, width, preprocessing)
     sizes = zip((height, width), _resized_size(height, width, preprocessing), preprocessing.size, strict=True)
     rows, columns = (Axis(length, to, _offset(to, kept, preprocessing), kept) for length, to, kept in sizes)
@@ -104,14 +106,16 @@ def fit(image: Decoded, preprocessing: Preprocessing) -> Image.Image:
     picture, swap = image.picture, STEPS[image.turn][2]
     rows, columns = axes(*(picture.size if swap else picture.size[::-1]), preprocessing)
     resample = Image.Resampling[preprocessing.interpolation.upper()]
-    strip = rows.resized * columns.resized > _MOST_WASTE * math.prod(preprocessing.resize_to)
+    strip = not preprocessing.sizes and rows.resized * columns.resized > _MOST_WASTE * math.prod(
+        preprocessing.resize_to
+    )
     if image.turn is not None:
         large = picture.width * picture.height >= _WORTH_TURNING_LATE
         if large and not strip and preprocessing.interpolation in _SYMMETRIC_FILTERS:
             return _turned_late(image, preprocessing, resample, rows_first=rows_go_first(rows, columns) != swap)
         picture = picture.transpose(image.turn)
     if strip:
-        visible = _resize_part(picture, rows, columns, resample)
+        visible = resize_part(picture, rows, columns, resample)
         return cropped(visible, rows, columns, preprocessing.fill, only_visible=True)
     if picture.size != (columns.resized, rows.resized):
         picture = picture.resize((columns.resized, rows.resized), resample)
@@ -207,7 +211,7 @@ def _offset(length: int, crop: int, preprocessing: Preprocessing) -> int:
     return round(margin / 2) if margin >= 0 and preprocessing.crop_rounding == "round" else -(-margin // 2)
 
 
-def _resize_part(picture: Image.Image, rows: Axis, columns: Axis, resample: Image.Resampling) -> Image.Image:
+def resize_part(picture: Image.Image, rows: Axis, columns: Axis, resample: Image.Resampling) -> Image.Image:
     """The visible part of the resized image, without making the rest: a thin strip would grow to gigabytes."""
     left, right, x0, x1 = columns.source_span()
     top, bottom, y0, y1 = rows.source_span()

@@ -46,8 +46,8 @@ class PatchEmbed(nn.Module):
         if self.takes_bytes:
             x = x.reshape(-1, rows, size, columns, size * 3).transpose(2, 3)
         else:
-            x = x.reshape(-1, 3, rows, size, columns, size).permute(0, 2, 4, 1, 3, 5)
-        x = x.reshape(-1, rows * columns, 3 * size * size) @ self.weight
+            x = x.reshape(-1, self.arch.channels, rows, size, columns, size).permute(0, 2, 4, 1, 3, 5)
+        x = x.reshape(-1, rows * columns, self.arch.channels * size * size) @ self.weight
         if self.bias is not None:
             x = self.norm(x + self.bias)
         if self.arch.prefix_tokens:  # padding makes room for them without queries for the batch size

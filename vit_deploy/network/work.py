@@ -50,7 +50,7 @@ def layer_work(
     width, depth = arch.width, blocks_needed(arch, outputs)
     if not arch.depth:
         return {layer.name: layer.multiply_adds for layer in arch.traced_layers}
-    work = {"patch_embed": arch.patches * 3 * arch.patch_size**2 * width}
+    work = {"patch_embed": arch.patches * arch.channels * arch.patch_size**2 * width}
     tokens = arch.tokens
     for index in range(depth):
         merged = schedule[index] if index < len(schedule) else 0
@@ -86,7 +86,9 @@ def stock_work(arch: Architecture) -> int:
     if not arch.depth:
         return sum(layer.multiply_adds for layer in arch.traced_layers)
     width = arch.width
-    total = arch.patches * 3 * arch.patch_size**2 * width + _head_work(arch) + width * (arch.projection or 0)
+    total = (
+        arch.patches * arch.channels * arch.patch_size**2 * width + _head_work(arch) + width * (arch.projection or 0)
+    )
     if "attention" in (arch.pool, *arch.head_pools):
         total += 2 * arch.tokens * width * (width + 1) + _pool_work(arch)
     return total + arch.depth * sum(_block_work(arch, arch.tokens, arch.tokens, arch.tokens).values())

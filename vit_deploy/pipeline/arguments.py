@@ -102,7 +102,10 @@ class ExportArguments:
             combine=_files_by_output,
         ),
     ] = None
-    size: Annotated[Listed, Flag("Input size, such as 224 or 224x336.", metavar="H[xW]", default="the model's")] = None
+    size: Annotated[
+        Listed,
+        Flag("Input size, such as 224 or 224x336, or a range such as 224..896.", metavar="SIZE", default="the model's"),
+    ] = None
     input: Annotated[
         str, Flag("uint8 takes pixels as they are; float takes normalised NCHW.", choices=("uint8", "float"))
     ] = "uint8"

@@ -13,8 +13,9 @@ from vit_deploy import progress
 from vit_deploy.artefact.manifest import Manifest
 from vit_deploy.artefact.metrics import WORST_COSINE
 from vit_deploy.artefact.precisions import MERGED_MIN_COSINE, Precision
-from vit_deploy.artefact.spec import Architecture, TensorSpec, is_whole_number
+from vit_deploy.artefact.spec import FREE, Preprocessing, TensorSpec, is_whole_number
 from vit_deploy.errors import BadInput
+from vit_deploy.images.sizes import Size
 from vit_deploy.pipeline.arguments import Kinds, Listed, Weights
 from vit_deploy.runtime.backends.ort import require_onnxruntime
 from vit_deploy.system.files import StrPath
@@ -22,6 +23,8 @@ from vit_deploy.system.packages import require
 
 if TYPE_CHECKING:
     from vit_deploy.reference.checkpoint import Checkpoint
+
+_SIZE = re.compile(r"([1-9][0-9]{0,5})(?:\s*[xX]\s*([1-9][0-9]{0,5}))?")
 
 
 def require_export_extra() -> None:
@@ -71,13 +74,22 @@ def whole_numbers(option: str, value: Listed, minimum: int) -> list[int]:
     return [int(part) for part in parts]
 
 
-def image_size(size: Listed) -> tuple[int, int] | None:
+def image_size(size: Listed) -> tuple[Size | None, tuple[Size, Size] | None]:
+    """Returns one size, or the two ends of a range."""
     if size is None:
-        return None
-    match = re.fullmatch(r"([1-9][0-9]{0,5})(?:\s*[xX]\s*([1-9][0-9]{0,5}))?", "x".join(listed(size)))
-    if not match:
-        raise BadInput(f"`size` takes one number or HEIGHTxWIDTH, such as 224 or 224x336, not {size!r}.")
-    return int(match[1]), int(match[2] or match[1])
+        return None, None
+    if isinstance(size, str) and (pair := re.fullmatch(r"\s*([0-9]+)\s*,\s*([0-9]+)\s*", size)):
+        raise BadInput(
+            f"`size` {size} is ambiguous.\n"
+            f"Write {pair[1]}x{pair[2]} for a height and a width, or {pair[1]}..{pair[2]} for a range."
+        )
+    ends = [_SIZE.fullmatch(end.strip()) for end in "x".join(listed(size)).split("..")]
+    sizes = [(int(end[1]), int(end[2] or end[1])) for end in ends if end]
+    if len(sizes) != len(ends) or len(sizes) > 2:
+        raise BadInput(
+            f"`size` takes one number, HEIGHTxWIDTH or a range, such as 224, 224x336 or 224..896, not {size!r}."
+        )
+    return (sizes[0], None) if len(sizes) == 1 else (None, (sizes[0], sizes[1]))
 
 
 def graph_path(out: StrPath) -> Path:
@@ -102,10 +114,12 @@ def agreement_budget(min_agreement: float | None) -> float | None:
     return None if min_agreement is None else float(min_agreement)
 
 
-def input_spec(arch: Architecture, kind: str) -> TensorSpec:
-    if kind == "float":
-        return TensorSpec("pixel_values", "float32", (3, *arch.image_size))
-    return TensorSpec("pixels", "uint8", (*arch.image_size, 3))
+def input_spec(preprocessing: Preprocessing, kind: str) -> TensorSpec:
+    """Deep images do not fit in bytes."""
+    size = (FREE, FREE) if preprocessing.sizes else preprocessing.size
+    if kind == "float" or preprocessing.is_deep:
+        return TensorSpec("pixel_values", "float32", (preprocessing.input_channels, *size))
+    return TensorSpec("pixels", "uint8", (*size, 3))
 
 
 def select_layers(option: str, patterns: Sequence[str], layers: Sequence[str]) -> frozenset[str]:

@@ -29,6 +29,7 @@ def outputs_for(
         outputs,
         kinds={spec.name: spec.kind for spec in specs},
         maps={spec.name: spec.covers for spec in specs if spec.covers},
+        decodings={spec.name: spec.decoding for spec in specs if spec.decoding},
     )
 
 
@@ -74,6 +75,8 @@ def _traced_outputs(checkpoint: Checkpoint, asked: Collection[str]) -> Outputs:
         source.origin.templates or all(source.outputs[name].is_few_values for name in names)
     ):
         names.add("embedding")
+    decodings = [source.outputs[name].decoding for name in names]
+    names |= {decoding.paired for decoding in decodings if decoding and decoding.paired}
     in_order = tuple(name for name in source.outputs if name in names)
     reads = ModuleReads(blocks=(), prefix=False, patches=False, names=in_order)
     if found:

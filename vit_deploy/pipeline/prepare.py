@@ -80,7 +80,7 @@ def prepare(options: ExportArguments, *, search_images: int | None = None) -> It
         yield ExportJob(
             arguments=options,
             checkpoint=checkpoint,
-            input=parse.input_spec(checkpoint.model.arch, options.input),
+            input=parse.input_spec(checkpoint.preprocessing, options.input),
             outputs=outputs,
             target=settings.target,
             precision=settings.precision,
@@ -153,6 +153,7 @@ def _load(options: ExportArguments, images: _Images) -> "Checkpoint":
         assert images.labels and images.judge
         return images.judge.paths, read_labels(images.labels, images.judge.paths, class_names)
 
+    size, sizes = parse.image_size(options.size)
     several_blocks = ["tokens"] if len(parse.listed(options.token_block)) > 1 else []
     with progress.task("Loading the checkpoint"):
         return load_checkpoint(
@@ -160,7 +161,8 @@ def _load(options: ExportArguments, images: _Images) -> "Checkpoint":
             weights=options.weights,
             weights_key=options.weights_key,
             class_names=options.class_names,
-            size=parse.image_size(options.size),
+            size=size,
+            sizes=sizes,
             head_input=options.head_input,
             labelled=labelled if images.labels else None,
             preprocessing=options.preprocessing,
@@ -176,8 +178,16 @@ def _load(options: ExportArguments, images: _Images) -> "Checkpoint":
 def _check_outputs(options: ExportArguments, checkpoint: "Checkpoint", outputs: Outputs) -> None:
     if options.text and (options.pool or "embedding" not in outputs.names):
         raise BadInput("With `text`, the images' embedding must be the model's own. Leave `pool` out, and keep it.")
+    has_images = any(each is not None for each in (options.images, options.labels, options.calibration))
+    if checkpoint.preprocessing.channels not in (1, 3) and not has_images:
+        raise BadInput(
+            f"The model takes {checkpoint.preprocessing.channels} channels, so photographs cannot judge it.\n"
+            "Add `images`: a folder of TIFF or .npy files like those that the model will see."
+        )
     if options.min_agreement and not agreement_spec(checkpoint.specs(outputs).values()):
-        raise BadInput("`min_agreement` compares top classes or embeddings. Add logits or embedding to `outputs`.")
+        raise BadInput(
+            "`min_agreement` compares top classes, boxes, masks or embeddings. Add logits or embedding to `outputs`."
+        )
 
 
 def _batch(options: ExportArguments, checkpoint: "Checkpoint", asked: BatchProfile) -> BatchProfile:

@@ -17,7 +17,6 @@ from vit_deploy.artefact.spec import Outputs
 from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.engine.plans import graph_beside
 from vit_deploy.errors import BadInput, CheckFailed, MachineLacks, naming_lack_of_memory
-from vit_deploy.images import find_images
 from vit_deploy.photos import BUILT_IN
 from vit_deploy.pipeline.options import Weights, load_reference, require_export_extra
 from vit_deploy.runtime import selfcheck
@@ -93,7 +92,7 @@ def verify(
     manifest = read_manifest(path)
     table = None if labels is None else Path(labels)
     folder = labelled_folder(table, None if images is None else Path(images))
-    paths = [] if folder is None else find_images([folder])
+    paths = () if folder is None else ImageSet.of(folder).paths
     classes = None if table is None else read_labels(table, paths, manifest.labels)
     with _open(path, manifest, backend, device) as opened:
         result = _self_checked(path, opened)

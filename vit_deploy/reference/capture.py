@@ -112,7 +112,7 @@ def is_linear(node: Node) -> bool:
 
 @torch.no_grad()
 def capture(source: Source) -> Capture:
-    example = torch.zeros(BATCH, 3, *source.preprocessing.size)
+    example = torch.zeros(BATCH, source.preprocessing.input_channels, *source.preprocessing.size)
     with blaming(source.module.module, "be traced", CANNOT_TRACE), quietly():
         program = torch.export.export(source.module, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
         if any(op_of(node).endswith("_") or op_of(node).startswith("wrap_with") for node in program.graph.nodes):

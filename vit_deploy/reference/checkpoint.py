@@ -88,7 +88,11 @@ class Checkpoint:
         with quietly():
             results = self.source.module.as_the_source_does(transformed)
         if derived := judge.derived(outputs):
-            rgb = transformed.flip(1) if self.preprocessing.order == "bgr" else transformed.expand(-1, 3, -1, -1)
+            rgb = (
+                transformed.flip(1)
+                if self.preprocessing.order == "bgr"
+                else transformed.expand(-1, self.preprocessing.input_channels, -1, -1)
+            )
             results |= judge(rgb, replace(outputs, names=tuple(derived)))
         return {name: results[name] for name in outputs.names}
 
@@ -115,7 +119,9 @@ class Checkpoint:
             moved = copy.deepcopy(self.original).to(device)
             with torch.no_grad(), quietly():
                 if isinstance(moved, Judge):
-                    moved.module(torch.zeros(2, 3, *self.preprocessing.size, device=device))
+                    moved.module(
+                        torch.zeros(2, self.preprocessing.input_channels, *self.preprocessing.size, device=device)
+                    )
         except Exception as error:  # the user's own code may raise anything
             progress.note(
                 "The model cannot be moved to the GPU, so it judges on the CPU, which is slower. A tensor that is no "

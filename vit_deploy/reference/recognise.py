@@ -56,8 +56,8 @@ def recognise(source: Source) -> Recognised:
 def no_vit(source: Source) -> ViT:
     """Returns a ViT with no layers, which stands for a model that is taken whole."""
     sizes: Any = dict.fromkeys(("patch_size", "width", "depth", "heads", "mlp_width", "prefix_tokens"), 0)
-    size = source.preprocessing.size
-    return ViT(Architecture(image_size=size, **sizes, traced_patches=0, final_norm=False, class_token=False))
+    sizes |= {"image_size": source.preprocessing.size, "channels": source.preprocessing.input_channels}
+    return ViT(Architecture(**sizes, traced_patches=0, final_norm=False, class_token=False))
 
 
 def _read(source: Source, captured: Capture) -> Recognised:

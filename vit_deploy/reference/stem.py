@@ -7,13 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from vit_deploy.artefact.spec import Architecture
+from vit_deploy.artefact.spec import LUMA, Architecture
 from vit_deploy.reference import vit
 from vit_deploy.reference.accounted import require_accounted
 from vit_deploy.reference.blocks import batch_first
 from vit_deploy.reference.calls import Unrecognised, find_norms, holding, is_close, with_parts
 from vit_deploy.reference.capture import Values, argument, between, constant, op_of, shape_of
-from vit_deploy.sources.pixels import LUMA
 
 
 def read_stem(pixels: Node, stream: Node, values: Values) -> vit.ViT:
@@ -21,7 +20,7 @@ def read_stem(pixels: Node, stream: Node, values: Values) -> vit.ViT:
     tokens = batch_first(values[stream], stream)
     (height, width), count = shape_of(pixels)[2:], tokens.shape[1]
     arch = Architecture(image_size=(height, width), patch_size=0, width=tokens.shape[2], depth=0, heads=0, mlp_width=0)
-    arch = replace(arch, final_norm=False)
+    arch = replace(arch, final_norm=False, channels=shape_of(pixels)[1])
     model = _patch_embedding(pixels, stream, values, arch)
     if model is not None and is_close(model.embed(values[pixels]), tokens):
         return model
@@ -42,14 +41,14 @@ def _patch_embedding(pixels: Node, stream: Node, values: Values, arch: Architect
         return None
     pre_norm = norms.pop() if norms and norms[-1].output is stream else None
     patch_norm, bias = norms[0] if norms else None, constant(argument(convolutions[0], 2, "bias"))
-    weight = weight * torch.tensor(LUMA)[:, None, None] if weight.shape[1] == 1 else weight
+    weight = weight * torch.tensor(LUMA)[:, None, None] if (weight.shape[1], arch.channels) == (1, 3) else weight
     arch = replace(arch, patch_size=weight.shape[3], pre_norm=bool(pre_norm), patch_norm=bool(patch_norm))
 
     # With no patches, what is left is the table. Adding -0.0 changes no bit of it, which the weights' hash needs.
     patches = patch_norm.output if patch_norm else convolutions[0]
     blank = Values({pixels: values[pixels], patches: torch.full(shape_of(patches), -0.0)})
     table: Tensor = blank[pre_norm.input if pre_norm else stream]
-    if table.shape != shape_of(stream) or weight.shape != (arch.width, 3, arch.patch_size, arch.patch_size):
+    if table.shape != shape_of(stream) or weight.shape != (arch.width, arch.channels, arch.patch_size, arch.patch_size):
         return None
     table = batch_first(table, stream)[:1]
     if (prefix := table.shape[1] - arch.patches) < 0 or any(len(n.layer.weight) != arch.width for n in norms):

@@ -19,7 +19,7 @@ class ViT(nn.Module):
         self.arch = arch
         pools = {arch.pool, *(arch.head_pools if arch.classes else ())}
         if arch.traced_patches is None:
-            self.patch_embed = nn.Conv2d(3, arch.width, arch.patch_size, stride=arch.patch_size)
+            self.patch_embed = nn.Conv2d(arch.channels, arch.width, arch.patch_size, stride=arch.patch_size)
             self.patch_norm = _norm(arch) if arch.patch_norm else nn.Identity()
             # The class, distillation and register tokens, each with its position (if it has one) already added.
             self.prefix = nn.Parameter(torch.zeros(1, arch.prefix_tokens, arch.width))

@@ -10,19 +10,19 @@ from torch.overrides import TorchFunctionMode
 
 from vit_deploy.sources.source import Run
 
-# "product" is a matrix product that is no layer, and makes embeddings as often as logits.
+# "linear" is a layer on one vector for each image. Any other "product" makes features as often as logits.
 MadeBy = Literal["linear", "product", "probabilities"]
 
 # PyTorch's names and ONNX's, in lower case and with no underscores.
 _LINEAR = ("linear", "gemm", "addmm", "logsoftmax", "logsigmoid", "logit")
-_CONVOLUTIONS = ("conv2d", "conv1d", "conv")
+_CONVOLUTIONS = ("conv2d", "conv1d", "conv", "convtranspose2d", "convtranspose")
 _PRODUCTS = ("matmul", "mm", "bmm", "einsum")
 _PROBABILITIES = ("softmax", "sigmoid", "expit", "hardsigmoid")
 _KEEPING = """
     add sub mul div truediv radd rmul rsub iadd isub imul itruediv mean sum max amax reducemean reducesum reducemax
     view reshape flatten unflatten squeeze unsqueeze transpose permute contiguous clone detach to float double type
     getitem indexselect narrow select chunk split unbind cat concat stack dropout identity cast gather slice
-    adaptiveavgpool2d globalaveragepool clamp clip
+    adaptiveavgpool2d globalaveragepool clamp clip interpolate resize pixelshuffle
 """.split()  # noqa: SIM905 (a list would take a line for each)
 
 
@@ -32,9 +32,9 @@ def after(operation: str, inputs: Sequence[MadeBy | None], *, is_row: bool) -> M
     if name in _PROBABILITIES:
         return "probabilities"
     if name in (*_LINEAR, *_CONVOLUTIONS):
-        return "linear" if is_row else None
+        return "linear" if is_row else "product"
     if name in _PRODUCTS:
-        return "product" if is_row and "probabilities" not in kinds else None
+        return "product" if "probabilities" not in kinds else None
     if name == "log":
         return "linear" if kinds == {"probabilities"} else None
     if name not in _KEEPING:

@@ -25,7 +25,7 @@ from vit_deploy.sources.source import Source, SourceModule
 from vit_deploy.sources.transforms import choice
 from vit_deploy.sources.transforms.held import HeldTransform
 from vit_deploy.sources.transforms.recorded import as_recorded
-from vit_deploy.sources.transforms.settings import check_size
+from vit_deploy.sources.transforms.settings import check_size, size_range, typical_size
 from vit_deploy.sources.weights.heads import FoundHead
 from vit_deploy.sources.weights.saved import SavedModel
 from vit_deploy.system.files import printable
@@ -48,7 +48,7 @@ def open_source(request: Request) -> Source:
     module = SourceModule(
         inner, sample.run, transform.preprocessing, head.layer, has_logits=head.has_logits, unit_embedding=is_unit
     )
-    outputs = describe_outputs(model, sample, head, saved, request)
+    outputs, decoders = describe_outputs(model, sample, head, saved, request)
     if not request.exported and (output := needs_whole_image(outputs, model, request)):
         transform = choice.over_the_whole_image(transform, request.preprocessing, output)
     outputs = with_maps(outputs, transform.preprocessing)
@@ -57,6 +57,7 @@ def open_source(request: Request) -> Source:
         transform=transform,
         module=module,
         outputs=outputs,
+        decoders=decoders,
         origin=replace(_origin(opened, saved, request, head, transform), unit_embedding=is_unit),
         library=model.library,
         class_token=model.class_token,
@@ -70,14 +71,18 @@ def open_source(request: Request) -> Source:
 
 
 def _transform(opened: Opened, request: Request) -> HeldTransform:
-    model, given, size = opened.model, request.preprocessing, request.size
+    model, given = opened.model, request.preprocessing
     library_model = model.backbone if isinstance(model, OwnModel) else model
     if request.exported:
         return as_recorded(request.exported, library_model, given)
+    sizes = request.sizes and size_range(*request.sizes, patch=library_model.patch_size if library_model else None)
+    size = typical_size(sizes) if sizes else request.size
     if isinstance(model, OwnModel) and not (library_model and model.extends_backbone):
-        return choice.for_own_module(model, library_model, given, size)
-    assert library_model is not None
-    return choice.for_library_model(library_model, given, size, opened.state.args)
+        held = choice.for_own_module(model, library_model, given, size)
+    else:
+        assert library_model is not None
+        held = choice.for_library_model(library_model, given, size, opened.state.args)
+    return replace(held, preprocessing=replace(held.preprocessing.at(size), sizes=sizes)) if sizes and size else held
 
 
 def _run_once(opened: Opened, preprocessing: Preprocessing, request: Request) -> tuple[nn.Module, Sample]:

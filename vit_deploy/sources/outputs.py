@@ -1,5 +1,6 @@
 """Says what each of a source's outputs is: its kind, its class names, and what it covers."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,20 +14,23 @@ from vit_deploy.errors import BadInput
 from vit_deploy.sources import imagenet
 from vit_deploy.sources.blame import name_of, some
 from vit_deploy.sources.class_names import Names, read_names_by_output
+from vit_deploy.sources.decodings import DECODED_KINDS, declared_decoding, librarys_decoding
 from vit_deploy.sources.last_operation import Sample
 from vit_deploy.sources.libraries.own import OwnModel
 from vit_deploy.sources.request import Request
-from vit_deploy.sources.source import HEAD_ONLY, LibraryModel
+from vit_deploy.sources.source import HEAD_ONLY, Decoder, LibraryModel
 from vit_deploy.sources.weights import state_dicts
 from vit_deploy.sources.weights.heads import FoundHead
 from vit_deploy.sources.weights.saved import SavedModel
 
 _MODELS_OWN = "model"  # as `class_names`
+_INNER_STATE = re.compile(r"hidden_state|^intermediate_|^enc_|reference_points")  # in transformers' names
 
 
 def describe_outputs(
     model: LibraryModel, sample: Sample, head: FoundHead, saved: SavedModel, request: Request
-) -> dict[str, OutputSpec]:
+) -> tuple[dict[str, OutputSpec], dict[str, Decoder]]:
+    """Also returns the source's own code for each output that gives boxes, a mask or depths."""
     values = ({"logits": head.layer(sample.outputs)} if head.layer else {}) | sample.outputs
     left_out = HEAD_ONLY if head.has_logits else (*HEAD_ONLY, "logits")
     values = {name: value for name, value in values.items() if name not in left_out}
@@ -36,22 +40,30 @@ def describe_outputs(
         raise BadInput(f"`kind` names {unknown[0]}, and the model's outputs are {some(values)}.")
     specs = {}
     for name, value in values.items():
-        describing = model.describing(name, sample) if isinstance(model, OwnModel) and name in sample.made_by else model
-        kind = head.kind if name == "logits" and head.kind else _kind(name, value, model, describing, sample, request)
-        spec = OutputSpec(name=name, shape=tuple(value.shape[1:]), kind=kind, is_integer=not value.is_floating_point())
-        _require_fitting_kind(spec)
-        if name == "logits" and head.labels:
-            spec = replace(spec, labels=head.labels)
-        elif name == "logits" and spec.classes and name not in given:
-            spec = replace(spec, labels=name_classes(name, spec.classes, describing, saved, request))
-        specs[name] = spec
-    return specs | {name: _with_names(specs, name, names) for name, names in given.items()}
+        kind = head.kind if name == "logits" and head.kind else _kind(name, value, model, sample, request)
+        specs[name] = OutputSpec(
+            name=name, shape=tuple(value.shape[1:]), kind=kind, is_integer=not value.is_floating_point()
+        )
+        _require_fitting_kind(specs[name])
+    specs, decoders = _with_decodings(specs, model, sample, request)
+    for name, spec in specs.items():
+        if name not in given:
+            labels = (
+                head.labels
+                if name == "logits" and head.labels
+                else _own_names(spec, specs, model, sample, saved, request)
+            )
+            specs[name] = replace(spec, labels=labels)
+    return specs | {name: _with_names(specs, name, names) for name, names in given.items()}, decoders
 
 
 def default_outputs(outputs: Collection[str], *, is_own: bool) -> list[str]:
-    """A library's encoder gives its tokens only when they are asked for."""
-    is_encoder = not is_own and "embedding" in outputs
-    return [name for name in outputs if not is_encoder or name in ("logits", "embedding")]
+    """A library's model gives its tokens and its inner states only when they are asked for."""
+    if is_own:
+        return list(outputs)
+    if "embedding" in outputs:
+        return [name for name in outputs if name in ("logits", "embedding")]
+    return [name for name in outputs if not _INNER_STATE.search(name)] or list(outputs)
 
 
 def needs_whole_image(outputs: Mapping[str, OutputSpec], model: LibraryModel, request: Request) -> str | None:
@@ -102,13 +114,51 @@ def _given_names(request: Request) -> dict[str, Names]:
     return {} if _wants_the_models_names(request) else read_names_by_output(request.class_names)
 
 
-def _kind(
-    name: str, value: Tensor, model: LibraryModel, describing: LibraryModel | None, sample: Sample, request: Request
-) -> Kind:
+def _with_decodings(
+    specs: Mapping[str, OutputSpec], model: LibraryModel, sample: Sample, request: Request
+) -> tuple[dict[str, OutputSpec], dict[str, Decoder]]:
+    found, decoders = dict(specs), {}
+    for name, spec in specs.items():
+        if spec.kind not in DECODED_KINDS:
+            continue
+        if name in request.kind:
+            found[name], decoders[name] = declared_decoding(spec, specs, sample.outputs, sample.made_by.get(name))
+        elif librarys := librarys_decoding(model, spec, specs):
+            found[name], decoders[name] = librarys
+        else:
+            progress.note(
+                f"No rule of ours gives the library's answers from {name}, so it is exported as plain numbers."
+            )
+            found[name] = replace(spec, kind="raw")
+    return found, decoders
+
+
+def _describing(name: str, model: LibraryModel, sample: Sample) -> LibraryModel | None:
+    """Returns the library's model whose config describes this output, if there is one."""
+    return model.describing(name, sample) if isinstance(model, OwnModel) else model
+
+
+def _own_names(
+    spec: OutputSpec,
+    specs: Mapping[str, OutputSpec],
+    model: LibraryModel,
+    sample: Sample,
+    saved: SavedModel,
+    request: Request,
+) -> Names:
+    count = spec.classes
+    if spec.kind == "segmentation" and spec.decoding and spec.decoding.paired:
+        count = specs[spec.decoding.paired].shape[1] - 1
+    if not count or not (spec.name == "logits" or spec.decoding):
+        return ()
+    return name_classes(spec.name, count, _describing(spec.name, model, sample), saved, request)
+
+
+def _kind(name: str, value: Tensor, model: LibraryModel, sample: Sample, request: Request) -> Kind:
     if name in request.kind:
         return request.kind[name]  # type: ignore[return-value]
     is_row, made_by = value.ndim == 2 and value.is_floating_point(), sample.made_by.get(name)
-    said = (describing or model).kind_of(name, value.shape[1:])
+    said = (_describing(name, model, sample) or model).kind_of(name, value.shape[1:])
     if is_row and made_by == "probabilities" and said != "embedding":
         return "scores"
     is_described = not isinstance(model, OwnModel) or made_by is not None  # a user's code may follow a library's head

@@ -3,22 +3,20 @@
 import torch
 from torch import Tensor
 
-from vit_deploy.artefact.spec import Preprocessing
+from vit_deploy.artefact.spec import LUMA, Preprocessing
 from vit_deploy.images import read_batch
 from vit_deploy.photos import PHOTOS
 
-LUMA = (0.299, 0.587, 0.114)  # the shares of red, green and blue in Pillow's grey
-
 
 def normalise(pixels: Tensor, preprocessing: Preprocessing) -> Tensor:
-    """Turns uint8 [batch, height, width, 3] into float32 [batch, 3, height, width], still in RGB."""
+    """Turns [batch, height, width, channels] into float32 [batch, channels, height, width], still in RGB."""
     mean, std = (torch.tensor(values, device=pixels.device) for values in (preprocessing.mean, preprocessing.std))
     return ((pixels.float() / 255 - mean) / std).permute(0, 3, 1, 2).contiguous()
 
 
 def with_model_channels(pixel_values: Tensor, preprocessing: Preprocessing) -> Tensor:
     """Turns normalised RGB images into the channels that the model takes."""
-    if preprocessing.channels == 1:
+    if preprocessing.channels == 1 and not preprocessing.is_deep:
         return (pixel_values * pixel_values.new_tensor(LUMA)[:, None, None]).sum(1, keepdim=True)
     return pixel_values.flip(1) if preprocessing.order == "bgr" else pixel_values
 

@@ -35,6 +35,7 @@ class Request:
     weights_key: str | None = None
     class_names: ClassNames | None = None
     size: Size | None = None
+    sizes: tuple[Size, Size] | None = None  # the ends of a range, in place of `size`
     head_input: str | None = None
     labelled: Labelled | None = None
     preprocessing: Any = None
@@ -50,6 +51,8 @@ class Request:
 def resolve(request: Request) -> tuple[Request, SavedModel]:
     """Returns the request with its `preprocessing` parsed and its size settled, and where the model's files are."""
     given = parse_given(request.preprocessing)
+    if request.sizes and size_asked_for(None, given):
+        raise BadInput("`size` gives a range, and `preprocessing` one size. Leave the second out.")
     request = replace(
         request,
         preprocessing=given,
@@ -81,7 +84,7 @@ def _with_preset(request: Request, model: StrPath) -> tuple[Request, SavedModel]
     request = replace(
         request,
         class_names=preset.class_names if request.class_names is None else request.class_names,
-        size=request.size or preset.image_size,
+        size=request.size or (None if request.sizes else preset.image_size),
         head_input=request.head_input or preset.head_input,
         weights_key=request.weights_key or preset.weights_key,
     )

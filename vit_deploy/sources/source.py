@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,8 @@ from vit_deploy.sources.transforms.transform import Transform
 
 Size = tuple[int, int]
 Run = Callable[[Any, Tensor], dict[str, Tensor]]
+# Takes one image's outputs, the photograph's size and perhaps a threshold, and answers in transformers' form.
+Decoder = Callable[[Mapping[str, Tensor], Size, float | None], Any]
 
 HEAD_ONLY = ("_prefix", "_pooler", "_unprojected")  # what a library gives for a head to read, and not as an output
 
@@ -64,7 +66,7 @@ class LibraryModel:
     family: str
     stored_size: Size | None = None  # that its positions were trained for
     patch_size: int | None = None  # of a plain ViT
-    takes_grey: bool = False  # its first layer has one channel
+    channels: int = 3  # that its first layer takes
     class_token: bool = True  # without one, any prefix tokens are registers
     promises_head: bool = False  # its config says that it is a classifier
     class_token_heads: tuple[str, ...] = ()  # the names of a head that its class gives the class token to
@@ -87,12 +89,16 @@ class LibraryModel:
 
     def library_transform(self, call: Any) -> Transform:
         """Every library drops a file's alpha as it opens it, before its transform sees the image."""
-        return Transform.of(call, f"The image transform of {self.library}", "L" if self.takes_grey else "RGB")
+        return Transform.of(call, f"The image transform of {self.library}", "L" if self.channels == 1 else "RGB")
 
     def kind_of(self, name: str, shape: Sequence[int]) -> Kind:
         """Returns what the library says that one of `run`'s outputs is."""
         kinds: dict[str, Kind] = {"logits": self.head_kind, "embedding": "embedding", "tokens": "tokens"}
         return kinds.get(name, "raw")
+
+    def post_processor(self, name: str) -> Callable[..., Any] | None:
+        """Returns the library's own function of that name for turning outputs into answers, if it has one."""
+        return None
 
     def resized(self, size: Size) -> nn.Module:
         """Returns a module that takes this size, and leaves this one as it is."""
@@ -144,6 +150,7 @@ class Source:
     transform: HeldTransform
     module: SourceModule  # FP32, on the CPU, in evaluation mode
     outputs: dict[str, OutputSpec]  # in the module's order
+    decoders: dict[str, Decoder]  # the source's own, for each output that gives boxes, a mask or depths
     origin: Origin  # its weight hash is empty unless the module is the user's own
     library: str  # with its version
     class_token: bool = True
@@ -170,7 +177,7 @@ class Source:
         if self.stored is None:
             return None
         inner, size = self.stored
-        transform = replace(self.transform, preprocessing=replace(self.preprocessing, size=size, resize_to=size))
+        transform = replace(self.transform, preprocessing=self.preprocessing.at(size))
         return replace(self, module=self.module.around(inner), transform=transform)
 
     def module_hash(self) -> str:

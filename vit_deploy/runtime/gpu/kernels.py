@@ -23,7 +23,7 @@ def compiled(file: str, compute_capability: str) -> bytes:
         nvrtc = import_module("cuda.bindings.nvrtc")
         program = _checked(*nvrtc.nvrtcCreateProgram(source, file.encode(), 0, [], []))
     except (ImportError, OSError, RuntimeError) as error:
-        package = "nvidia-cuda-nvrtc" + "-cu12" if driver.driver_cuda() == driver.OLDEST_CUDA else ""
+        package = "nvidia-cuda-nvrtc-cu12" if driver.driver_cuda() == driver.OLDEST_CUDA else "nvidia-cuda-nvrtc"
         raise MachineLacks(f"Resizing on the GPU needs NVRTC ({error}).\nRun: pip install {package}") from error
     try:
         # Fused multiply-adds would round differently from Pillow.

@@ -36,10 +36,11 @@ class OnnxModule(nn.Module):
         (self._input,), cure = self._session.get_inputs(), "Export it again, or give `model` its module."
         if self._input.type != "tensor(float)" or len(self._input.shape) != 4 or self._input.shape[3] == 3:
             found = f"{self._input.type} {self._input.shape}"
-            raise BadInput(f"{path} must take float32 [batch, 3, height, width], and takes {found}.\n{cure}")
+            raise BadInput(f"{path} must take float32 [batch, channels, height, width], and takes {found}.\n{cure}")
         if isinstance(batch := self._input.shape[0], int) and batch > 1:
             raise BadInput(f"{path} has a fixed batch of {batch}. Its batch must be dynamic, or 1.\n{cure}")
         self.takes_one_image = batch == 1
+        self.channels: int = channels if isinstance(channels := self._input.shape[1], int) else 3
         self.made_by = _follow_the_image(self.path, self._input.name)
         digest = hashlib.sha256(hash_foreign_graph(self.path).encode()).digest()
         self.register_buffer("digest", torch.tensor(list(digest), dtype=torch.uint8))  # stands for its weights

@@ -1,9 +1,10 @@
 """The outputs of a module whose own forward makes them: their names, and an embedding to judge a small head by."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -57,18 +58,21 @@ class OwnModel(LibraryModel):
             self.class_token = backbone.class_token
 
     def kind_of(self, name: str, shape: Sequence[int]) -> Kind:
-        if self.backbone and self.extends_backbone and name != "logits":
+        if self.backbone and self.extends_backbone and (name != "logits" or len(shape) > 1):
             return self.backbone.kind_of(name, shape)
         if name == "embedding" and len(shape) == 1:
             return "embedding"
         return "tokens" if name == "tokens" and len(shape) == 2 else "raw"
+
+    def post_processor(self, name: str) -> Callable[..., Any] | None:
+        return self.backbone.post_processor(name) if self.backbone and self.extends_backbone else None
 
     def describing(self, name: str, sample: Sample) -> LibraryModel | None:
         """Returns the backbone if this output is its logits, so that its config names the classes."""
         if self.backbone is None or not self.backbone.labels:
             return None
         if self.extends_backbone:
-            return self.backbone if name == "logits" else None
+            return self.backbone if name in ("logits", "masks_queries_logits") else None
         if sample.outputs[name].shape[1:] != (len(self.backbone.labels),):
             return None
         with suppress(Exception), quietly():  # a backbone that cannot run alone did not make this output

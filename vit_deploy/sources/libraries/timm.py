@@ -36,7 +36,7 @@ class Timm(LibraryModel):
             patch = None if hasattr(embed, "backbone") else getattr(embed, "patch_size", None)
             self.patch_size = pair(patch)[0] if patch else None
         convolution = next((layer for layer in model.modules() if isinstance(layer, nn.Conv2d)), None)
-        self.takes_grey = convolution is not None and convolution.in_channels == 1
+        self.channels = convolution.in_channels if convolution else 3
         self.class_token = getattr(model, "cls_token", None) is not None
         self.labels = _labels(self.data, model.num_classes)
         self.on_imagenet = bool(re.search(r"in(1|12|21|22)k", str(self.data.get("tag"))))
@@ -137,7 +137,7 @@ def load(opened: Timm, saved: SavedModel) -> tuple[Timm, State]:
     opened.module = adapters.merged(model, adapter, NOTHING)
     recorded = {key: value for key in _RUN_SETTINGS if (value := state.args.pop(key, None))}
     if trained_at and opened.data:
-        recorded["input_size"] = (1 if opened.takes_grey else 3, *trained_at)
+        recorded["input_size"] = (opened.channels, *trained_at)
         opened.data["fixed_input_size"] = False
     if recorded:
         settings = ", ".join(f"{key} = {value}" for key, value in recorded.items())

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, reduce
@@ -55,7 +55,7 @@ class Transformers(LibraryModel):
         self.stored_size = pair(config.image_size) if getattr(config, "image_size", None) else None
         if getattr(config, "patch_size", None) and not hasattr(config, "depths"):
             self.patch_size = max(pair(config.patch_size))
-        self.takes_grey = getattr(config, "num_channels", 3) == 1
+        self.channels = getattr(config, "num_channels", 3)
         self.head_kind = head_kind_of(getattr(model.config, "problem_type", None))
         names = model.config.id2label or {}
         if sorted(names) != list(range(len(names))):
@@ -88,6 +88,11 @@ class Transformers(LibraryModel):
 
     def kind_of(self, name: str, shape: Sequence[int]) -> Kind:
         return kind_of(self.module, name, shape) or super().kind_of(name, shape)
+
+    def post_processor(self, name: str) -> Callable[..., Any] | None:
+        with suppress(BadInput):  # it was saved without one, and settings stand for its transform
+            return getattr(self.processor, name, None)
+        return None
 
     def resized(self, size: Size) -> nn.Module:
         """Most models resize their own positions as they run. The few that cannot get a resized table."""

@@ -64,8 +64,10 @@ def kind_of(model: Any, name: str, shape: Sequence[int]) -> Kind | None:
     task = type(model).__name__.rpartition("For")[2]
     if name == "logits" and task == "SemanticSegmentation":
         return "segmentation"
+    if name == "masks_queries_logits":
+        return "segmentation"
     if name == "logits" and task in ("ObjectDetection", "Segmentation") and len(shape) == 2:
-        return "detr" if shape[1] == model.config.num_labels + 1 else "detr-sigmoid"
+        return "detr"  # until its library's post-processing shows how it is scored
     if name == "predicted_depth":
         return "depth"
     if name == "features" or name.startswith("feature_map_"):

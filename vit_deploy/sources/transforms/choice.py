@@ -2,19 +2,24 @@
 
 import inspect
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
+
+import torch
+from torch import nn
 
 from vit_deploy import progress
 from vit_deploy.artefact.spec import Preprocessing, names_code
 from vit_deploy.errors import BadInput
-from vit_deploy.sources.blame import name_of, summary
-from vit_deploy.sources.modules import imported
+from vit_deploy.sources.blame import name_of, quietly, summary
+from vit_deploy.sources.libraries.onnx import OnnxModule
+from vit_deploy.sources.modules import imported, keeping_buffers
 from vit_deploy.sources.repository import Config
 from vit_deploy.sources.source import LibraryModel, Size
 from vit_deploy.sources.transforms.held import HeldTransform
 from vit_deploy.sources.transforms.reading import read_transform
-from vit_deploy.sources.transforms.settings import Settings, as_settings, pair, stretched
+from vit_deploy.sources.transforms.settings import Settings, as_settings, pair
 from vit_deploy.sources.transforms.transform import Transform
 
 BACKBONE = "backbone"
@@ -72,14 +77,19 @@ def for_library_model(model: LibraryModel, given: Given, size: Size | None, args
     if isinstance(given, Transform):
         return _held(given, Settings(), size)
     settings = given if isinstance(given, Settings) else Settings()
-    if model.takes_grey and settings.channels is None:
-        settings = Settings.of(settings.given | {"channels": 1})
+    if model.channels != 3 and settings.channels is None:
+        settings = Settings.of(settings.given | {"channels": model.channels})
     own = None
     try:
+        if model.channels not in (1, 3):
+            raise BadInput(
+                f"The model takes {model.channels} channels, and its library's transform is for photographs.\nPass "
+                '`preprocessing` with a size, a mean and a std, such as {"size": 224, "mean": 0.5, "std": 0.5}.'
+            )
         own = model.transform(size)
         held = _held(own, settings, size)
     except BadInput:
-        if not (alone := settings.alone(size)):
+        if not (alone := settings.alone(size or model.stored_size)):
             raise
         return HeldTransform(alone, own)
     if given is None:
@@ -95,7 +105,10 @@ def for_own_module(
         return _held(given, Settings(), size)
     if given == BACKBONE and backbone:
         return for_library_model(backbone, given, size, {})
-    settings, usual = given if isinstance(given, Settings) else Settings(), _backbones(backbone, size)
+    settings = given if isinstance(given, Settings) else Settings()
+    if size and settings.channels is None and (channels := _channels_taken(module.module, size)) != 3:
+        settings = Settings.of(settings.given | {"channels": channels})
+    usual = None if settings.channels not in (None, 1, 3) else _backbones(backbone, size)
     alone, name = settings.alone(size), name_of(module.module)
     if alone is None:
         lines = [
@@ -126,17 +139,27 @@ def over_the_whole_image(held: HeldTransform, given: Given, output: str) -> Held
         f"So that {output} covers the whole image, it is stretched and not cropped. "
         f"For the crop, pass `preprocessing` {as_settings(cropping)}."
     )
-    return replace(held, preprocessing=stretched(cropping, cropping.size))
+    return replace(held, preprocessing=cropping.at(cropping.size))
 
 
 def _held(own: Transform, settings: Settings, size: Size | None) -> HeldTransform:
     reading = read_transform(own)
     if reading.varies and size is None:
         raise BadInput(
-            f"{own.name} gives each image a size of its own, and an export has one size.\n"
-            "Choose it with `size`, such as 480x640. Every image is then stretched whole to that size."
+            f"{own.name} gives each image a size of its own, by a rule that the runtime does not have.\n"
+            "Choose a range with `size`, such as 224..896, or one size to stretch every image to, such as 480x640."
         )
-    return HeldTransform(settings.over(reading.at_size(size or reading.preprocessing.size)), own, reading)
+    return HeldTransform(settings.over(reading.at_size(size) if size else reading.preprocessing), own, reading)
+
+
+def _channels_taken(module: nn.Module, size: Size) -> int:
+    """Returns as many as its first layer takes, unless it runs on three and so makes those itself."""
+    first = next((layer.in_channels for layer in module.modules() if isinstance(layer, nn.Conv2d)), 3)
+    if first != 3:
+        with suppress(Exception), quietly(), keeping_buffers(module):
+            module(torch.zeros(1, 3, *size))
+            return 3
+    return module.channels if isinstance(module, OnnxModule) else first
 
 
 def _backbones(backbone: LibraryModel | None, size: Size | None) -> Preprocessing | None:

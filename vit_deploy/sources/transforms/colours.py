@@ -6,8 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from vit_deploy.artefact.spec import Colour, Preprocessing
-from vit_deploy.sources.pixels import LUMA
+from vit_deploy.artefact.spec import LUMA, Colour, Preprocessing
 from vit_deploy.sources.transforms.transform import Transform
 
 _SIZE = (64, 64)
@@ -41,8 +40,8 @@ def read_colours(transform: Transform) -> Preprocessing:
     found = Preprocessing(
         size=_SIZE,
         resize_to=_SIZE,
-        mean=tuple(_shortest(value, max(abs(value), 1e-2)) for value in mean[to_rgb]),  # type: ignore[arg-type]
-        std=tuple(_shortest(value, abs(value)) for value in std[to_rgb]),  # type: ignore[arg-type]
+        mean=tuple(_shortest(value, max(abs(value), 1e-2)) for value in mean[to_rgb]),
+        std=tuple(_shortest(value, abs(value)) for value in std[to_rgb]),
         background=None,
         grey=bool(is_grey),
         order="bgr" if is_bgr else "rgb",

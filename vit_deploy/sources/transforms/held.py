@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from vit_deploy.artefact.spec import Preprocessing
+from vit_deploy.artefact.spec import LUMA, Preprocessing
 from vit_deploy.images import ImageLike, read_batch
 from vit_deploy.images.decode import decoded
 from vit_deploy.sources.blame import blaming, quietly
-from vit_deploy.sources.pixels import LUMA, normalise, with_model_channels
+from vit_deploy.sources.pixels import normalise, with_model_channels
 from vit_deploy.sources.transforms.reading import Reading
 from vit_deploy.sources.transforms.transform import Difference, Transform, levels_of
 
@@ -32,7 +32,9 @@ class HeldTransform:
     @property
     def differs_only_in_size(self) -> bool:
         """Whether the source's transform and the size are enough to make this again."""
-        return self.reading is not None and self.reading.at_size(self.preprocessing.size) == self.preprocessing
+        if self.reading is None:
+            return False
+        return self.preprocessing in (self.reading.preprocessing, self.reading.at_size(self.preprocessing.size))
 
     def original(self, file: ImageLike) -> Tensor:
         """Returns what the source's own transform makes of a file, as a batch of one."""
@@ -55,7 +57,7 @@ class HeldTransform:
         if self.preprocessing.channels == 1 and not self.preprocessing.grey:  # only the graph mixes the colours
             pixels = np.repeat(pixels @ np.array(LUMA)[:, None], 3, axis=2)
         differences = [Difference.between(pixels, levels_of(self.expected(file)[0], self.preprocessing))]
-        if self.is_changed and self.reading:
+        if self.is_changed and self.reading and not self.preprocessing.is_deep:
             differences.append(self.reading.difference(self._opened(file), self.original(file)[0]))
         exact = self.reading is None or self.reading.exact
         return next((each for each in differences if not each.is_rounding(exact=exact)), None)

@@ -18,15 +18,18 @@ from torch import Tensor
 from vit_deploy.artefact.spec import Interpolation, Preprocessing
 from vit_deploy.images import read_pixels
 from vit_deploy.images.resize import axes
+from vit_deploy.images.sizes import size_by_rule
 from vit_deploy.photos import PHOTOS
 from vit_deploy.sources.blame import blaming, quietly
 from vit_deploy.sources.transforms.colours import read_colours
 from vit_deploy.sources.transforms.geometry import possible_geometries
-from vit_deploy.sources.transforms.settings import Size, at_size, stretched
+from vit_deploy.sources.transforms.settings import Size, at_size
+from vit_deploy.sources.transforms.size_rule import read_size_rule
 from vit_deploy.sources.transforms.transform import Difference, Transform, levels_of
 
 _FILTERS = sorted(get_args(Interpolation), key=lambda name: name != "bilinear")  # first, if nothing is resized
 _SHAPES = ((131, 208), (203, 121), (96, 96), (19, 23), (41, 297), (310, 47))
+_TYPICAL_IMAGE = (480, 640)
 _RANDOM_SIZES = 12
 _SIZES_FOR_TIES = 400  # of which only those are tried on which the remaining rules disagree
 _EXACT = 0.02  # grey levels
@@ -36,19 +39,21 @@ _EXACT = 0.02  # grey levels
 class Reading:
     preprocessing: Preprocessing
     exact: bool  # it gave our very pixels; otherwise it rounds in its own way
-    varies: bool = False  # its size follows the image's, so `preprocessing` has only the filter and the colours
+    varies: bool = False  # its size follows the image's by no rule of ours, so only its filter and colours are read
 
     def at_size(self, size: Size) -> Preprocessing:
-        return stretched(self.preprocessing, size) if self.varies else at_size(self.preprocessing, size)
+        is_whole = self.varies or self.preprocessing.sizes
+        return self.preprocessing.at(size) if is_whole else at_size(self.preprocessing, size)
 
     def difference(self, image: Image.Image, values: Tensor) -> Difference:
         """Compares this reading of the transform with what the transform made of the image."""
         theirs = levels_of(values, self.preprocessing)
-        if not self.varies:
+        sizes = self.preprocessing.sizes
+        if not self.varies and (sizes is None or sizes.holds(size_by_rule(image.height, image.width, sizes))):
             return Difference.between(read_pixels(image, self.preprocessing), theirs)
 
         def whole_at(size: Any) -> Difference:
-            ours = read_pixels(image, replace(self.preprocessing, size=size, resize_to=size))
+            ours = read_pixels(image, self.preprocessing.at(size))
             return Difference.between(ours, theirs[: size[0], : size[1]])
 
         # It may resize the whole image, or leave it as it is and pad it at its far edges.
@@ -66,7 +71,7 @@ def read_transform(transform: Transform) -> Reading:
         results[large] = transform(_photograph(large))
         colours = replace(read_colours(transform), size=(height, width), resize_to=(height, width))
         if len({values.shape for values in results.values()}) > 1:
-            return _read_filter(transform, colours, results)
+            return _with_size_rule(transform, _read_filter(transform, colours, results), results)
         return _read_rule(transform, colours, results)
 
 
@@ -99,6 +104,14 @@ def _read_filter(transform: Transform, colours: Preprocessing, results: dict[Siz
         readings, best = _best(transform, size, readings, differences)
         largest = max(largest, best.largest)
     return replace(readings[0], exact=largest < _EXACT)
+
+
+def _with_size_rule(transform: Transform, reading: Reading, results: dict[Size, Tensor]) -> Reading:
+    sizes = read_size_rule(transform, {size: (values.shape[1], values.shape[2]) for size, values in results.items()})
+    if sizes is None:
+        return reading
+    typical = reading.preprocessing.at(size_by_rule(*_TYPICAL_IMAGE, sizes))
+    return Reading(replace(typical, sizes=sizes), reading.exact)
 
 
 def _read_rule(transform: Transform, colours: Preprocessing, results: dict[Size, Tensor]) -> Reading:

@@ -16,14 +16,15 @@ def as_recorded(manifest: Manifest, model: LibraryModel | None, given: Given) ->
     exported, size = manifest.preprocessing, manifest.preprocessing.size
     if isinstance(given, Transform):
         reading = read_transform(given)
-        return HeldTransform(reading.at_size(size), given, reading)
+        ranged = replace(reading.preprocessing.at(size), sizes=exported.sizes)
+        return HeldTransform(ranged if exported.sizes else reading.at_size(size), given, reading)
     if manifest.format_version < 4:
         return _before_format_4(manifest, model)
     if manifest.source.own_preprocessing or model is None:
         return HeldTransform(exported)
     own = model.transform(size)
     reading = read_transform(own)
-    return HeldTransform(reading.at_size(size), own, reading)
+    return HeldTransform(reading.preprocessing if exported.sizes else reading.at_size(size), own, reading)
 
 
 def _before_format_4(manifest: Manifest, model: LibraryModel | None) -> HeldTransform:
@@ -40,8 +41,8 @@ def _before_format_4(manifest: Manifest, model: LibraryModel | None) -> HeldTran
         if not is_own and not isinstance(error, Unreadable):
             raise
     order = reading.preprocessing.order if reading else "rgb"
-    if is_own or reading is None or reading.varies or reading.preprocessing.pad:
-        return HeldTransform(replace(exported, order=order, channels=1 if model.takes_grey else 3))
+    if is_own or reading is None or reading.varies or reading.preprocessing.sizes or reading.preprocessing.pad:
+        return HeldTransform(replace(exported, order=order, channels=model.channels))
     return HeldTransform(
         replace(reading.at_size(exported.size), background=exported.background, grey=False), own, reading
     )

@@ -9,12 +9,14 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import UNSET, UnsetType
 
-from vit_deploy.artefact.spec import CropRounding, Interpolation, Preprocessing, SizeRounding
+from vit_deploy.artefact.spec import CropRounding, Interpolation, Preprocessing, SizeRange, SizeRounding
 from vit_deploy.errors import BadInput
 
 Size = tuple[int, int]
 
 MAX_PATCHES = 16_384
+MAX_CHANNELS = 1024
+_COARSEST_STEP = 32
 
 # Lists, because msgspec 0.23 crashes on the union of a constrained number and a fixed-length tuple.
 _Side = Annotated[int, msgspec.Meta(gt=0, lt=100_000)]
@@ -42,7 +44,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     background: _Colour | UnsetType | None = UNSET
     grey: bool | None = None
     order: Literal["rgb", "bgr"] | None = None
-    channels: Literal[1, 3] | None = None
+    channels: Annotated[int, msgspec.Meta(gt=0, le=MAX_CHANNELS)] | None = None
+    range: list[float] | None = None
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "Settings":
@@ -74,8 +77,22 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         implied = {"keep_aspect": True} if given.get("pad") else {"pad": None} if self.keep_aspect is False else {}
         fields = msgspec.to_builtins(base) | implied | given
         fields |= {key: pair(fields[key]) for key in ("size", "resize_to")}
-        fields |= {key: _per_channel(fields[key]) for key in ("mean", "std", "fill", "background") if key in given}
-        found = msgspec.convert(fields | {"grey": fields["grey"] or fields["channels"] == 1}, Preprocessing)
+        if self.chooses_the_crop:
+            fields["sizes"] = None
+        counts = [len(levels) for levels in (self.mean, self.std) if isinstance(levels, list)]
+        channels = fields["channels"] = self.channels or next((n for n in counts if n not in (1, 3)), base.channels)
+        is_deep = fields["range"] is not None or channels not in (1, 3)
+        fields |= {key: _per_channel(fields[key], channels if is_deep else 3) for key in ("mean", "std")}
+        fields |= {key: _per_channel(fields[key], 3) for key in ("fill", "background")}
+        if self.range is not None and not (
+            len(self.range) == 2 and -math.inf < self.range[0] < self.range[1] < math.inf
+        ):
+            raise BadInput(f"The range in `preprocessing` is the values for black and for white, not {self.range}.")
+        if is_deep and (fields["pad"] == "before" or (fields["order"] == "bgr" and channels != 3)):
+            raise BadInput(
+                "Images of over 8 bits, or with further channels, are never padded before resizing, nor read as BGR."
+            )
+        found = msgspec.convert(fields | {"grey": fields["grey"] or channels == 1}, Preprocessing)
         if not all(map(math.isfinite, found.mean + found.std)) or 0 in found.std:
             raise BadInput(f"The preprocessing has mean {found.mean} and deviation {found.std}.")
         if found.channels == 1 and len(set(zip(found.mean, found.std, strict=True))) > 1:
@@ -89,13 +106,24 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 def as_settings(preprocessing: Preprocessing) -> str:
     """Returns the JSON that asks for this preprocessing, quoted for a shell."""
     plain = msgspec.to_builtins(Settings(mean=0, std=1).alone(preprocessing.size))
-    fields = msgspec.to_builtins(preprocessing).items()
+    fields = msgspec.to_builtins(replace(preprocessing, sizes=None)).items()
     return f"'{json.dumps({key: value for key, value in fields if key in _ALWAYS_SHOWN or value != plain[key]})}'"
 
 
-def stretched(preprocessing: Preprocessing, size: Size) -> Preprocessing:
-    """Returns the same colours and filter for the whole image, with no crop and no padding."""
-    return replace(preprocessing, size=size, resize_to=size, keep_aspect=False, pad=None)
+def size_range(smallest: Size, largest: Size, *, patch: int | None) -> SizeRange:
+    """A model with no one patch, such as Swin, gets sizes in steps that its stages can halve."""
+    if any(low > high for low, high in zip(smallest, largest, strict=True)) or smallest == largest:
+        raise BadInput("A range of sizes goes from the smaller to the larger, as in `size='224..896'`.")
+    for end in (smallest, largest):
+        check_size(end, patch, None)
+    return SizeRange(
+        smallest=smallest, largest=largest, multiple=patch or math.gcd(_COARSEST_STEP, *smallest, *largest)
+    )
+
+
+def typical_size(sizes: SizeRange) -> Size:
+    ends = zip(sizes.smallest, sizes.largest, strict=True)
+    return pair([round(math.sqrt(low * high) / sizes.multiple) * sizes.multiple for low, high in ends])
 
 
 def at_size(preprocessing: Preprocessing, size: Size) -> Preprocessing:
@@ -125,10 +153,12 @@ def pair(size: int | Sequence[int]) -> Size:
     return size[0], size[1]
 
 
-def _per_channel(levels: float | Sequence[float] | None) -> list[float] | None:
+def _per_channel(levels: float | Sequence[float] | None, channels: int) -> list[float] | None:
     if levels is None:
         return None
     listed = list(levels) if isinstance(levels, Sequence) else [levels]
-    if len(listed) not in (1, 3):
-        raise BadInput(f"The preprocessing is wrong: {listed} is neither one value nor one for each colour.")
-    return listed * (3 // len(listed))
+    if len(listed) != channels and len(set(listed)) != 1:
+        raise BadInput(
+            f"The preprocessing is wrong: {listed} is neither one value nor one for each of {channels} channels."
+        )
+    return listed if len(listed) == channels else listed[:1] * channels

@@ -99,4 +99,6 @@ def levels_of(values: Tensor, preprocessing: Preprocessing) -> Levels:
     planes = values.flip(0) if preprocessing.order == "bgr" else values
     mean, std = (np.array(levels, np.float32) for levels in (preprocessing.mean, preprocessing.std))
     levels = 255 * (planes.permute(1, 2, 0).numpy() * std + mean)
+    if preprocessing.is_deep:
+        return levels
     return np.where(np.abs(levels - 127.5) < 160, levels.clip(0, 255), levels)  # a filter on floats may overshoot
