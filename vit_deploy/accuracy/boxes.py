@@ -100,7 +100,7 @@ class BoxComparison(Comparison):
         )
 
     def budget_used(self, min_cosine: float, min_agreement: float | None = None) -> float:
-        shares = [value / limit for value, limit, _ in self._measures(min_cosine)] if min_cosine else [0]
+        shares = [value / limit for value, limit, _ in self._measures(min_cosine)] if min_cosine else [0.0]
         if min_agreement:
             shares.append(self._worst_share(_WIDEST_MARGIN / 2) / (1 - min_agreement))
         return max(shares) ** 2

@@ -19,6 +19,7 @@ from vit_deploy.artefact.metrics import (
     without_means,
 )
 from vit_deploy.artefact.outputs import OutputSpec
+from vit_deploy.runtime.backend import Arrays
 
 TAIL_FACTOR = 10  # one image in a hundred may have more than this many times the allowed 1 - cosine
 
@@ -55,6 +56,12 @@ class Comparison:
         self._squared_error = 0.0
         self._actual_spread = _Spread()
         self._expected_spread = _Spread()
+
+    def add_outputs(self, actual: Arrays, expected: Arrays) -> None:
+        self.add(actual[self.name], expected[self.name])
+
+    def errors_in(self, actual: Arrays, expected: Arrays) -> Floats:
+        return self.errors_of(actual[self.name], expected[self.name])
 
     def add(self, actual: Array, expected: Array) -> None:
         self._finite &= bool(np.isfinite(actual).all())
