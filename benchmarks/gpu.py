@@ -32,10 +32,10 @@ from vit_deploy.measure.timing import time_in_turns
 from vit_deploy.network.work import layer_work, stock_work
 from vit_deploy.photos import PHOTOS
 from vit_deploy.pipeline.arguments import ExportArguments
-from vit_deploy.pipeline.export import run_steps
-from vit_deploy.pipeline.job import ExportJob
+from vit_deploy.pipeline.export.command import run_steps
+from vit_deploy.pipeline.export.job import ExportJob
+from vit_deploy.pipeline.export.outputs import choose_outputs
 from vit_deploy.pipeline.options import input_spec
-from vit_deploy.pipeline.outputs import choose_outputs
 from vit_deploy.reference.checkpoint import Checkpoint, torch_device
 from vit_deploy.reference.loading import load_checkpoint
 from vit_deploy.reference.vit import ViT

@@ -123,7 +123,7 @@ def test_sets_of_files_are_published_one_at_a_time(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("plan_is_ours", [True, False])
 def test_an_export_replaces_the_whole_set_or_nothing(tmp_path, plan_is_ours, monkeypatch):
-    from vit_deploy.pipeline.publishing import publish_set
+    from vit_deploy.pipeline.export.publishing import publish_set
 
     def export():
         with staging(graph) as folder:

@@ -1,7 +1,7 @@
 """From a Vision Transformer checkpoint to a verified TensorRT engine, and the runtime that runs it.
 
 The names in ``__all__`` are the whole public API; every submodule is private. The steps of an export are in
-``pipeline/export.py``.
+``pipeline/export/command.py``.
 """
 
 from importlib import import_module
@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from vit_deploy.bulk.predict import predict
     from vit_deploy.pipeline.bench import bench
     from vit_deploy.pipeline.build import build
-    from vit_deploy.pipeline.export import export
-    from vit_deploy.pipeline.tune import tune
+    from vit_deploy.pipeline.export.command import export
+    from vit_deploy.pipeline.tune.command import tune
     from vit_deploy.pipeline.verify import verify
     from vit_deploy.runtime.answers.classes import Prediction
     from vit_deploy.runtime.loading import load
@@ -30,7 +30,8 @@ _MODULES = {
     "Prediction": "runtime.answers.classes",
     "load": "runtime.loading",
     "predict": "bulk.predict",
-    **{verb: f"pipeline.{verb}" for verb in ("bench", "build", "export", "tune", "verify")},
+    **{verb: f"pipeline.{verb}" for verb in ("bench", "build", "verify")},
+    **{verb: f"pipeline.{verb}.command" for verb in ("export", "tune")},
 }
 
 

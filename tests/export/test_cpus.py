@@ -19,7 +19,7 @@ from vit_deploy.artefact.manifest import read_manifest
 from vit_deploy.artefact.metrics import relative_errors
 from vit_deploy.errors import BadInput, CheckFailed, MachineLacks
 from vit_deploy.photos import PHOTOS
-from vit_deploy.pipeline import backends, steps
+from vit_deploy.pipeline.export import backends, steps
 from vit_deploy.quantize import formats
 from vit_deploy.runtime.backends import openvino
 from vit_deploy.runtime.loading import open_model

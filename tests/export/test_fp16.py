@@ -20,7 +20,7 @@ from vit_deploy.graph import lower, storage
 from vit_deploy.graph.narrow import with_rounding
 from vit_deploy.images import read_batch
 from vit_deploy.photos import PHOTOS
-from vit_deploy.pipeline.job import ExportJob
+from vit_deploy.pipeline.export.job import ExportJob
 from vit_deploy.sources.pixels import normalise
 
 

@@ -14,7 +14,7 @@ from vit_deploy.accuracy.images import ImageSet
 from vit_deploy.errors import CheckFailed, MachineLacks
 from vit_deploy.measure import original
 from vit_deploy.pipeline import options
-from vit_deploy.pipeline.outputs import outputs_for
+from vit_deploy.pipeline.export.outputs import outputs_for
 from vit_deploy.reference import checkpoint as checkpoints
 from vit_deploy.reference.loading import load_checkpoint
 from vit_deploy.runtime.choice import choose_target

@@ -99,7 +99,7 @@ def test_a_traced_model_has_no_pattern_and_its_kernels_would_show_one(photos, tm
 @pytest.mark.slow
 def test_the_kernels_show_a_gelu_that_is_read_in_fp16(tiny, photos, tmp_path, monkeypatch):
     monkeypatch.setattr(Network, "int8_partners", lambda network: {})
-    monkeypatch.setattr("vit_deploy.pipeline.steps.find_faults", lambda *_: ())
+    monkeypatch.setattr("vit_deploy.pipeline.export.steps.find_faults", lambda *_: ())
     result = export(tiny("vit"), tmp_path, precision="int8", calibration=photos, keep_float="blocks.0.mlp.fc2")
     assert faults_in_kernels(result.plan)[GELU_IN_FP16] == ["blocks.0.mlp.fc1"]
 

@@ -55,8 +55,8 @@ def test_verify_takes_the_images_from_the_folder(fp16, labelled, photos, cli):
 
 @pytest.mark.slow
 def test_tune_reports_accuracy_on_the_images_that_it_held_out(tiny, labelled, tmp_path, monkeypatch, brief_timing):
-    monkeypatch.setattr("vit_deploy.pipeline.tune._precisions", lambda *_: [PRECISIONS["fp32"]])
-    monkeypatch.setattr("vit_deploy.pipeline.candidates.merging_obstacle", lambda arch, target: "It takes long.")
+    monkeypatch.setattr("vit_deploy.pipeline.tune.command._precisions", lambda *_: [PRECISIONS["fp32"]])
+    monkeypatch.setattr("vit_deploy.pipeline.tune.candidates.merging_obstacle", lambda arch, target: "It takes long.")
     result = vit_deploy.tune(**tiny("vit").load_args, labels=labelled, out=tmp_path / "vit", target="cpu")
     parity = result.exported.parity
     assert result.choice.top1 == 1 and "Top-1" in result.report.read_text() and f"--labels {labelled}" in result.command

@@ -17,7 +17,7 @@ from vit_deploy.network.layers import TokenState
 from vit_deploy.network.merging import Merge
 from vit_deploy.network.planner import Planner
 from vit_deploy.network.schedule import resolve_schedule
-from vit_deploy.pipeline.outputs import choose_outputs
+from vit_deploy.pipeline.export.outputs import choose_outputs
 from vit_deploy.reference.vit import Block
 
 B16 = Architecture(image_size=(224, 224), patch_size=16, width=768, depth=12, heads=12, mlp_width=3072, classes=1000)

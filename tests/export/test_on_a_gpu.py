@@ -12,7 +12,7 @@ from tests.reference.tiny import FAMILIES
 from tests.runtime.rigs import standin
 from tests.torch_graph import TorchGraph
 from vit_deploy.artefact.metrics import relative_errors
-from vit_deploy.pipeline import steps
+from vit_deploy.pipeline.export import steps
 
 pytestmark = pytest.mark.cuda
 

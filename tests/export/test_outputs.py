@@ -16,7 +16,7 @@ from vit_deploy.accuracy.comparison import Comparison
 from vit_deploy.artefact.metrics import cosines
 from vit_deploy.errors import BadInput, CheckFailed
 from vit_deploy.photos import PHOTOS
-from vit_deploy.pipeline import steps
+from vit_deploy.pipeline.export import steps
 from vit_deploy.runtime import selfcheck
 
 

@@ -25,9 +25,9 @@ from tests.runtime.simulator.faults import FP16, spoiling, together
 from vit_deploy.artefact.manifest import read_manifest
 from vit_deploy.engine.faults import find_faults
 from vit_deploy.errors import CheckFailed
-from vit_deploy.pipeline import proving, repair, steps
 from vit_deploy.pipeline.arguments import ExportArguments
-from vit_deploy.pipeline.prepare import prepare
+from vit_deploy.pipeline.export import proving, repair, steps
+from vit_deploy.pipeline.export.prepare import prepare
 from vit_deploy.quantize.search import fewest_changes
 
 pytestmark = pytest.mark.usefixtures("brief_timing")

@@ -14,7 +14,7 @@ from vit_deploy.errors import BadInput
 from vit_deploy.graph.gathers import gather_samples
 from vit_deploy.graph.products import spell_out_fp32_products
 from vit_deploy.graph.storage import Scratch
-from vit_deploy.pipeline import steps
+from vit_deploy.pipeline.export import steps
 
 FLOAT = ir.DataType.FLOAT
 

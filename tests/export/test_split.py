@@ -10,7 +10,7 @@ from tests.export.test_quantize import fragile_layer, with_weights
 from vit_deploy.accuracy.check import AccuracyCheck
 from vit_deploy.accuracy.images import ImageSet, split_images
 from vit_deploy.artefact.spec import Preprocessing
-from vit_deploy.pipeline import prepare, proving
+from vit_deploy.pipeline.export import prepare, proving
 
 PREPROCESSING = Preprocessing(size=(32, 32), resize_to=(32, 32), mean=(0.5,) * 3, std=(0.5,) * 3)
 

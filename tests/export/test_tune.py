@@ -20,8 +20,8 @@ from vit_deploy.artefact.targets import TARGETS, MergingCosts
 from vit_deploy.engine.gpus import gpu_for
 from vit_deploy.errors import BadInput, CheckFailed
 from vit_deploy.measure.candidates import Candidate, best_of
-from vit_deploy.pipeline import backends, proving, steps
-from vit_deploy.pipeline import candidates as listing
+from vit_deploy.pipeline.export import backends, proving, steps
+from vit_deploy.pipeline.tune import candidates as listing
 from vit_deploy.runtime.timing import Timing
 
 HOSTILE = "<img src=x> & 'my model'"
@@ -184,7 +184,7 @@ def test_a_winner_that_fails_its_check_gives_way_to_a_gentler_schedule(tiny, pho
         return prove(saved, *backend)
 
     monkeypatch.setattr(proving, "prove", first_fails)
-    monkeypatch.setattr("vit_deploy.pipeline.tune._precisions", lambda *_: [PRECISIONS["fp32"]])
+    monkeypatch.setattr("vit_deploy.pipeline.tune.command._precisions", lambda *_: [PRECISIONS["fp32"]])
     free = MergingCosts(point=0)  # so that merging a few tokens pays too
     monkeypatch.setattr(listing, "planner_for", lambda network, check, _: planner_for(network, check, free))
     options = {**tiny("vit-headless").load_args, "min_cosine": 0.98}

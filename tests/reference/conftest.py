@@ -11,8 +11,8 @@ from vit_deploy.artefact.spec import Outputs
 from vit_deploy.images import read_batch
 from vit_deploy.network.vit import Network
 from vit_deploy.photos import PHOTOS
+from vit_deploy.pipeline.export.outputs import outputs_for
 from vit_deploy.pipeline.options import input_spec
-from vit_deploy.pipeline.outputs import outputs_for
 from vit_deploy.reference.loading import load_checkpoint
 from vit_deploy.sources.pixels import normalise
 

@@ -18,7 +18,7 @@ from tests.reference.tiny import MEAN, STD, run_timm
 from vit_deploy.errors import BadInput, CheckFailed
 from vit_deploy.images import read_batch
 from vit_deploy.photos import PHOTOS
-from vit_deploy.pipeline import steps
+from vit_deploy.pipeline.export import steps
 from vit_deploy.reference.loading import load_checkpoint, reload_checkpoint
 
 

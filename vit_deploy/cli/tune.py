@@ -7,7 +7,7 @@ from vit_deploy.cli.views import show_export
 from vit_deploy.pipeline.arguments import TuneArguments
 
 if TYPE_CHECKING:
-    from vit_deploy.pipeline.tune import Tuned
+    from vit_deploy.pipeline.tune.command import Tuned
 
 
 @command

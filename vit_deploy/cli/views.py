@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from vit_deploy.artefact.metrics import OutputParity, Parity
     from vit_deploy.artefact.spec import Preprocessing
     from vit_deploy.engine.layers import EngineLayers
-    from vit_deploy.pipeline.exported import Exported
+    from vit_deploy.pipeline.export.exported import Exported
 
 
 def show_export(result: "Exported") -> None:

@@ -16,10 +16,10 @@ from vit_deploy.artefact.targets import CPU, TARGETS, Target
 from vit_deploy.errors import CheckFailed
 from vit_deploy.graph import storage
 from vit_deploy.graph.narrow import with_rounding
-from vit_deploy.pipeline.job import ExportJob
+from vit_deploy.pipeline.export.job import ExportJob
+from vit_deploy.pipeline.export.steps import Saved
 from vit_deploy.pipeline.memory import release_memory
 from vit_deploy.pipeline.plans import Plan, run_plan
-from vit_deploy.pipeline.steps import Saved
 from vit_deploy.runtime import selfcheck
 from vit_deploy.runtime.loading import load, open_model
 from vit_deploy.runtime.model import Model

@@ -10,10 +10,10 @@ from vit_deploy.artefact.precisions import FLOAT32
 from vit_deploy.engine.layers import summarize
 from vit_deploy.errors import BadInput
 from vit_deploy.measure.estimate import card_for, work_of
-from vit_deploy.pipeline.exported import Exported
+from vit_deploy.pipeline.export.exported import Exported
+from vit_deploy.pipeline.export.proving import Proof
+from vit_deploy.pipeline.export.steps import Saved
 from vit_deploy.pipeline.plans import Plan
-from vit_deploy.pipeline.proving import Proof
-from vit_deploy.pipeline.steps import Saved
 from vit_deploy.system import files
 
 _WORTHWHILE_GAIN = 1.1  # less is within the error of an estimate

@@ -16,7 +16,7 @@ from vit_deploy.graph.narrow import widen
 from vit_deploy.graph.products import work_by_layer
 from vit_deploy.graph.trace import layer_of, name_nodes
 from vit_deploy.network.work import layer_work, linear_work
-from vit_deploy.pipeline import steps
+from vit_deploy.pipeline.export import steps
 from vit_deploy.quantize.calibration import projection_after, with_dependants
 
 Form = Literal["fp16", "fp32", "gathers"]

@@ -12,7 +12,7 @@ from vit_deploy.artefact.targets import OPENVINO, TARGETS, Target
 from vit_deploy.engine.gpus import gpu_for
 from vit_deploy.errors import MachineLacks, VitDeployError
 from vit_deploy.measure import timing
-from vit_deploy.pipeline.job import ExportJob
+from vit_deploy.pipeline.export.job import ExportJob
 from vit_deploy.runtime.backend import backend_of
 from vit_deploy.runtime.backends.openvino import has_bf16
 from vit_deploy.runtime.loading import open_model

@@ -29,12 +29,12 @@ from vit_deploy.network.tensorrt import arrange_for_tensorrt
 from vit_deploy.network.vit import Network
 from vit_deploy.network.work import layer_work, linear_work, stock_work
 from vit_deploy.pipeline.arguments import export_command
-from vit_deploy.pipeline.backends import backends_to_time, time_on_backends, with_bf16_if_accurate
-from vit_deploy.pipeline.job import ExportJob
+from vit_deploy.pipeline.export.backends import backends_to_time, time_on_backends, with_bf16_if_accurate
+from vit_deploy.pipeline.export.job import ExportJob
+from vit_deploy.pipeline.export.text import export_text
 from vit_deploy.pipeline.memory import release_memory
 from vit_deploy.pipeline.options import select_layers
 from vit_deploy.pipeline.plans import Plan, compile_plan
-from vit_deploy.pipeline.text import export_text
 from vit_deploy.quantize.calibration import Calibration, calibrate, quantized
 from vit_deploy.quantize.formats import VNNI_INT8, format_for
 from vit_deploy.quantize.linear import QuantizedLinear

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 from vit_deploy import progress
 from vit_deploy.errors import naming_lack_of_memory
 from vit_deploy.pipeline.arguments import ExportArguments, called_with
-from vit_deploy.pipeline.exported import Exported
+from vit_deploy.pipeline.export.exported import Exported
+from vit_deploy.pipeline.export.prepare import prepare
 from vit_deploy.pipeline.memory import collecting_rarely
-from vit_deploy.pipeline.prepare import prepare
 
 if TYPE_CHECKING:
-    from vit_deploy.pipeline.job import ExportJob
+    from vit_deploy.pipeline.export.job import ExportJob
 
 
 @called_with(ExportArguments)
@@ -27,7 +27,7 @@ def export(arguments: ExportArguments) -> Exported:
 
 
 def run_steps(job: "ExportJob") -> Exported:
-    from vit_deploy.pipeline import proving, repair, steps  # only now, as they need PyTorch
+    from vit_deploy.pipeline.export import proving, repair, steps  # only now, as they need PyTorch
 
     if job.checkpoint.is_graph:
         graph, quantization = steps.adopt(job), None

@@ -14,13 +14,13 @@ from vit_deploy.engine.gpus import Gpu, gpu_for
 from vit_deploy.errors import BadInput, CheckFailed, writing
 from vit_deploy.graph import storage
 from vit_deploy.measure import timing
-from vit_deploy.pipeline import proving, publishing, steps
-from vit_deploy.pipeline.backends import time_on_backends
-from vit_deploy.pipeline.bug_report import write_bug_report
-from vit_deploy.pipeline.exported import Exported
-from vit_deploy.pipeline.job import ExportJob
+from vit_deploy.pipeline.export import proving, publishing, steps
+from vit_deploy.pipeline.export.backends import time_on_backends
+from vit_deploy.pipeline.export.bug_report import write_bug_report
+from vit_deploy.pipeline.export.exported import Exported
+from vit_deploy.pipeline.export.job import ExportJob
+from vit_deploy.pipeline.export.safer_forms import Change, SaferForms
 from vit_deploy.pipeline.plans import Plan
-from vit_deploy.pipeline.safer_forms import Change, SaferForms
 from vit_deploy.quantize.search import MAX_FLOAT_SHARE, fewest_changes
 from vit_deploy.runtime import selfcheck
 from vit_deploy.runtime.loading import open_model

@@ -16,10 +16,10 @@ from vit_deploy.errors import CheckFailed
 from vit_deploy.measure.candidates import Candidate
 from vit_deploy.network.schedule import merging_obstacle
 from vit_deploy.network.vit import Network
-from vit_deploy.pipeline import steps
-from vit_deploy.pipeline.job import ExportJob
+from vit_deploy.pipeline.export import steps
+from vit_deploy.pipeline.export.job import ExportJob
+from vit_deploy.pipeline.export.repair import Proved
 from vit_deploy.pipeline.plans import Plan
-from vit_deploy.pipeline.repair import Proved
 from vit_deploy.quantize.calibration import quantized
 from vit_deploy.reference.checkpoint import torch_device
 

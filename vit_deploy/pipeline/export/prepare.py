@@ -24,7 +24,7 @@ from vit_deploy.runtime.choice import choose_target
 from vit_deploy.system.files import protect_inputs, staging
 
 if TYPE_CHECKING:
-    from vit_deploy.pipeline.job import ExportJob
+    from vit_deploy.pipeline.export.job import ExportJob
     from vit_deploy.reference.checkpoint import Checkpoint
 
 _WRITTEN = (
@@ -68,8 +68,8 @@ def prepare(options: ExportArguments, *, search_images: int | None = None) -> It
     started, settings = perf_counter(), _settings(options, search_images)
     parse.require_export_extra()
 
-    from vit_deploy.pipeline.job import ExportJob
-    from vit_deploy.pipeline.outputs import outputs_for
+    from vit_deploy.pipeline.export.job import ExportJob
+    from vit_deploy.pipeline.export.outputs import outputs_for
 
     images, destination = _images(options, settings, search_images), _destination(options)
     with staging(destination) as staged:

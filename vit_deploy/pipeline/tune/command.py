@@ -21,14 +21,14 @@ from vit_deploy.measure.candidates import Candidate
 from vit_deploy.measure.estimate import Card, card_for
 from vit_deploy.measure.report import tune_page
 from vit_deploy.pipeline.arguments import ExportArguments, TuneArguments, called_with, export_command
-from vit_deploy.pipeline.exported import Exported
+from vit_deploy.pipeline.export.exported import Exported
+from vit_deploy.pipeline.export.prepare import prepare
 from vit_deploy.pipeline.memory import collecting_rarely
-from vit_deploy.pipeline.prepare import prepare
 from vit_deploy.system.files import write_atomically
 from vit_deploy.system.packages import require
 
 if TYPE_CHECKING:
-    from vit_deploy.pipeline.job import ExportJob
+    from vit_deploy.pipeline.export.job import ExportJob
 
 MIN_IMAGES = 32
 
@@ -54,7 +54,7 @@ def tune(arguments: TuneArguments) -> Tuned:
     """Write the fastest variant within the budget as `export` would, and a report at `out`.html; or raise."""
     with prepare(_as_export(arguments), search_images=MIN_IMAGES) as job:
         require("matplotlib", "export")
-        from vit_deploy.pipeline.tuning import publish_fastest  # only now, as it needs PyTorch
+        from vit_deploy.pipeline.tune.tuning import publish_fastest  # only now, as it needs PyTorch
 
         timed = _can_time(job.target, job.capabilities)
         card = None if timed else card_for(job.capabilities)

@@ -25,8 +25,8 @@ from vit_deploy.errors import BadInput, writing
 from vit_deploy.graph import storage
 from vit_deploy.graph.narrow import with_rounding
 from vit_deploy.graph.pieces import Cut, find_cuts, piece
+from vit_deploy.pipeline.export.steps import Saved
 from vit_deploy.pipeline.plans import Plan
-from vit_deploy.pipeline.steps import Saved
 from vit_deploy.quantize.search import first_passing
 from vit_deploy.runtime.backends.tensorrt import TensorRtBackend
 from vit_deploy.system.files import publish

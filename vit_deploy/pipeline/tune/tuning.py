@@ -12,11 +12,11 @@ from vit_deploy.errors import CheckFailed, VitDeployError
 from vit_deploy.measure import timing
 from vit_deploy.measure.candidates import Candidate, best_of
 from vit_deploy.measure.estimate import Card, work_of
-from vit_deploy.pipeline import proving, repair, steps
-from vit_deploy.pipeline.backends import backends_to_time, time_on_backends, with_bf16_if_accurate
-from vit_deploy.pipeline.candidates import Entry, list_candidates
-from vit_deploy.pipeline.exported import Exported
-from vit_deploy.pipeline.job import ExportJob
+from vit_deploy.pipeline.export import proving, repair, steps
+from vit_deploy.pipeline.export.backends import backends_to_time, time_on_backends, with_bf16_if_accurate
+from vit_deploy.pipeline.export.exported import Exported
+from vit_deploy.pipeline.export.job import ExportJob
+from vit_deploy.pipeline.tune.candidates import Entry, list_candidates
 
 
 def publish_fastest(

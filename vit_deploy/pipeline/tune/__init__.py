@@ -1,0 +1,1 @@
+"""`tune` and the steps that are its own."""
