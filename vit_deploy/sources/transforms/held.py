@@ -67,4 +67,5 @@ class HeldTransform:
         with decoded(file) as (picture, turn, *_):
             keeps_alpha = picture.mode == "RGBA" and self.reading and self.reading.preprocessing.background
             picture = picture.convert("RGBA" if keeps_alpha else "RGB")
+        picture.info = {}  # or its EXIF would have it turned a second time
         return picture if turn is None else picture.transpose(turn)
