@@ -32,7 +32,7 @@ def read_bands(image: Any, preprocessing: Preprocessing, called: int | str | Non
     """Returns the image resized, and its own height and width."""
     if preprocessing.channels not in (1, 3) and not isinstance(image, np.ndarray) and image in PHOTOS:
         image = _spread_over(preprocessing.channels, image)
-    samples = _samples(image, called)
+    samples = read_samples(image, called)
     with naming_failures(image, called):
         samples = _channels_last(samples, preprocessing.channels)
         check_size(samples.shape[1], samples.shape[0])
@@ -42,11 +42,11 @@ def read_bands(image: Any, preprocessing: Preprocessing, called: int | str | Non
 
 def _spread_over(channels: int, photograph: Any) -> NDArray[np.uint8]:
     """A built-in photograph with so many distinct channels, for the self-check. This is part of the artefact format."""
-    colours = _samples(photograph, None)
+    colours = read_samples(photograph, None)
     return np.stack([np.roll(colours[..., index % 3], 16 * (index // 3), 1) for index in range(channels)], axis=2)
 
 
-def _samples(image: Any, called: int | str | None) -> NDArray[Any]:
+def read_samples(image: Any, called: int | str | None) -> NDArray[Any]:
     """Returns the values as they are stored, and upright."""
     if isinstance(image, np.ndarray):
         return image

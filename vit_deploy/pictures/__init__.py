@@ -1,0 +1,1 @@
+"""Answers drawn on their photographs, with Pillow and NumPy alone."""
