@@ -157,7 +157,10 @@ def test_help_imports_nothing_heavy():
 
 def test_every_public_name_imports_without_torch_onnx_or_cuda():
     loaded = modules_after("from vit_deploy import *")
-    assert "vit_deploy.pipeline.export.command" in loaded and not {"torch", "onnx", "onnx_ir", "cuda", "tensorrt_rtx"} & loaded
+    assert (
+        "vit_deploy.pipeline.export.command" in loaded
+        and not {"torch", "onnx", "onnx_ir", "cuda", "tensorrt_rtx"} & loaded
+    )
 
 
 @pytest.mark.parametrize(("missing", "extra"), [("onnxruntime", "cpu"), ("torch", "export"), ("onnxscript", "export")])

@@ -25,6 +25,8 @@ def triton(engine: Path, out: Path, serving_cpu: str) -> Reply:
 
     def show() -> None:
         echo(f"Wrote {model.repository / model.name}: {model.platform}, batches of up to {model.max_batch}.")
+        if model.sizes:
+            echo(f"Clients may send {model.sizes}. The images of one request must have one size.")
         if model.tensorrt_version:
             echo(f"The server needs TensorRT {model.tensorrt_version} and the GPU type that built the plan.")
         echo(f"Serve it with: tritonserver --model-repository {shlex.quote(str(model.repository))}")

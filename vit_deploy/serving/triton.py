@@ -16,7 +16,7 @@ from vit_deploy.artefact.manifest import (
     read_manifest,
     write_manifest,
 )
-from vit_deploy.artefact.spec import TensorSpec
+from vit_deploy.artefact.spec import SizeRange, TensorSpec
 from vit_deploy.artefact.targets import TARGETS, TENSORRT
 from vit_deploy.errors import BadInput, writing
 from vit_deploy.system.files import StrPath, protect_inputs, staging
@@ -34,6 +34,7 @@ class TritonModel:
     platform: str
     max_batch: int
     tensorrt_version: str | None  # that the server must have, for a plan
+    sizes: SizeRange | None  # that clients may send, if there is more than one
 
 
 def write_repository(engine: StrPath, out: StrPath, serving_cpu: str = "any") -> TritonModel:
@@ -80,6 +81,7 @@ def write_repository(engine: StrPath, out: StrPath, serving_cpu: str = "any") ->
         platform=_platform(manifest),
         max_batch=manifest.batch.max,
         tensorrt_version=manifest.plan.version if manifest.plan else None,
+        sizes=manifest.preprocessing.sizes,
     )
 
 
@@ -168,7 +170,9 @@ def _swap(new: Path, folder: Path, earlier: Path) -> None:
 
 
 def _config(name: str, manifest: Manifest) -> str:
-    labelled = "logits" if _has_labels(manifest) else None
+    # Triton would rank a detector's or a mask's logits as one flat list, and name the wrong classes.
+    labelled = "logits" if _has_labels(manifest) and len(manifest.specs["logits"].shape) == 1 else None
+    sizes = manifest.preprocessing.sizes
     # On a GPU, a second instance copies while the first computes. On a CPU, one instance uses every core.
     instances = "kind: KIND_GPU count: 2" if TARGETS[manifest.target].on_gpu else "kind: KIND_CPU count: 1"
     lines = [
@@ -176,14 +180,14 @@ def _config(name: str, manifest: Manifest) -> str:
         f'name: "{name}"',
         f'platform: "{_platform(manifest)}"',
         f"max_batch_size: {manifest.batch.max}",
-        _tensor("input", manifest.input, labelled=False),
+        _tensor("input", manifest.input, labelled=False) + (f"  # {sizes}" if sizes else ""),
         *(_tensor("output", output, labelled=output.name == labelled) for output in manifest.output_tensors),
         "dynamic_batching { max_queue_delay_microseconds: 100 }",
         f"instance_group {{ {instances} }}",
     ]
     if _quantized_for_tensorrt(manifest):
         lines.append("optimization { graph { level: 2 } }  # no rewrites: Q/DQ runs as it was verified")
-    if manifest.plan:
+    if manifest.plan and not sizes:  # a CUDA graph is for one shape
         lines += ["optimization { cuda {", "  graphs: true", *_graph_specs(manifest), "} }"]
     return "\n".join(lines) + "\n"
 
