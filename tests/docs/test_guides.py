@@ -29,6 +29,7 @@ from vit_deploy.photos import PHOTOS
 GUIDES = {
     "tensorrt": ["classifier.plan", "tuned.html", "rebuilt.plan"],
     "int8-cpu": ["top-1", '{"predictions":'],
+    "checkpoint": ["stretch", '{"predictions":', "passed"],
     "photo-search": ["photos/photo", '"object":"embedding"'],
     "own-module": ["'mask': (1, ", "masks.parquet"],
     "serving": ['{"predictions":', "vit_deploy_workers 2"],

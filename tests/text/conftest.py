@@ -16,7 +16,11 @@ from vit_deploy.artefact.text import TEXTS
 
 LIMIT = 32
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
-CORPUS = [*map(str.lower, TEXTS), "the quick brown fox jumps over a lazy dog", "naïve café über 0123456789 猫 犬"] * 4
+CORPUS = [
+    *map(str.lower, TEXTS),
+    "the quick brown fox jumps over a lazy dog",
+    "naïve café über 0123456789 猫 犬 고양이 사진",
+] * 4
 
 
 def clip_tokenizer(folder):

@@ -1,5 +1,6 @@
 """`export --text`: the text tower is traced, simplified and saved, and then judged from strings to embeddings."""
 
+import unicodedata
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +23,8 @@ from vit_deploy.sources.source import TextTower
 
 # It stays in FP32, which keeps any budget: ONNX Runtime would widen FP16 again on a CPU, and gain nothing.
 _ALLOWED_ERROR = allowed_relative_error(PRECISIONS["fp32"].min_cosine)
+# As macOS writes file names. These are not among TEXTS, which every artefact's self-check refers to.
+_DECOMPOSED = [unicodedata.normalize("NFD", text) for text in ("고양이 사진", "un café à Zürich", "パンダ")]
 
 
 def export_text(tower: TextTower, image_graph: Path) -> tuple[TextInfo, dict[str, Checksum]]:
@@ -55,7 +58,7 @@ def export_text(tower: TextTower, image_graph: Path) -> tuple[TextInfo, dict[str
 def _proved(tower: TextTower, encoder: TextEncoder) -> TextInfo:
     """Each text is judged alone and in a batch, where it is padded, and so is one that has to be cut."""
     texts = [*TEXTS, "a cat and a rocket " * encoder.info.max_tokens]
-    for text in texts:
+    for text in [*texts, *_DECOMPOSED]:
         if (ours := encoder.token_ids([text])[0].tolist()) != (theirs := tower.tokenize([text])[0].tolist()):
             raise CheckFailed(f"Our tokens for {text[:80]!r} are {ours}, and the source's are {theirs}.")
     with progress.task("Comparing the text tower with the original"):
