@@ -24,12 +24,12 @@ from vit_deploy.runtime.backends.ort import translated
 from vit_deploy.serving.triton import write_repository
 
 BUILD, RUN, REFERENCE = "max-batch opt-batch compute-capability", "backend device", "model weights"
-MODEL = "model weights head-input class-names size preprocessing zero-shot template min-agreement"
+MODEL = "model weights head-input class-names size preprocessing zero-shot template min-agreement kind weights-key"
 OPTIONS = {
     "export": f"{MODEL} out precision target calibration images labels min-cosine keep-float keep-fp32 input "
     f"outputs pool token-block merge-tokens attention projector text serving-cpu {BUILD}",
     "build": f"onnx out target {BUILD}",
-    "verify": f"engine images labels per-block max-top1-drop {REFERENCE} {RUN}",
+    "verify": f"engine images labels per-block max-top1-drop preprocessing {REFERENCE} {RUN}",
     "bench": f"engine batch images baseline compare decode {REFERENCE} {RUN}",
     "predict": f"engine images top-k out skip-bad ray decode column outputs normalize update {RUN}",
     "serve": f"engine host port max-queue decode workers no-api-key {RUN}",
@@ -55,7 +55,7 @@ def test_each_command_has_its_options_and_each_function_the_same(name):
 def test_the_python_names():
     errors = [vit_deploy.CheckFailed, vit_deploy.BadInput, vit_deploy.MachineLacks]
     assert [error.exit_status for error in errors if issubclass(error, vit_deploy.VitDeployError)] == [1, 2, 3]
-    classes = "BadInput CheckFailed MachineLacks Model Prediction VitDeployError"
+    classes = "BadInput CheckFailed MachineLacks VitDeployError Detections Model Prediction Segmentation"
     assert " ".join(vit_deploy.__all__) == f"{classes} bench build export load predict tune verify"
 
 

@@ -16,18 +16,23 @@ if TYPE_CHECKING:
     from vit_deploy.pipeline.export.command import export
     from vit_deploy.pipeline.tune.command import tune
     from vit_deploy.pipeline.verify import verify
+    from vit_deploy.runtime.answers.boxes import Detections
     from vit_deploy.runtime.answers.classes import Prediction
+    from vit_deploy.runtime.answers.maps import Segmentation
     from vit_deploy.runtime.loading import load
     from vit_deploy.runtime.model import Model
 
 __version__ = "0.4.0"
-__all__ = ["BadInput", "CheckFailed", "MachineLacks", "Model", "Prediction", "VitDeployError"]
+__all__ = ["BadInput", "CheckFailed", "MachineLacks", "VitDeployError"]
+__all__ += ["Detections", "Model", "Prediction", "Segmentation"]
 __all__ += ["bench", "build", "export", "load", "predict", "tune", "verify"]
 
 # Imported on first use, so that the command line starts fast and the runtime never meets PyTorch.
 _MODULES = {
     "Model": "runtime.model",
     "Prediction": "runtime.answers.classes",
+    "Detections": "runtime.answers.boxes",
+    "Segmentation": "runtime.answers.maps",
     "load": "runtime.loading",
     "predict": "bulk.predict",
     **{verb: f"pipeline.{verb}" for verb in ("bench", "build", "verify")},

@@ -204,7 +204,8 @@ def test_batches_fill_while_images_queue_for_the_decoders(_original, gate, monke
         return await asyncio.gather(*tasks)
 
     with vit_deploy.load(_original, backend="cpu", threads=1, check=False) as model:
-        monkeypatch.setattr(model.calls.preprocessor, "row", lambda item: may_decode.acquire(timeout=60) and item.image)
+        row = model.calls.preprocessor.row
+        monkeypatch.setattr(model.calls.preprocessor, "row", lambda item: may_decode.acquire(timeout=60) and row(item))
         assert_embeds(np.concatenate(asyncio.run(main())), pixels)
 
 

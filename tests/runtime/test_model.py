@@ -93,6 +93,7 @@ def test_each_head_has_its_own_classes(tmp_path):
     """The embedding stands for a second head."""
     graph, pixels, names = write_artefact(tmp_path), random_pixels(3), tuple(f"species {n}" for n in range(24))
     manifest = read_manifest(graph)
+    manifest = replace(manifest, outputs=replace(manifest.outputs, kinds={"embedding": "classes"}))
     write_manifest(graph, replace(manifest, output_labels={"embedding": names}))
     best = expected_outputs(pixels)["embedding"].argmax(1)
     with vit_deploy.load(graph, backend="cpu") as model:
@@ -106,7 +107,7 @@ def test_each_head_has_its_own_classes(tmp_path):
             model.classify(pixels, output="genus")
     for wrong in ({"embedding": names[1:]}, {"genus": names}, {"logits": manifest.labels}):
         write_manifest(graph, replace(manifest, output_labels=wrong))
-        with pytest.raises(BadInput, match="output_labels"):
+        with pytest.raises(BadInput, match="labels"):
             read_manifest(graph)
 
 
@@ -171,14 +172,14 @@ def test_streaming_reads_a_bounded_distance_ahead(model):
 
 def test_decoding_overlaps_inference(graph, monkeypatch):
     """The first batch's inference waits for an image of the second to be decoded, which nothing serial survives."""
-    second_batch, read_pixels, run = threading.Event(), preprocessor.read_pixels, ort.CpuBackend.run
+    second_batch, read_image, run = threading.Event(), preprocessor.read_image, ort.CpuBackend.run
 
     def reading(image, preprocessing, position, **options):
         if position >= 4:
             second_batch.set()
-        return read_pixels(image, preprocessing, position, **options)
+        return read_image(image, preprocessing, position, **options)
 
-    monkeypatch.setattr(preprocessor, "read_pixels", reading)
+    monkeypatch.setattr(preprocessor, "read_image", reading)
     monkeypatch.setattr(ort.CpuBackend, "run", lambda *arguments: second_batch.wait(30) and run(*arguments))
     with vit_deploy.load(graph, backend="cpu", check=False) as model:
         assert len(model.embed(list(random_pixels(12, (20, 20))))) == 12

@@ -23,6 +23,7 @@ class _Simulation(Backend):
         self._runners = [runner]
         self.device_name, self.max_batch = cpu_name(), manifest.batch.max
         self.input, self.outputs = manifest.input, manifest.output_tensors
+        self.sizes = manifest.preprocessing.sizes
 
     @staticmethod
     def require(target: Target) -> None:

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vit_deploy.artefact.spec import TensorSpec
+from vit_deploy.artefact.spec import SizeRange, TensorSpec
 from vit_deploy.artefact.targets import Target
 from vit_deploy.errors import BadInput
+from vit_deploy.runtime.shapes import has_shape, size_in
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -39,7 +40,8 @@ class Backend(ABC):
     input: TensorSpec
     outputs: tuple[TensorSpec, ...]
     max_batch: int
-    any_image_size = False
+    sizes: SizeRange | None = None  # that it takes, where the input's sides are free
+    any_image_size = False  # another tool's graph, which names no range
     at_once = 1  # batches that are worth running side by side; further calls wait, and share the next
 
     @staticmethod
@@ -67,7 +69,7 @@ class Backend(ABC):
         return whole
 
     def empty_outputs(self) -> Arrays:
-        return {output.name: np.empty((0, *output.shape), output.dtype) for output in self.outputs}
+        return {output.name: no_rows(output) for output in self.outputs}
 
     def checked_batch(self, batch: Any) -> NDArray[Any]:
         """Returns a caller's batch as an array, or raises if its type or shape is not the input's."""
@@ -75,10 +77,18 @@ class Backend(ABC):
             array = np.asarray(batch)
         except (ValueError, TypeError, RuntimeError) as error:
             raise BadInput(f"The batch is not an array ({error}). Pass model.preprocess(images).") from error
-        fits = array.ndim == 1 + len(self.input.shape) if self.any_image_size else array.shape[1:] == self.input.shape
-        if not fits or array.dtype != self.input.dtype:
-            raise mismatch(self.input, str(array.dtype), array.shape)
+        self.require_input(array.dtype, array.shape)
         return array
+
+    def require_input(self, dtype: np.dtype[Any] | str, shape: tuple[int, ...]) -> None:
+        fits = len(shape) == 1 + len(self.input.shape) if self.any_image_size else has_shape(self.input, shape[1:])
+        if not fits or dtype != self.input.dtype:
+            raise mismatch(self.input, str(dtype), shape)
+        if self.sizes and shape[0] and not self.sizes.holds(size := size_in(self.input, shape[1:])):
+            raise BadInput(
+                f"The batch's images are {size[0]}x{size[1]}, and the model takes {self.sizes}.\n"
+                "model.preprocess(images) gives each image one of those."
+            )
 
     def time(self, batch: NDArray[Any]) -> Timing:
         start = perf_counter()
@@ -100,9 +110,13 @@ def backend_of(target: Target) -> Any:
     return getattr(import_module(f"vit_deploy.runtime.backends.{module}"), name)
 
 
+def no_rows(tensor: TensorSpec) -> NDArray[Any]:
+    return np.empty((0, *(max(side, 0) for side in tensor.shape)), tensor.dtype)
+
+
 def mismatch(expected: TensorSpec, dtype: str, shape: tuple[int, ...]) -> BadInput:
-    wanted = ", ".join(["batch", *map(str, expected.shape)])
-    cure = "Add the batch axis." if shape == expected.shape else "model.preprocess(images) returns that."
+    wanted = ", ".join(["batch", *(str(side) if side >= 0 else "any" for side in expected.shape)])
+    cure = "Add the batch axis." if has_shape(expected, shape) else "model.preprocess(images) returns that."
     return BadInput(
         f"The input {expected.name!r} must be {expected.dtype} [{wanted}], not {dtype} {list(shape)}. {cure}"
     )

@@ -1,6 +1,7 @@
 """The one way to the backend: `submit` decodes a request's images, batches it with others, and resolves its future.
 
 A lone request runs at once. Others wait only while the backend or the decoders are busy, and then share a batch.
+A batch has images of one size, so a request with several is queued in parts.
 
 Ctrl-C can stop a caller's thread between any two calls. So it takes only plain locks, whose `with` has no gap, and
 whatever it leaves half done is either undone by the request's cancellation or harmless.
@@ -11,40 +12,24 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vit_deploy.errors import BadInputImage, MachineLacks, VitDeployError
+from vit_deploy.errors import BadInputImage, MachineLacks
 from vit_deploy.images.decode import HugeImage, refusing_huge_images
+from vit_deploy.images.sizes import Size
 from vit_deploy.runtime.backend import Arrays, Backend
 from vit_deploy.runtime.guard import Guard, interruptible
 from vit_deploy.runtime.preprocessor import Item, Preprocessor
+from vit_deploy.runtime.request import Postprocess, Request, Result, in_parts, without_traceback
+from vit_deploy.runtime.shapes import equal_groups, size_in
 from vit_deploy.system.heap import trim_heap
 from vit_deploy.system.threads import Future, ThreadPool
 
 QUEUED_BATCHES = 4  # while so many wait for the backend, no more images are decoded
 _LONGEST_FILL_S = 0.025  # that a batch waits for images which queue for the decoders
-
-# What a caller wants of the outputs: arrays by name, or a sequence, with a row for each image. If all the requests of
-# a batch have equal ones, it runs once. That spares each a dozen NumPy calls, every one of which gives up the GIL.
-Postprocess = Callable[[Arrays], Any]
-
-
-class Result(NamedTuple):
-    rows: Any  # from `Postprocess`, for the images that have no error
-    errors: dict[int, BadInputImage]  # by index in the request; empty without `skip_bad`
-
-
-class _Request:
-    def __init__(self, inputs: list[Item] | NDArray[Any], postprocess: Postprocess, skip_bad: bool) -> None:
-        self.rows: Any = inputs.copy() if isinstance(inputs, list) else inputs  # each item becomes its row or its error
-        self.size = len(inputs)
-        self.postprocess, self.skip_bad = postprocess, skip_bad
-        self.errors: dict[int, BadInputImage] = {}
-        self.steps_left = 0  # before it can be queued
-        self.future: Future[Result] = Future()
 
 
 class Scheduler:
@@ -59,9 +44,9 @@ class Scheduler:
         self.queued_rows = 0
         self._preprocessor: Any = preprocessor
         self._check = check
-        self._queue: deque[_Request] = deque()
-        self._at_once = backend.at_once
-        self._running: set[_Request] = set()  # the first of each batch that has the backend
+        self._queue: deque[Request] = deque()
+        self._at_once, self._ranged = backend.at_once, backend.sizes is not None
+        self._running: set[Request] = set()  # the first of each batch that has the backend
         self._lock = threading.RLock()
         self._queue_changed, self._slot_freed = threading.Condition(self._lock), threading.Condition(self._lock)
         self._runners = ThreadPool(backend.at_once, "vit-deploy-batch")
@@ -79,46 +64,49 @@ class Scheduler:
         after: "Future[Result] | None" = None,
         blocking: bool = False,
     ) -> "Future[Result]":
-        """Starts a request for up to `batch_limit` images, or for a batch that is already preprocessed.
+        """Starts a request for a batch or a window of images, or for a batch that is already preprocessed.
 
         Cancelling the future withdraws the request, unless its batch has started. With `skip_bad`, an unreadable image
         does not fail the others. With `after`, the images are decoded now, and run once that future is done. A caller
         that is about to wait says `blocking`, and its own thread then does what it can, which saves waking another.
         """
-        request = _Request(inputs, postprocess, skip_bad)
+        request = Request(inputs, postprocess, skip_bad)
         with self._guard as backend:
             undecoded = range(len(inputs) if isinstance(inputs, list) else 0)
             if blocking and len(undecoded) == 1:
-                request.rows, undecoded = [self._preprocessor.row(inputs[0])], range(0)
+                request.take([self._preprocessor.row(inputs[0])], ranged=self._ranged)
+                undecoded = range(0)
+            elif self._ranged and not isinstance(inputs, list):
+                request.size = size_in(backend.input, inputs.shape[1:])
             if not (blocking and not undecoded and self._run_here(backend, request)):
                 self._start(request, undecoded, after)
         return request.future
 
-    def _run_here(self, backend: Backend, request: _Request) -> bool:
+    def _run_here(self, backend: Backend, request: Request) -> bool:
         """Answers the request on this thread, if it fills a batch, or if the backend is free and nobody waits."""
-        if request.size >= self.batch_limit:
-            outputs = self._infer(backend, request.rows)
+        if request.count >= self.batch_limit:
+            outputs = self._infer(backend, request.rows, request.size)
         else:
             try:
                 with self._lock:
                     if self._queue or len(self._running) >= self._at_once:
                         return False
                     self._running.add(request)
-                outputs = self._infer(backend, request.rows)
+                outputs = self._infer(backend, request.rows, request.size)
                 self._free_slot(request)
             except BaseException:  # unlike `finally`, this also covers an interrupt while the slot is being freed
                 self._free_slot(request)
                 raise
-        request.future.set_result(Result(self._postprocess(request, outputs), {}))
+        request.finish(self._postprocess(request, outputs))
         return True
 
-    def _free_slot(self, request: _Request) -> None:
+    def _free_slot(self, request: Request) -> None:
         with self._lock:
             self._running.discard(request)
             if self._queue:
                 self._slot_freed.notify_all()
 
-    def _start(self, request: _Request, undecoded: range, after: "Future[Result] | None") -> None:
+    def _start(self, request: Request, undecoded: range, after: "Future[Result] | None") -> None:
         rows = request.rows
 
         def drop_images(future: "Future[Result]") -> None:
@@ -139,7 +127,7 @@ class Scheduler:
             request.future.cancel()
             raise
 
-    def _decode_unless_huge(self, request: _Request, index: int) -> None:
+    def _decode_unless_huge(self, request: Request, index: int) -> None:
         """Huge images are decoded one at a time. They get a thread of their own, so that small ones do not wait."""
         if not self._decoders.has_backlog():
             with self._lock:
@@ -153,7 +141,7 @@ class Scheduler:
             except RuntimeError:  # no thread could be started
                 self._decode(request, index)
 
-    def _decode(self, request: _Request, index: int) -> None:
+    def _decode(self, request: Request, index: int) -> None:
         with self._lock:
             self._queue_changed.wait_for(lambda: self.queued_rows < QUEUED_BATCHES * self.batch_limit)
         if (item := request.rows[index]) is None:
@@ -163,10 +151,10 @@ class Scheduler:
         except HugeImage:
             raise
         except BaseException as error:  # of any kind, or the caller would wait for ever
-            request.rows[index] = _without_traceback(error)
+            request.rows[index] = without_traceback(error)
         self._step_done(request)
 
-    def _step_done(self, request: _Request) -> None:
+    def _step_done(self, request: Request) -> None:
         with self._lock:
             request.steps_left -= 1
             if request.steps_left:
@@ -174,24 +162,30 @@ class Scheduler:
         try:
             self._enqueue(request)
         except Exception as error:
-            request.future.set_exception(_without_traceback(error))
+            request.future.set_exception(without_traceback(error))
 
-    def _enqueue(self, request: _Request) -> None:
-        if isinstance(request.rows, list):
+    def _enqueue(self, request: Request) -> None:
+        if isinstance(request.rows, list) and not request.sizes:
             errors = {index: row for index, row in enumerate(request.rows) if isinstance(row, BaseException)}
             for index, error in errors.items():
                 if not (request.skip_bad and isinstance(error, BadInputImage)):
                     request.future.set_exception(error)
                     return
                 request.errors[index] = error
-            if errors:
-                request.rows = [row for index, row in enumerate(request.rows) if index not in errors]
-                request.size = len(request.rows)
+            rows = request.rows.copy()
+            if request.future.cancelled():  # and its images are dropped
+                return
+            request.take([row for index, row in enumerate(rows) if index not in errors], ranged=self._ranged)
+        places = equal_groups([sizes.input for sizes in request.sizes], self.batch_limit) if self._ranged else []
+        for part in in_parts(request, places) if len(places) > 1 else [request]:
+            self._queue_part(part)
+
+    def _queue_part(self, request: Request) -> None:
         with self._lock:
             if not request.future.cancelled():
                 self._runners.submit(self._run_next_batch)  # one for each request, so a runner may find none left
                 self._queue.append(request)
-                self.queued_rows += request.size
+                self.queued_rows += request.count
                 if self._is_worth_running():
                     self._queue_changed.notify_all()
 
@@ -211,41 +205,48 @@ class Scheduler:
             if isinstance(outcome, BaseException):
                 request.future.set_exception(outcome)
             else:
-                request.future.set_result(Result(outcome, request.errors))
+                request.finish(outcome)
 
     def _is_worth_running(self) -> bool:
         """While images queue for the decoders, those set the pace, and fuller batches leave them more of the CPU."""
         return not self._queue or not self._decoders.has_backlog() or self.queued_rows >= self._preprocessor.batch_size
 
-    def _take_batch(self) -> list[_Request]:
-        """Takes requests in order of arrival, so that none starves."""
-        requests, rows = [], 0
+    def _take_batch(self) -> list[Request]:
+        """Takes the oldest request, so that none starves, and then those of its size in their order of arrival."""
+        requests: list[Request] = []
+        rows = place = 0
         with self._lock:
-            while self._queue and (not rows or rows + self._queue[0].size <= self.batch_limit):
-                request = self._queue.popleft()
-                self.queued_rows -= request.size
+            while place < len(self._queue):
+                request = self._queue[place]
+                if requests and request.size != requests[0].size:
+                    place += 1
+                    continue
+                if rows and rows + request.count > self.batch_limit:
+                    break
+                del self._queue[place]
+                self.queued_rows -= request.count
                 if request.future.set_running_or_notify_cancel():
                     requests.append(request)
-                    rows += request.size
+                    rows += request.count
             if not self._queue:
                 self.queued_rows = 0  # whatever an interrupted caller left
                 self._slot_freed.notify_all()
             self._queue_changed.notify_all()
         return requests
 
-    def _outcomes(self, backend: Backend, requests: list[_Request]) -> list[Any]:
+    def _outcomes(self, backend: Backend, requests: list[Request]) -> list[Any]:
         """Runs the requests as one batch, and returns each one's rows or its error."""
         try:
-            outputs = self._infer(backend, [row for request in requests for row in request.rows])
+            outputs = self._infer(backend, [row for request in requests for row in request.rows], requests[0].size)
         except BaseException as error:  # of any kind, or the callers would wait for ever
             if len(requests) == 1:
-                return [_without_traceback(error)]
+                return [without_traceback(error)]
         else:
             return self._share_out(requests, outputs)
         return [self._outcomes(backend, [request])[0] for request in requests]  # alone, each fails for its own reasons
 
-    def _share_out(self, requests: list[_Request], outputs: Arrays) -> list[Any]:
-        spans = [slice(*ends) for ends in pairwise(accumulate((request.size for request in requests), initial=0))]
+    def _share_out(self, requests: list[Request], outputs: Arrays) -> list[Any]:
+        spans = [slice(*ends) for ends in pairwise(accumulate((request.count for request in requests), initial=0))]
         if all(request.postprocess == requests[0].postprocess for request in requests):
             with suppress(Exception):  # the loop below finds which request it concerns
                 whole = self._postprocess(requests[0], outputs)
@@ -255,14 +256,14 @@ class Scheduler:
             try:
                 outcomes.append(self._postprocess(request, _rows_of(outputs, span)))
             except Exception as error:
-                outcomes.append(_without_traceback(error))
+                outcomes.append(without_traceback(error))
         return outcomes
 
-    def _postprocess(self, request: _Request, outputs: Arrays) -> Any:
+    def _postprocess(self, request: Request, outputs: Arrays) -> Any:
         self._check(outputs)
         return request.postprocess(outputs)
 
-    def _infer(self, backend: Backend, rows: Any) -> Arrays:
+    def _infer(self, backend: Backend, rows: Any, size: Size | None) -> Arrays:
         if not len(rows):
             return backend.empty_outputs()
         try:
@@ -271,7 +272,7 @@ class Scheduler:
             elif all(isinstance(row, np.ndarray) for row in rows):
                 outputs = backend.run_in_pieces(_stacked(rows))
             else:
-                outputs = self._preprocessor.run_on_gpu(rows)
+                outputs = self._preprocessor.run_on_gpu(rows, size)
         except MemoryError as error:
             raise MachineLacks(f"Too little memory for a batch of {len(rows)}. Use smaller ones.") from error
         self.on_batch(len(rows))
@@ -297,10 +298,3 @@ def _stacked(rows: list[NDArray[Any]]) -> NDArray[Any]:
 
 def _rows_of(whole: Any, span: slice) -> Any:
     return {name: values[span].copy() for name, values in whole.items()} if isinstance(whole, dict) else whole[span]
-
-
-def _without_traceback(error: BaseException) -> BaseException:
-    """Our errors say all in their text, and their frames would hold images and batches until the next collection."""
-    if isinstance(error, VitDeployError):
-        error.__traceback__ = error.__cause__ = error.__context__ = None
-    return error

@@ -182,8 +182,10 @@ class Signature:
         inputs = opened.get_inputs()
         require_one_input(path, [tensor.name for tensor in inputs])
         dims = _dims(inputs[0])
-        self.input = TensorSpec(inputs[0].name, _dtype(path, inputs[0]), image_shape(path, inputs[0].name, dims))
-        self.any_image_size = min(dims[1:]) < 0
+        self.sizes = manifest.preprocessing.sizes if manifest else None
+        shape = manifest.input.shape if manifest and self.sizes else image_shape(path, inputs[0].name, dims)
+        self.input = TensorSpec(inputs[0].name, _dtype(path, inputs[0]), shape)
+        self.any_image_size = min(dims[1:]) < 0 and not self.sizes
         self.min_batch = max(dims[0], 1)
         self.max_batch = dims[0] if dims[0] > 0 else (manifest.batch if manifest else BatchProfile()).max
         self.outputs = manifest.output_tensors if manifest else self._probe_outputs(path, opened)
@@ -237,7 +239,7 @@ class CpuBackend(Backend):
         signature = Signature(path, self._session, manifest, self.title)
         self.device_name = cpu_name()
         self.input, self.outputs, self.max_batch = signature.input, signature.outputs, signature.max_batch
-        self.any_image_size = signature.any_image_size
+        self.sizes, self.any_image_size = signature.sizes, signature.any_image_size
         self.at_once = max(1, available_cores() // threads) if threads else 1
         self._min_batch = signature.min_batch
         self._output_names = [output.name for output in self.outputs]

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from vit_deploy.artefact.spec import Preprocessing
 from vit_deploy.images import read_pixels, to_model_input
 from vit_deploy.images.decode import check_array, naming_failures
+from vit_deploy.images.sizes import Size
 from vit_deploy.runtime.backend import Arrays
 from vit_deploy.runtime.gpu.backend import GpuBackend
 from vit_deploy.runtime.gpu.interchange import DeviceArray, DeviceMemory, borrow
@@ -62,21 +63,21 @@ class GpuImages:
         addresses = (found.address + row * found.strides[0] for row in range(found.shape[0] if many else 1))
         return [Frame.of(address, shape, strides, found.owner, bgr=bgr) for address in addresses]
 
-    def run(self, rows: Sequence[Row]) -> Arrays:
+    def run(self, rows: Sequence[Row], size: Size) -> Arrays:
         with self._backend.lane() as lane:
             self._fill(lane, rows)
             return self._backend.run_lane(lane, len(rows))
 
-    def to_device(self, rows: Sequence[Row]) -> DeviceArray:
-        backend, size = self._backend, row_bytes(self._backend.input)
+    def to_device(self, rows: Sequence[Row], size: Size) -> DeviceArray:
+        backend, step = self._backend, row_bytes(self._backend.input)
         with backend.lane() as lane:
-            memory = DeviceMemory(backend.cuda, backend.gpu.index, len(rows) * size)
+            memory = DeviceMemory(backend.cuda, backend.gpu.index, len(rows) * step)
             for start, count in self._pieces(lane, rows):
-                lane.copy(memory.address + start * size, lane.input.device, count * size)
+                lane.copy(memory.address + start * step, lane.input.device, count * step)
                 lane.synchronize()
         return DeviceArray(memory, 0, (len(rows), *backend.input.shape), backend.input.dtype)
 
-    def to_host(self, rows: Sequence[Row]) -> NDArray[Any]:
+    def to_host(self, rows: Sequence[Row], size: Size) -> NDArray[Any]:
         batch = np.empty((len(rows), *self._backend.input.shape), self._backend.input.dtype)
         with self._backend.lane() as lane:
             for start, count in self._pieces(lane, rows):

@@ -25,6 +25,8 @@ from vit_deploy.images.decode import (
     open_file,
 )
 from vit_deploy.images.formats import JPEG_START, open_header
+from vit_deploy.images.resize import STEPS
+from vit_deploy.images.sizes import Size
 from vit_deploy.runtime.gpu.interchange import Borrowed, from_interface
 from vit_deploy.runtime.gpu.lanes import Lane
 from vit_deploy.system.cpus import available_cpus
@@ -38,7 +40,11 @@ class Jpeg(NamedTuple):
     content: bytes
     name: str
     turn: Transposition
-    pixels: int
+    size: Size  # upright
+
+    @property
+    def pixels(self) -> int:
+        return self.size[0] * self.size[1]
 
 
 def require_library() -> ModuleType:
@@ -73,7 +79,8 @@ def whole_jpeg(image: Any, position: int) -> Jpeg | None:
         turn = exif_transposition(header)
         file.seek(0)
         content = file.read()
-    return Jpeg(content, name_of(image, position), turn, pixels) if content.rfind(_END) >= scan else None
+    size = header.size if STEPS[turn][2] else header.size[::-1]
+    return Jpeg(content, name_of(image, position), turn, size) if content.rfind(_END) >= scan else None
 
 
 class Decoder:
