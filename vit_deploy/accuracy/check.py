@@ -1,7 +1,7 @@
 """Compares anything that turns pixels into outputs with the unmodified FP32 reference."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,12 @@ from vit_deploy.artefact.spec import Outputs, TensorSpec
 from vit_deploy.errors import BadInput
 from vit_deploy.graph.storage import Arrays
 from vit_deploy.images import read_batch, to_model_input
+from vit_deploy.images.sizes import Size
 from vit_deploy.network.vit import Network
 from vit_deploy.reference.checkpoint import Checkpoint
+from vit_deploy.sources.blame import blaming
 from vit_deploy.sources.pixels import normalise
+from vit_deploy.sources.sizes import ONE_SIZE, proof_sizes, size_in_turn, small_size, spelt
 
 Run = Callable[[NDArray[Any]], Arrays]
 Comparisons = dict[str, Comparison]
@@ -45,7 +48,8 @@ class AccuracyCheck:
         self.specs = specs or checkpoint.specs(outputs)
         self.min_agreement = min_agreement
         self.checkpoint, self.input, self.outputs, self.images = checkpoint, input, outputs, images
-        self._remembered: dict[int, Arrays] = {}
+        self.batch_size = 1 if checkpoint.preprocessing.sizes else BATCH  # of images that each keep their own size
+        self._remembered: dict[tuple[int, ...], Arrays] = {}  # by row, height and width
         self._remembered_bytes = 0
 
     def __len__(self) -> int:
@@ -56,9 +60,16 @@ class AccuracyCheck:
         count = min(limit or len(self), len(self))
         return [index * len(self) // count for index in range(count)]
 
-    def pixels(self, rows: Sequence[int]) -> Pixels:
-        """Rows past the last image are distinct shifted and mirrored copies, to fill large batches."""
-        pixels = read_batch([self.images.paths[row % len(self)] for row in rows], self.checkpoint.preprocessing)
+    def pixels(self, rows: Sequence[int], size: Size | None = None) -> Pixels:
+        """Rows past the last image are distinct shifted and mirrored copies, to fill large batches.
+
+        In a range, the images are stretched to `size`. By default one alone has its own, and several the typical one.
+        """
+        preprocessing = self.checkpoint.preprocessing
+        if preprocessing.sizes and (size or len(rows) > 1):
+            preprocessing = preprocessing.at(size or preprocessing.size)
+        paths = [self.images.paths[row % len(self)] for row in rows]
+        pixels = read_batch(paths, preprocessing)
         for index, row in enumerate(rows):
             if lap := row // len(self):
                 shifted = np.roll(pixels[index], (3 * lap, 7 * lap + lap // 8), axis=(0, 1))
@@ -68,12 +79,24 @@ class AccuracyCheck:
     def model_input(self, pixels: Pixels) -> NDArray[Any]:
         return to_model_input(pixels, self.checkpoint.preprocessing, self.input)
 
-    def inputs(self, rows: Sequence[int]) -> NDArray[Any]:
-        return self.model_input(self.pixels(rows))
+    def inputs(self, rows: Sequence[int], size: Size | None = None) -> NDArray[Any]:
+        return self.model_input(self.pixels(rows, size))
+
+    @property
+    def small_size(self) -> Size:
+        return small_size(self.checkpoint.preprocessing)
+
+    def across_the_range(self) -> list[tuple[list[int], Size]]:
+        """Returns one image for each size at which a range is proved, and nothing for an export of one size."""
+        rows = self.spread(len(sizes := proof_sizes(self.checkpoint.preprocessing)))
+        return [([rows[index % len(rows)]], size) for index, size in enumerate(sizes)]
 
     def reference(self, pixels: Pixels, taps: list[torch.Tensor] | None = None) -> Arrays:
         judge, device = self.checkpoint.accelerated
-        with torch.no_grad(), full_fp32():
+        source, size = self.checkpoint.source, (pixels.shape[1], pixels.shape[2])
+        is_free = source and source.preprocessing.sizes
+        blame = blaming(source.name, f"run at {spelt(size)}", ONE_SIZE) if source and is_free else nullcontext()
+        with torch.no_grad(), full_fp32(), blame:
             normalised = normalise(torch.from_numpy(pixels).to(device), self.checkpoint.preprocessing)
             outputs = judge(normalised, self.outputs, taps)
         answers = {name: value.cpu().numpy() for name, value in outputs.items()}
@@ -83,29 +106,34 @@ class AccuracyCheck:
         return answers
 
     def expected(self, rows: Sequence[int], pixels: Pixels) -> Arrays:
-        answers = {row: self._remembered[row] for row in rows if row in self._remembered}
+        keys = {row: (row, *pixels.shape[1:3]) for row in rows}
+        answers = {row: self._remembered[key] for row, key in keys.items() if key in self._remembered}
         missing = [index for index, row in enumerate(rows) if row not in answers]
         for chunk in chunks(missing, BATCH):
             computed = self.reference(pixels[chunk])
             for position, index in enumerate(chunk):
                 answer = answers[rows[index]] = {name: values[position].copy() for name, values in computed.items()}
                 if self._remembered_bytes < _REMEMBERED_BYTES:
-                    self._remembered[rows[index]] = answer
+                    self._remembered[keys[rows[index]]] = answer
                     self._remembered_bytes += sum(values.nbytes for values in answer.values())
         return {name: np.stack([answers[row][name] for row in rows]) for name in self.outputs.names}
 
     def sample(self) -> tuple[NDArray[Any], Arrays]:
-        pixels = self.pixels(rows := self.spread(BATCH))
+        pixels = self.pixels(rows := self.spread(BATCH), self.small_size)
         return self.model_input(pixels), self.expected(rows, pixels)
 
-    def compare(self, run: Run, description: str, limit: int | None = None) -> Comparisons:
-        return self.compare_each([run], description, limit)[0]
+    def compare(self, run: Run, description: str, limit: int | None = None, *, own_sizes: bool = False) -> Comparisons:
+        return self.compare_each([run], description, limit, own_sizes=own_sizes)[0]
 
-    def compare_each(self, runs: Sequence[Run], description: str, limit: int | None = None) -> list[Comparisons]:
+    def compare_each(
+        self, runs: Sequence[Run], description: str, limit: int | None = None, *, own_sizes: bool = False
+    ) -> list[Comparisons]:
+        """Unless the images keep their `own_sizes`, some are taken at others, so that a choice suits a whole range."""
         found, chosen = [self.new_comparisons() for _ in runs], self.spread(limit)
+        sizes = [] if own_sizes else proof_sizes(self.checkpoint.preprocessing)
         with progress.task(description, len(chosen)) as advance:
-            for rows in chunks(chosen, BATCH):
-                pixels = self.pixels(rows)
+            for index, rows in enumerate(chunks(chosen, self.batch_size)):
+                pixels = self.pixels(rows, size_in_turn(index, sizes))
                 expected = self.expected(rows, pixels)
                 for run, comparisons in zip(runs, found, strict=True):
                     actual = run(self.model_input(pixels))
@@ -156,7 +184,7 @@ class AccuracyCheck:
 class RecordedRun:
     """A run that keeps its answers for the `wanted` images, so that they need not be run a second time."""
 
-    def __init__(self, run: Run, wanted: NDArray[Any]) -> None:
+    def __init__(self, run: Run, wanted: Sequence[NDArray[Any]] | NDArray[Any]) -> None:
         self._run, self._wanted = run, wanted
         self._recorded: dict[int, Arrays] = {}
 
@@ -165,15 +193,23 @@ class RecordedRun:
         for row, image in enumerate(batch):
             for index, wanted in enumerate(self._wanted):
                 if index not in self._recorded and np.array_equal(image, wanted):
-                    self._recorded[index] = {name: values[row].copy() for name, values in answers.items()}
+                    self._recorded[index] = {name: values[row : row + 1].copy() for name, values in answers.items()}
         return answers
 
-    def answers(self) -> Arrays:
-        if len(self._recorded) < len(self._wanted):
-            return self._run(self._wanted)
-        return {
-            name: np.stack([self._recorded[i][name] for i in range(len(self._wanted))]) for name in self._recorded[0]
-        }
+    def answers(self) -> list[Arrays]:
+        """Returns the outputs for each image, as a batch of one."""
+        for index, wanted in enumerate(self._wanted):
+            if index not in self._recorded:
+                self(
+                    np.stack(
+                        [
+                            each
+                            for i, each in enumerate(self._wanted)
+                            if i not in self._recorded and each.shape == wanted.shape
+                        ]
+                    )
+                )
+        return [self._recorded[index] for index in range(len(self._wanted))]
 
 
 def in_torch(network: Network) -> Run:

@@ -206,6 +206,7 @@ class _Spread:
     def __init__(self) -> None:
         self.size = 0.0  # summed squares of the rows themselves
         self._count = 0
+        self._other_widths: dict[int, _Spread] = {}  # of an output that follows the image's size
         self._origin: Floats | None = None  # the first row: measuring from it makes equal rows give exactly zero
         self._sum: Floats | float = 0.0
         self._squares = 0.0
@@ -213,6 +214,9 @@ class _Spread:
     def add(self, rows: Floats) -> None:
         if self._origin is None:
             self._origin = rows[0].copy()
+        if rows.shape[1] != len(self._origin):
+            self._other_widths.setdefault(rows.shape[1], _Spread()).add(rows)
+            return
         offsets = rows - self._origin
         self.size += float(np.square(rows).sum())
         self._count += len(rows)
@@ -221,4 +225,5 @@ class _Spread:
 
     @property
     def total(self) -> float:
-        return self._squares - float(np.square(self._sum).sum()) / self._count
+        others = sum(spread.total for spread in self._other_widths.values())
+        return self._squares - float(np.square(self._sum).sum()) / self._count + others

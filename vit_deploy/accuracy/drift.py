@@ -5,7 +5,7 @@ import onnx_ir as ir
 import torch
 
 from vit_deploy import progress
-from vit_deploy.accuracy.check import BATCH, AccuracyCheck, chunks
+from vit_deploy.accuracy.check import AccuracyCheck, chunks
 from vit_deploy.artefact.layer_names import RESIDUAL, block_and_part
 from vit_deploy.artefact.manifest import Manifest
 from vit_deploy.artefact.metrics import BlockDrift, cosines, relative_errors
@@ -37,7 +37,7 @@ def measure_drift(
 
     found: dict[int, list[np.ndarray]] = {index: [] for index in ends}
     compared = {}
-    for rows in progress.track(chunks(check.spread(IMAGES), BATCH), "Comparing block by block"):
+    for rows in progress.track(chunks(check.spread(IMAGES), check.batch_size), "Comparing block by block"):
         pixels = check.pixels(rows)
         taps: list[torch.Tensor] = []
         check.reference(pixels, taps)

@@ -127,7 +127,11 @@ def _vetted(images: ImageSet, preprocessing: Preprocessing, minimum: int) -> tup
 
 
 def _read(images: ImageSet, preprocessing: Preprocessing) -> Iterator[tuple[Path, Pixels, bytes]]:
-    decoded = (pixels for batch in stream_batches(images.paths, preprocessing, 8) for pixels in batch)
+    decoded = (
+        pixels
+        for batch in stream_batches(images.paths, preprocessing, 1 if preprocessing.sizes else 8)
+        for pixels in batch
+    )
     for path, pixels in zip(progress.track(images.paths, "Reading the images"), decoded, strict=True):
         yield path, pixels, hashlib.sha256(pixels).digest()
 

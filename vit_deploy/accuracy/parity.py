@@ -9,6 +9,7 @@ from vit_deploy import progress
 from vit_deploy.accuracy.boxes import BoxComparison
 from vit_deploy.accuracy.check import BATCH, AccuracyCheck, Comparisons, Run, chunks
 from vit_deploy.accuracy.comparison import TAIL_FACTOR
+from vit_deploy.accuracy.ranges import misses_in_range, range_probes
 from vit_deploy.artefact.metrics import Parity, allowed_relative_error
 from vit_deploy.artefact.precisions import FloatType
 from vit_deploy.artefact.targets import CPU, TARGETS
@@ -34,10 +35,11 @@ def measure_parity(
     """A caller that wants each image's figures passes empty `comparisons`, which are filled."""
     comparisons, fillers = comparisons or check.new_comparisons(), check.new_comparisons()
     errors_by_size: dict[int, list[float]] = {}
-    batches = list(proof_batches(len(check), model.max_batch))
+    is_range, on_gpu = check.checkpoint.preprocessing.sizes is not None, TARGETS[model.backend].on_gpu
+    batches = chunks(range(len(check)), 1) if is_range else list(proof_batches(len(check), model.max_batch))
     with progress.task(f"Comparing with the original on {model.backend}", sum(map(len, batches))) as advance:
         for rows in batches:
-            shown = rows if TARGETS[model.backend].on_gpu else _repeating(rows, len(check))
+            shown = rows if on_gpu else _repeating(rows, len(check))
             pixels = check.pixels(shown)
             actual, expected = (run or model.run)(check.model_input(pixels)), check.expected(shown, pixels)
             real = np.array(rows) < len(check)
@@ -52,6 +54,8 @@ def measure_parity(
         f"in a full batch, {miss}" for filler in fillers.values() if len(filler.cosines) for miss in filler.defects()
     ]
     failures += _batch_size_misses(errors_by_size, min_cosine)
+    probes = range_probes(check, model.max_batch, on_gpu=on_gpu)
+    failures += misses_in_range(run or model.run, check, probes, min_cosine)
     _require_boxes(comparisons, check)
     logits, accuracies = comparisons.get("logits"), None
     if labels and logits:
@@ -68,10 +72,9 @@ def measure_parity(
         failures,
         backend=model.backend,
         device=model.device_name,
-        batch_sizes=tuple(sorted(errors_by_size)),
+        batch_sizes=tuple(sorted({*errors_by_size, *(len(rows) for rows, _ in probes)})),
         accuracies=accuracies,
-        simulated=not TARGETS[model.backend].on_gpu
-        and bool(model.manifest and not model.manifest.float_type.runs_on_cpu),
+        simulated=not on_gpu and bool(model.manifest and not model.manifest.float_type.runs_on_cpu),
         rows=check.spread(None),
     )
 
@@ -79,9 +82,10 @@ def measure_parity(
 def measure_rounded_parity(run: Run, float_type: FloatType, check: AccuracyCheck, min_cosine: float) -> Parity:
     """Parity of a run with a narrow type's rounding and overflow, which ONNX Runtime's CPU provider hides."""
     rounding = f"{float_type.precision.upper()} rounding"
-    comparisons = check.compare(run, f"Comparing with {rounding} simulated", SIMULATED_IMAGES)
-    failures = [f"with {rounding}, {miss}" for miss in check.misses(comparisons, min_cosine)]
-    sizes = {len(rows) for rows in chunks(check.spread(SIMULATED_IMAGES), BATCH)}
+    comparisons = check.compare(run, f"Comparing with {rounding} simulated", SIMULATED_IMAGES, own_sizes=True)
+    misses = check.misses(comparisons, min_cosine) + misses_in_range(run, check, check.across_the_range(), min_cosine)
+    failures = [f"with {rounding}, {miss}" for miss in misses]
+    sizes = {len(rows) for rows in chunks(check.spread(SIMULATED_IMAGES), check.batch_size)}
     return _parity(
         check,
         comparisons,
@@ -161,6 +165,7 @@ def _parity(
         image_set=check.images.name,
         images=len(next(iter(comparisons.values())).cosines),
         batch_sizes=batch_sizes,
+        sizes=tuple(size for _, size in check.across_the_range()),
         min_cosine=min_cosine,
         outputs={name: c.summary(names, name in check.outputs.judged) for name, c in comparisons.items()},
         accuracy=accuracies[0] if accuracies else None,

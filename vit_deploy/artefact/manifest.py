@@ -38,6 +38,9 @@ class SelfCheck:
 
     tolerance: float  # the largest relative error allowed on any one photograph
     outputs: dict[str, bytes]  # little-endian float32 [photograph, value]; a wide output is sampled
+    # In a range, the size to which each row's photograph is stretched. The photographs then come round again.
+    sizes: tuple[tuple[int, int], ...] = ()
+    unordered: tuple[str, ...] = ()  # a detector's outputs, of which each column is sorted, as queries may swap places
 
 
 @dataclass(frozen=True, kw_only=True)

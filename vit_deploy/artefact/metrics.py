@@ -38,6 +38,7 @@ class Parity:
     image_set: str
     images: int
     batch_sizes: tuple[int, ...]
+    sizes: tuple[tuple[int, int], ...] = ()  # at which a range was proved, besides the images' own
     min_cosine: float
     outputs: dict[str, OutputParity]
     accuracy: float | None = None

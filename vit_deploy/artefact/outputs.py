@@ -1,6 +1,7 @@
 """What each output of a model means. Code asks its `OutputSpec`, and goes by neither its name nor its proportions."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -106,6 +107,12 @@ class OutputSpec:
         else:
             words.append(f"of shape [{', '.join(str(side) if side > 0 else 'any' for side in self.shape)}]")
         return ", ".join(words)
+
+
+def query_outputs(specs: Mapping[str, OutputSpec]) -> tuple[str, ...]:
+    """Returns a detector's logits and boxes, whose rows may come in any order."""
+    detectors = [spec for spec in specs.values() if spec.kind in ("detr", "detr-sigmoid") and spec.decoding]
+    return tuple(name for spec in detectors for name in (spec.name, spec.decoding and spec.decoding.paired) if name)
 
 
 def kind_before_format_4(name: str, shape: tuple[int, ...], is_integer: bool, scoring: Scoring) -> Kind:

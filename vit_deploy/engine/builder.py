@@ -10,7 +10,7 @@ from typing import Any
 from vit_deploy import progress
 from vit_deploy.artefact.manifest import Kernel, PlanInfo
 from vit_deploy.artefact.precisions import Precision
-from vit_deploy.artefact.spec import BatchProfile, is_whole_number
+from vit_deploy.artefact.spec import BatchProfile, Preprocessing, is_whole_number
 from vit_deploy.artefact.targets import Target
 from vit_deploy.engine import kernels
 from vit_deploy.engine.cache import KernelCache
@@ -21,7 +21,7 @@ from vit_deploy.engine.gpus import Gpu, gpu_for, require_gpu
 from vit_deploy.engine.library import Library, load_library
 from vit_deploy.engine.plans import refuse_wrong_graph
 from vit_deploy.engine.scales import split_channel_scales
-from vit_deploy.engine.shapes import image_shape, require_one_input
+from vit_deploy.engine.shapes import image_shape, require_one_input, with_sides
 from vit_deploy.errors import BadInput, MachineLacks, VitDeployError, writing
 
 _BATCH_LIMIT = 65536
@@ -72,8 +72,12 @@ def build_plan(
     compute_capabilities: Sequence[str] = (),
     graph_hash: str,
     gpu: Gpu | None = None,
+    preprocessing: Preprocessing | None = None,
 ) -> PlanInfo:
-    """Write the plan straight to `plan_path`. `precision` is None for a graph from another tool."""
+    """Write the plan straight to `plan_path`. `precision` is None for a graph from another tool.
+
+    `preprocessing` gives the range of a graph whose sides are free.
+    """
     library = load_library(target)
     gpu = gpu or _build_gpu(target)
     capabilities = plan_capabilities(library, precision, compute_capabilities, gpu)
@@ -88,7 +92,7 @@ def build_plan(
             network, _parser = _parse(library, builder, onnx_path)  # the parser owns the weights
             _scales = split_channel_scales(library, network) if precision and precision.quantized_type else None
             config = _configure(library, builder, precision, capabilities)
-            _add_profile(library, builder, config, network, onnx_path, profile)
+            _add_profile(library, builder, config, network, onnx_path, profile, preprocessing)
             # Named, because the configuration does not own it.
             config.progress_monitor = _held = progress_monitor(library.trt, advance, cancelled)
             if library.is_rtx:
@@ -195,16 +199,27 @@ def _configure(library: Library, builder: Any, precision: Precision | None, capa
     return config
 
 
-def _add_profile(library: Library, builder: Any, config: Any, network: Any, path: Path, batch: BatchProfile) -> None:
+def _add_profile(
+    library: Library,
+    builder: Any,
+    config: Any,
+    network: Any,
+    path: Path,
+    batch: BatchProfile,
+    preprocessing: Preprocessing | None,
+) -> None:
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     require_one_input(path, [tensor.name for tensor in inputs])
     name, dims = inputs[0].name, tuple(inputs[0].shape)
-    image = image_shape(path, name, dims)
+    if preprocessing and (ends := preprocessing.sizes) and min(dims[1:]) < 0:
+        images = [with_sides(dims[1:], size) for size in (ends.smallest, preprocessing.size, ends.largest)]
+    else:
+        images = [image_shape(path, name, dims)] * 3
     if dims[0] >= 0:
         progress.note(f"{path} has a fixed batch of {dims[0]}, so the plan has too.")
     sizes = (1, batch.opt, batch.max) if dims[0] < 0 else (dims[0],) * 3
     profile = builder.create_optimization_profile()
-    profile.set_shape(name, *((size, *image) for size in sizes))
+    profile.set_shape(name, *((size, *image) for size, image in zip(sizes, images, strict=True)))
     library.checked(config.add_optimization_profile(profile) >= 0, f"accept batches up to {batch.max}", BadInput)
 
 

@@ -32,6 +32,12 @@ def image_shape(path: Path, name: str, dims: Sequence[int]) -> tuple[int, ...]:
     return shape
 
 
+def with_sides(shape: Sequence[int], size: Sequence[int]) -> tuple[int, ...]:
+    """Returns the shape of one of our inputs, whose free sides are its height and its width, at this size."""
+    sides = iter(size)
+    return tuple(next(sides) if side < 0 else side for side in shape)
+
+
 def filled(shape: Sequence[int], side: int) -> tuple[int, ...]:
     if min(shape) >= 0:
         return tuple(shape)

@@ -6,6 +6,7 @@ largest is 1, and divides by their total only at the end, so that sum can be as 
 
 import math
 from collections.abc import Collection
+from itertools import pairwise
 
 import onnx_ir as ir
 
@@ -16,6 +17,7 @@ from vit_deploy.graph.trace import layer_of
 
 _TENSOR_CORE_DEPTH = 16  # products that one instruction adds before it rounds
 _LINEAR_STEP = 256  # rounding a linear layer after every 16 would make the simulation twice as slow
+_FREE_STEPS = 8
 
 
 def attention_softmaxes(model: ir.Model, dtype: ir.DataType) -> list[ir.Node]:
@@ -35,7 +37,7 @@ def _is_attention(softmax: ir.Node) -> bool:
     while before.op_type in ("Add", "Mul", "Div") and before.predecessors():
         before = before.predecessors()[0]
     readers = [(node.op_type, index) for node, index in softmax.outputs[0].uses()]
-    is_sized = all(value and value.shape and value.shape.is_static(-1) for value in (scores, *before.inputs[:1]))
+    is_sized = all(value and value.shape and value.shape.is_static(-1) for value in before.inputs[:1])
     is_last_axis = scores and scores.shape and softmax.attributes.get_int("axis", -1) in (-1, len(scores.shape) - 1)
     return bool(before.op_type == "MatMul" and readers == [("MatMul", 0)] and is_sized and is_last_axis)
 
@@ -76,7 +78,9 @@ def as_fused(model: ir.Model, softmaxes: Collection[ir.Node], *, in_fp16: bool) 
         steps = _Steps(model.graph, mixing)
         last = steps.constant([-1])
         weights = steps.op("Exp", steps.op("Sub", scores, steps.op("ReduceMax", scores, last)))
-        if in_fp16:
+        if in_fp16 and not (scores.shape and scores.shape.is_static(-1)):
+            sums = steps.accumulated_over_any_depth(steps.rounded(weights), mixing.inputs[1])
+        elif in_fp16:
             sums = steps.accumulated(steps.rounded(weights), mixing.inputs[1], _size(scores, -1))
         else:
             sums = steps.op("MatMul", weights, mixing.inputs[1])
@@ -113,6 +117,23 @@ class _Steps(Replacement):
             total = self.rounded(exact)
             if (roundings := math.ceil(size / _TENSOR_CORE_DEPTH)) > 1:
                 total = self.op("Add", exact, self.times(self.op("Sub", exact, total), math.sqrt(roundings)))
+        assert total is not None
+        return total
+
+    def accumulated_over_any_depth(self, left: ir.Value, right: ir.Value) -> ir.Value:
+        """Does the same where the depth follows the image's size, in a fixed number of steps that grow with it."""
+        depth, count = self.op("Shape", left, start=-1), self.constant([_FREE_STEPS])
+        instructions = self.times(self.op("Cast", depth, to=ir.DataType.FLOAT), 1 / _TENSOR_CORE_DEPTH / _FREE_STEPS)
+        spread = self.op("Sqrt", instructions)
+        ends = [self.op("Div", self.op("Mul", depth, self.constant([n])), count) for n in range(_FREE_STEPS + 1)]
+        total = None
+        for start, end in pairwise(ends):
+            pair = (
+                self.op("Slice", value, start, end, self.constant([axis])) for value, axis in ((left, -1), (right, -2))
+            )
+            exact = self.op("MatMul", *pair)
+            exact = exact if total is None else self.op("Add", total, exact)
+            total = self.op("Add", exact, self.op("Mul", self.op("Sub", exact, self.rounded(exact)), spread))
         assert total is not None
         return total
 

@@ -14,8 +14,10 @@ from onnx_ir.passes import common as passes
 from torch import Tensor, nn
 
 from vit_deploy import __version__
+from vit_deploy.artefact.spec import FREE
 from vit_deploy.errors import MachineLacks
 from vit_deploy.network.vit import Network
+from vit_deploy.sources.sizes import traced_size
 from vit_deploy.system.packages import install_command
 
 OPSET = 21
@@ -24,10 +26,14 @@ _IR_VERSION = 10  # the one that came with opset 21; older runtimes refuse anyth
 
 
 def trace(network: Network) -> ir.Model:
-    spec = network.input
-    example = torch.zeros(2, *spec.shape, dtype=getattr(torch, spec.dtype))  # a batch of 1 would be frozen in
+    spec, sides = network.input, iter(traced_size(network.preprocessing))
+    shape = [next(sides) if side == FREE else side for side in spec.shape]
+    example = torch.zeros(2, *shape, dtype=getattr(torch, spec.dtype))  # a batch of 1 would be frozen in
+    free = [axis for axis, side in enumerate(spec.shape, 1) if side == FREE]
+    # Of axes that are given by name, PyTorch does not ask that every length would do.
+    axes = dict(zip((0, *free), ("batch", "height", "width"), strict=True)) if free else {0: torch.export.Dim("batch")}
     with _quiet():
-        program = _export(network, example, spec.name, network.outputs.names, {0: torch.export.Dim("batch")})
+        program = _export(network, example, spec.name, network.outputs.names, axes)
         for node in program.model.graph:
             scopes = ast.literal_eval(node.metadata_props.get(_SCOPES, "[]"))
             module = scopes[-2] if len(scopes) > 1 else ""  # scopes end with the node's own name

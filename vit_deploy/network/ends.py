@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from vit_deploy.artefact.spec import Architecture, TensorSpec
 from vit_deploy.network.block import Mlp
 from vit_deploy.network.layers import Linear, Norm, norm_like
+from vit_deploy.network.positions import ResizedPositions
 from vit_deploy.network.traced import Traced
 from vit_deploy.reference import vit
 from vit_deploy.reference.capture import batch_axes
@@ -35,13 +36,18 @@ class PatchEmbed(nn.Module):
         self.register_buffer("weight", weight.flatten(1).T.float().contiguous())
         self.norm = norm_like(model.patch_norm)
         self.register_buffer("bias", bias.float() if self.arch.patch_norm else None)  # else it joins the table
-        positions = model.pos_embed if self.arch.patch_norm else model.pos_embed + bias
+        self.sizes, fitted = preprocessing.sizes, checkpoint.found and checkpoint.found.positions
+        self.positions = ResizedPositions(fitted) if fitted else None
+        # With a range of sizes, the table has one row that stands for every patch, and the positions come on top.
+        positions = torch.zeros(1, 1, self.arch.width) if self.sizes else model.pos_embed
+        positions = positions if self.arch.patch_norm else positions + bias
         self.register_buffer("table", torch.cat([model.prefix, positions.float()], dim=1).detach())
 
     def forward(self, pixels: Tensor) -> Tensor:
-        (rows, columns), size = self.arch.grid, self.arch.patch_size
+        (rows, columns), size = self.grid(pixels), self.arch.patch_size
         x = self.scaled(pixels) if self.takes_bytes else pixels
-        if (rows * size, columns * size) != self.arch.image_size:  # a convolution ignores the ragged edge too
+        if self.sizes.multiple % size if self.sizes else (rows * size, columns * size) != self.arch.image_size:
+            # A convolution ignores the ragged edge too
             x = x[:, : rows * size, : columns * size] if self.takes_bytes else x[..., : rows * size, : columns * size]
         if self.takes_bytes:
             x = x.reshape(-1, rows, size, columns, size * 3).transpose(2, 3)
@@ -52,7 +58,21 @@ class PatchEmbed(nn.Module):
             x = self.norm(x + self.bias)
         if self.arch.prefix_tokens:  # padding makes room for them without queries for the batch size
             x = F.pad(x, (0, 0, self.arch.prefix_tokens, 0))
-        return x + self.table
+        return x + (self.table_for(rows, columns) if self.sizes else self.table)
+
+    def grid(self, pixels: Tensor) -> tuple[int, int]:
+        height, width = pixels.shape[1:3] if self.takes_bytes else pixels.shape[2:]
+        return height // self.arch.patch_size, width // self.arch.patch_size
+
+    def table_for(self, rows: int, columns: int) -> Tensor:
+        prefix, patch = self.table[:, :-1], self.table[:, -1:]
+        patches = self.positions(rows, columns) + patch if self.positions else patch.expand(-1, rows * columns, -1)
+        return torch.cat([prefix, patches], dim=1) if self.arch.prefix_tokens else patches
+
+    def divide_table(self, scale: int) -> None:
+        self.table = self.table / scale
+        if self.positions:
+            self.positions.table = self.positions.table / scale
 
     def scaled(self, pixels: Tensor) -> Tensor:
         return (pixels.float() - 128) * (1 / 128)
@@ -86,14 +106,10 @@ class PatchTokens(nn.Module):
 class Unmerge(nn.Module):
     """Every original token again: a merged one has the value of what it joined, and one not computed is zero."""
 
-    def __init__(self, tokens: int) -> None:
-        super().__init__()
-        self.tokens = tokens
-
-    def forward(self, x: Tensor, assignment: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, assignment: Tensor | None, tokens: int) -> Tensor:
         if assignment is not None and assignment.shape[1] == x.shape[1]:
             return assignment.transpose(1, 2) @ x
-        return F.pad(x, (0, 0, 0, self.tokens - x.shape[1])) if x.shape[1] < self.tokens else x
+        return F.pad(x, (0, 0, 0, tokens - x.shape[1])) if x.shape[1] < tokens else x
 
 
 class Mean(nn.Module):

@@ -1,9 +1,10 @@
 """In which blocks TensorRT can fuse 8-bit attention."""
 
+import math
 from collections.abc import Sequence
 
 from vit_deploy.artefact.precisions import Precision
-from vit_deploy.artefact.spec import Architecture, Outputs
+from vit_deploy.artefact.spec import Architecture, Outputs, SizeRange
 from vit_deploy.artefact.targets import Target
 from vit_deploy.engine.gpus import gpu_for
 from vit_deploy.engine.library import version_numbers
@@ -23,9 +24,9 @@ def target_obstacle(target: Target, precision: Precision) -> str | None:
 
 
 def block_obstacles(
-    arch: Architecture, outputs: Outputs, schedule: Sequence[int], precision: Precision
+    arch: Architecture, outputs: Outputs, schedule: Sequence[int], precision: Precision, sizes: SizeRange | None = None
 ) -> dict[int, str | None]:
-    """For each block in which every token asks, the limit that it breaks."""
+    """For each block in which every token asks, the limit that it breaks. A range must keep it at both of its ends."""
     if not arch.depth:
         return {-1: "the model is traced whole, so its attention stays in float"}
     limits, head = precision.attention, arch.head
@@ -43,4 +44,8 @@ def block_obstacles(
         return None
 
     full_blocks = blocks_needed(arch, outputs) - (rows_needed(arch, outputs) is not None)
+    if sizes:
+        others = arch.tokens - math.prod(arch.grid)
+        ends = [others + math.prod(side // arch.patch_size for side in end) for end in (sizes.largest, sizes.smallest)]
+        return dict.fromkeys(range(full_blocks), obstacle(ends[0]) or obstacle(ends[1]))
     return {block: obstacle(arch.tokens - sum(schedule[:block])) for block in range(full_blocks)}

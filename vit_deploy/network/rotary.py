@@ -8,10 +8,12 @@ from vit_deploy.network.layers import Norm, Packed, image_first, norm_like, scal
 from vit_deploy.reference import vit
 
 
-def rotary_tables(arch: Architecture) -> tuple[Tensor, Tensor]:
+def rotary_tables(
+    arch: Architecture, device: torch.device | None = None, grid: tuple[int, int] | None = None
+) -> tuple[Tensor, Tensor]:
     """Factors for a head's channels and for their partners', which are half a head away."""
-    angles = vit.rotary_angles(arch)[None]
-    return angles.cos().repeat(1, 1, 2), torch.cat([-angles.sin(), angles.sin()], dim=2)
+    angles = vit.rotary_angles(arch, device, grid)[None]
+    return torch.cat([angles.cos()] * 2, dim=2), torch.cat([-angles.sin(), angles.sin()], dim=2)
 
 
 def channel_order(arch: Architecture) -> Tensor:

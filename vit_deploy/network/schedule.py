@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Sequence
 
-from vit_deploy.artefact.spec import Architecture, Outputs
+from vit_deploy.artefact.spec import Architecture, Outputs, SizeRange
 from vit_deploy.artefact.targets import Target
 from vit_deploy.errors import BadInput
 from vit_deploy.network.work import blocks_needed, rows_needed
 
 
-def merging_obstacle(arch: Architecture, target: Target) -> str | None:
+def merging_obstacle(arch: Architecture, target: Target, sizes: SizeRange | None = None) -> str | None:
     if not arch.depth:
         return "The model is traced whole, so it has no blocks of ours in which to merge tokens."
+    if sizes:
+        return "Merging removes a fixed number of tokens, so it needs one size, and this export has a range."
     if target.most_ranked and arch.tokens > target.most_ranked:
         return f"Merging ranks all {arch.tokens:,} tokens, and {target.title} can rank {target.most_ranked:,} at most."
     return None

@@ -23,6 +23,7 @@ from vit_deploy.reference.capture import (
     argument,
     between,
     constant,
+    follows_size,
     is_linear,
     op_of,
     path_of,
@@ -43,6 +44,7 @@ _REARRANGING = (
 )
 _IN_A_GELU = (*_ARITHMETIC, "pow", "erf", "tanh", "sigmoid")
 _STEPS_OF_A_GELU = 4
+_FROM_SIZE = "from_size"  # the layer for what a module computes from the image's size alone
 _MASKED = -1e4  # as good as minus infinity to a softmax, and inside FP16
 _NARROWEST = 16  # a linear layer with fewer inputs or outputs gains nothing from 8 bits
 
@@ -104,11 +106,15 @@ class Traced(nn.Module):
             node: path_of(node).removeprefix("module").lstrip(".") if all_narrow else path_of(node) for node in nodes
         }
         parents = {path.rsplit(".", up)[0] for path in paths.values() for up in range(1, path.count(".") + 1)}
+        parents |= {paths[node] for node in nodes if follows_size(node)}
         counts, self._numbers = Counter(paths.values()), Counter[str]()
         for node in nodes:
             path = paths[node] or "glue"
             layer, args = _own_layer(node)
-            if layer is None:
+            if follows_size(node):  # FP16 cannot even count past 2048
+                self._operators(path := f"{path}.{_FROM_SIZE}", all_narrow).needs_fp32 = True
+                step = _Step(node, path, (node.target, *node.args), dict(node.kwargs))
+            elif layer is None:
                 layer = self._operators(path, all_narrow)
                 layer.needs_fp32 |= op_of(node) in _SUMS and varies(node)
                 step = _Step(node, path, (node.target, *node.args), dict(node.kwargs))
@@ -261,8 +267,11 @@ def _mask(attention: Node) -> Node | None:
     if mask is None or varies(mask):
         return mask
     (pixels,) = attention.graph.find_nodes(op="placeholder")
-    values = Values({pixels: torch.zeros(shape_of(pixels))})[mask]
-    return None if (values.all() if values.dtype == torch.bool else not values.any()) else mask
+    for size in {shape_of(pixels)[2:], pixels.meta["traced_size"]}:  # padding may be masked at only one of the two
+        values = Values({pixels: torch.zeros(*shape_of(pixels)[:2], *size)})[mask]
+        if not values.all() if values.dtype == torch.bool else values.any():
+            return mask
+    return None
 
 
 def _multiply_adds(node: Node) -> int:

@@ -31,6 +31,7 @@ from vit_deploy.network.ends import (
 )
 from vit_deploy.network.layers import Linear, LinearInput, Norm, TokenState, image_first, norm_like, scale_output
 from vit_deploy.network.merging import Merge
+from vit_deploy.network.positions import RotaryTables
 from vit_deploy.network.remainder import remainder
 from vit_deploy.network.rotary import rotary_tables
 from vit_deploy.network.traced import Traced
@@ -64,14 +65,15 @@ class Network(nn.Module):
         self.projection = Linear.of(model.projection) if isinstance(model.projection, nn.Linear) else nn.Identity()
         self.head = Linear.of(model.head) if model.head else None
         self.unit = UnitLength()
-        self.unmerge = Unmerge(self.arch.tokens)
+        self.unmerge = Unmerge()
         self._traced_name, self._batch_axis = "own" if self.arch.depth else WHOLE_MODEL, 0
         if outputs.module and (found := checkpoint.found):
             self.add_module(self._traced_name, remainder(found, outputs.module))
             self._batch_axis = batch_axes(found.streams[0])[0] if found.streams else 0
-        self.rotary = nn.Module()
-        for name, table in zip(("cos", "sin"), rotary_tables(self.arch) if self.arch.rotary else (), strict=False):
-            self.rotary.register_buffer(name, table)
+        self.rotary = RotaryTables(self.arch) if self.arch.rotary and self.preprocessing.sizes else nn.Module()
+        if self.arch.rotary and not self.preprocessing.sizes:
+            for name, table in zip(("cos", "sin"), rotary_tables(self.arch), strict=True):
+                self.rotary.register_buffer(name, table)
         self.stream_scale = 1
         self._originals = [block for block in model.blocks if isinstance(block, vit.Block)]  # not submodules
         self.schedule: tuple[int, ...] = ()
@@ -149,9 +151,10 @@ class Network(nn.Module):
             scale_output(network.norm_pre, 1 / scale)
         elif self.arch.patch_norm:
             scale_output(embed.norm, 1 / scale)
-            embed.table = embed.table / scale
+            embed.divide_table(scale)
         else:
-            embed.weight, embed.table = embed.weight / scale, embed.table / scale
+            embed.weight = embed.weight / scale
+            embed.divide_table(scale)
         readers = [network.norm]
         for block in network.blocks:
             assert isinstance(block, Block)
@@ -191,17 +194,24 @@ class Network(nn.Module):
     def _backbone(self, pixels: Tensor) -> tuple[dict[str, Tensor], dict[int, Tensor]]:
         assert self.patch_embed is not None
         x = self.patch_embed(pixels)
+        count = x.shape[1]
         x = self.norm_pre(image_first(x.requires_grad_() if torch.is_grad_enabled() else x, self.token_axis))
-        state, module = TokenState(rotary=tuple(self.rotary.buffers())), self.outputs.module
+        state, module = TokenState(rotary=self._rotary_tables(pixels)), self.outputs.module
         results, given = {}, {}
         for index, block in enumerate(self.blocks):
             x, state = block(x, state)
             if index in self.outputs.tapped:
                 results[self.outputs.tapped[index]] = self.restore(self.tokens(image_first(x, self.token_axis)))
             if module and index in module.blocks:
-                given[index] = self.restore(self.unmerge(image_first(x, self.token_axis), state.assignment))
+                given[index] = self.restore(self.unmerge(image_first(x, self.token_axis), state.assignment, count))
         names = set(self.outputs.names) - {*results, *(module.names if module else ())}
         return results | self._ends(image_first(x, self.token_axis), state.sizes, names), given
+
+    def _rotary_tables(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        if not isinstance(self.rotary, RotaryTables):
+            return tuple(self.rotary.buffers())
+        height, width = pixels.shape[1:3] if self.input.dtype == "uint8" else pixels.shape[2:]
+        return self.rotary((height // self.arch.patch_size, width // self.arch.patch_size))
 
     def _ends(self, x: Tensor, sizes: Tensor | None, names: set[str]) -> dict[str, Tensor]:
         results = {}

@@ -45,6 +45,7 @@ def compile_plan(graph: Path, manifest: Manifest, path: Path, target: Target, ca
         precision=PRECISIONS[manifest.precision],
         compute_capabilities=capabilities,
         graph_hash=manifest.graph_hash,
+        preprocessing=manifest.preprocessing,
     )
     layers = summarize(info.kernels)
     for note in slowdowns(layers, manifest.layer_precisions) if layers else ["TensorRT did not list its kernels."]:

@@ -6,6 +6,7 @@ its bias, and linear layers that read the same tokens, as Q, K and V do, are one
 
 import operator
 from collections.abc import Container, Iterable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +14,11 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
+from vit_deploy.reference.symbolic import Symbols, is_same_side, symbolic_builtins
+from vit_deploy.sources.any_size import keeping_attributes
 from vit_deploy.sources.blame import blaming, quietly
-from vit_deploy.sources.source import Source
+from vit_deploy.sources.sizes import ONE_SIZE, traced_size
+from vit_deploy.sources.source import Size, Source
 
 BATCH = 3  # of the example. A batch of 1 would be frozen into the graph.
 CANNOT_TRACE = "Its forward must not branch on values, leave PyTorch, or assume a batch size."
@@ -29,6 +33,8 @@ _RESHAPES = ("view", "_unsafe_view", "reshape")
 class Capture:
     pixels: Node
     outputs: dict[str, Node]
+    has_free_sides: bool = False
+    doubtful_sizes: tuple[Size, ...] = ()  # see `Symbols.doubtful_sizes`
 
     def __deepcopy__(self, memo: object) -> "Capture":
         """Returns this one, as it is never changed."""
@@ -86,13 +92,23 @@ def constant(node: Any) -> Tensor | None:
 
 
 def shape_of(node: Node) -> tuple[int, ...]:
-    """Returns its shape for a batch of `BATCH`."""
+    """Returns its shape for a batch of `BATCH`, at the typical size."""
     return node.meta["shape"]
 
 
 def batch_axes(node: Node) -> list[int]:
     """Returns the axes whose length depends on the batch size."""
     return node.meta["batch_axes"]
+
+
+def size_axes(node: Node) -> list[int]:
+    """Returns the axes whose length depends on the image's size."""
+    return node.meta.get("size_axes", [])
+
+
+def follows_size(node: Node) -> bool:
+    """Returns whether it is computed from the image's size and not from its pixels, as a grid of positions is."""
+    return node.meta.get("follows_size", False)
 
 
 def path_of(node: Node) -> str:
@@ -112,15 +128,19 @@ def is_linear(node: Node) -> bool:
 
 @torch.no_grad()
 def capture(source: Source) -> Capture:
-    example = torch.zeros(BATCH, source.preprocessing.input_channels, *source.preprocessing.size)
-    with blaming(source.module.module, "be traced", CANNOT_TRACE), quietly():
-        program = torch.export.export(source.module, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    """With a range of sizes, the height and the width are free as well as the batch."""
+    preprocessing, is_free = source.preprocessing, source.preprocessing.sizes is not None
+    action = "be traced with a free height and width" if is_free else "be traced"
+    with blaming(source.module.module, action, ONE_SIZE if is_free else CANNOT_TRACE), quietly():
+        program = _exported(source)
         if any(op_of(node).endswith("_") or op_of(node).startswith("wrap_with") for node in program.graph.nodes):
             program = program.run_decompositions({})  # which rewrites in-place operators and `with` blocks
         module = program.module(check_guards=False)
         graph = module.graph
-        _record_shapes(module)
-    (pixels,) = graph.find_nodes(op="placeholder")
+        (pixels,) = graph.find_nodes(op="placeholder")
+        symbols = Symbols(pixels.meta["val"], BATCH, preprocessing.size)
+        _record_shapes(module, symbols)
+        pixels.meta["traced_size"] = traced_size(preprocessing)
     needed = {*ancestors(graph.output_node().all_input_nodes), pixels, graph.output_node()}
     for node in reversed(graph.nodes):
         if node not in needed:
@@ -132,21 +152,41 @@ def capture(source: Source) -> Capture:
     for node in list(graph.nodes):
         _join_linears(node, share=not source.borrowed)
     results: Any = graph.output_node().args[0]
-    return Capture(pixels, dict(zip(source.shapes, results, strict=True)))
+    return Capture(
+        pixels, dict(zip(source.shapes, results, strict=True)), is_free, tuple(symbols.doubtful_sizes(preprocessing))
+    )
 
 
-def _record_shapes(module: fx.GraphModule) -> None:
+def _exported(source: Source) -> torch.export.ExportedProgram:
+    preprocessing = source.preprocessing
+    example = torch.zeros(BATCH, preprocessing.input_channels, *traced_size(preprocessing))
+    axes = dict.fromkeys((0, 2, 3) if preprocessing.sizes else (0,), torch.export.Dim.DYNAMIC)
+
+    def export() -> torch.export.ExportedProgram:
+        with keeping_attributes(source.module) if preprocessing.sizes else nullcontext():
+            return torch.export.export(source.module, (example,), dynamic_shapes=(axes,))
+
+    # Code that needs the real `int`, as in `dtype=int`, is traced as it is written. So is the error that is shown.
+    with suppress(Exception), symbolic_builtins(source.module):
+        return export()
+    return export()
+
+
+def _record_shapes(module: fx.GraphModule, symbols: Symbols) -> None:
     for node in module.graph.nodes:
         value = node.meta.get("val")
         if node.op == "get_attr":
             value = node.meta["constant"] = operator.attrgetter(node.target)(module)
-        node.meta["sides"] = value.shape if isinstance(value, Tensor) else ()
+        sides = node.meta["sides"] = value.shape if isinstance(value, Tensor) else ()
         node.meta["dtype"] = getattr(value, "dtype", None)
-        node.meta["batch_axes"] = [axis for axis, side in enumerate(node.meta["sides"]) if not isinstance(side, int)]
+        node.meta["batch_axes"] = [axis for axis, side in enumerate(sides) if symbols.follows_batch(side)]
+        node.meta["size_axes"] = [axis for axis, side in enumerate(sides) if symbols.follows_size(side)]
+        node.meta["shape"] = tuple(map(symbols.value, sides))
         reads_values = op_of(node) not in ("sym_size", "new_ones", "new_zeros", "ones_like", "zeros_like")
         node.meta["varies"] = node.op == "placeholder" or (reads_values and any(map(varies, node.all_input_nodes)))
-    for node in module.graph.nodes:  # afterwards, because reading a side as a number makes it a constant
-        node.meta["shape"] = tuple(map(int, node.meta.pop("sides")))
+        is_number = isinstance(value, torch.SymInt | torch.SymFloat)
+        reads_size = symbols.follows_size(value) if is_number else any(map(follows_size, node.all_input_nodes))
+        node.meta["follows_size"] = not varies(node) and (reads_size or bool(size_axes(node)))
 
 
 def _simplify(graph: fx.Graph) -> None:
@@ -156,8 +196,9 @@ def _simplify(graph: fx.Graph) -> None:
         op, first = op_of(node), node.args[0] if node.args else None
         if not op:
             continue
-        if op in _RESHAPES and len(batch_axes(node)) == 1:  # -1 for the batch needs no arithmetic on shapes
-            sides = [-1 if axis in batch_axes(node) else side for axis, side in enumerate(shape_of(node))]
+        free = {*batch_axes(node), *size_axes(node)}
+        if op in _RESHAPES and len(free) == 1:  # -1 needs no arithmetic on shapes
+            sides = [-1 if axis in free else side for axis, side in enumerate(shape_of(node))]
             node.args = (first, sides)
         if op in _RESHAPES:
             node.target = aten.reshape.default
@@ -179,7 +220,9 @@ def _changes_nothing(node: Node) -> bool:
     if "dropout" in op and op != "native_dropout":
         return not node.args[1] or not node.args[2]
     if op in ("reshape", "slice", "pad", "constant_pad_nd"):
-        return shape_of(node) == shape_of(first) and (op in ("reshape", "slice") or not any(node.args[1]))  # type: ignore[arg-type]
+        sides = node.meta["sides"], first.meta["sides"]
+        is_same = len(sides[0]) == len(sides[1]) and all(map(is_same_side, *sides))
+        return is_same and (op in ("reshape", "slice") or not any(node.args[1]))  # type: ignore[arg-type]
     return op in _COPIES or (op in _CASTS and node.meta["dtype"] == first.meta["dtype"])
 
 
@@ -213,7 +256,7 @@ def _join_linears(tokens: Node, *, share: bool) -> None:
         joined = tokens.graph.call_function(aten.linear.default, inputs)
         pieces = tokens.graph.call_function(aten.split_with_sizes.default, (joined, widths, -1))
     joined.meta = parts[0].meta | {"shape": (*shape_of(parts[0])[:-1], len(weight))}
-    pieces.meta = parts[0].meta | {"shape": (), "batch_axes": []}
+    pieces.meta = parts[0].meta | {"shape": (), "batch_axes": [], "size_axes": []}
     for index, (part, own, rows) in enumerate(zip(parts, weights, weight.split(widths), strict=True)):
         part.target, part.args, part.kwargs = operator.getitem, (pieces, index), {}
         if share:

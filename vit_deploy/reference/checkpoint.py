@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from vit_deploy import progress
 from vit_deploy.artefact.manifest import SourceCheck
 from vit_deploy.artefact.outputs import Kind, OutputSpec
-from vit_deploy.artefact.spec import Origin, Outputs, Preprocessing
+from vit_deploy.artefact.spec import FREE, Origin, Outputs, Preprocessing
 from vit_deploy.errors import writing
 from vit_deploy.reference.recognise import Recognised
+from vit_deploy.reference.taps import block_outputs
 from vit_deploy.reference.vit import ViT
 from vit_deploy.sources.blame import quietly, summary
 from vit_deploy.sources.source import Source
@@ -39,7 +40,10 @@ class Judge(nn.Module):
         with quietly():
             results = self.module(pixel_values) if set(outputs.names) - derived else {}
         if self.found and (derived or taps is not None):
-            blocks = self.found.block_outputs(pixel_values)
+            if self.module.preprocessing.sizes and not self.found.capture.has_free_sides:
+                blocks = block_outputs(self.module, self.found.streams[1:], pixel_values)
+            else:
+                blocks = self.found.block_outputs(pixel_values)
             results |= {name: blocks[index][:, self.vit.arch.prefix_tokens :] for index, name in outputs.tapped.items()}
             if "embedding" in derived:
                 results["embedding"] = self.vit.ends(blocks[-1], outputs)["embedding"]
@@ -77,8 +81,9 @@ class Checkpoint:
             "embedding": ("embedding", arch.projection or arch.width),
         }
         specs = {name: OutputSpec(name=name, shape=(width,), kind=kind) for name, (kind, width) in rows.items()}
+        patches = FREE if self.preprocessing.sizes else arch.patches
         for name in ("tokens", *outputs.tapped.values()):
-            specs[name] = OutputSpec(name=name, shape=(arch.patches, arch.width), kind="tokens")
+            specs[name] = OutputSpec(name=name, shape=(patches, arch.width), kind="tokens")
         return {name: own.get(name) or specs[name] for name in outputs.names}
 
     def answers(self, transformed: Tensor, outputs: Outputs) -> dict[str, Tensor]:

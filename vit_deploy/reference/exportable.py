@@ -1,12 +1,16 @@
 """Refuses a module that no graph could match on every image, though it might on the photographs that judge it."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
+from vit_deploy.artefact.outputs import query_outputs
 from vit_deploy.errors import BadInput
 from vit_deploy.reference.capture import Capture, Values, ancestors, batch_axes, constant, op_of, shape_of, varies
 from vit_deploy.sources.blame import blaming, quietly
 from vit_deploy.sources.pixels import sample_pixels
+from vit_deploy.sources.sizes import small_size
 from vit_deploy.sources.source import Source
 
 _TRACE_TOLERANCE = 1e-2  # rounding is far below this, and the accuracy budget catches what lies between
@@ -21,16 +25,36 @@ def require_exportable(source: Source, captured: Capture) -> None:
 
 def _require_faithful(source: Source, captured: Capture) -> None:
     """A model may take another path while it is traced, as transformers' do in making their attention masks."""
-    pixel_values = sample_pixels(source.preprocessing, 1)
+    pixel_values = _small_sample(source, 1)
     traced, answers = Values({captured.pixels: pixel_values}), source.module(pixel_values.clone())
-    for name, node in captured.outputs.items():
-        answer = answers[name]
-        if answer.is_floating_point() and (error := (traced[node] - answer).norm() / answer.norm()) > _TRACE_TOLERANCE:
-            require_one_answer_each(source)  # dropout is the likelier cause
-            raise BadInput(
-                f"The model's {name!r} differs by {error:.2g} when it is traced, so no export could match it.\n"
-                "Look for a setting such as is_causal, or for code that asks whether it is being exported."
-            )
+    if found := difference_when_traced(
+        source, {name: traced[node] for name, node in captured.outputs.items()}, answers
+    ):
+        require_one_answer_each(source)  # dropout is the likelier cause
+        raise BadInput(
+            f"The model's {found} when it is traced, so no export could match it.\n"
+            "Look for a setting such as is_causal, or for code that asks whether it is being exported."
+        )
+
+
+def difference_when_traced(source: Source, traced: Mapping[str, Tensor], answers: Mapping[str, Tensor]) -> str | None:
+    for name, answer in answers.items():
+        if traced[name].shape != answer.shape:
+            return f"{name!r} has another shape"
+        ours, theirs = (_in_order(source, name, values) for values in (traced[name], answer))
+        if answer.is_floating_point() and (error := (ours - theirs).norm() / theirs.norm()) > _TRACE_TOLERANCE:
+            return f"{name!r} differs by {error:.2g}"
+    return None
+
+
+def _small_sample(source: Source, count: int) -> Tensor:
+    preprocessing = source.preprocessing
+    return sample_pixels(preprocessing.at(small_size(preprocessing)) if preprocessing.sizes else preprocessing, count)
+
+
+def _in_order(source: Source, name: str, values: Tensor) -> Tensor:
+    """A detector that ranks its queries swaps near ties at the slightest rounding, in its inner states as well."""
+    return values.sort(-2).values if values.ndim > 2 and query_outputs(source.outputs) else values
 
 
 def _require_batch_kept(source: Source, captured: Capture) -> None:
@@ -58,7 +82,7 @@ def _require_narrow_integers(source: Source, captured: Capture) -> None:
 @torch.no_grad()
 def require_one_answer_each(source: Source) -> None:
     """Code that is traced may do anything, so it is tried twice on a batch of unlike images, and on each alone."""
-    photograph, other = sample_pixels(source.preprocessing, 2).split(1)
+    photograph, other = _small_sample(source, 2).split(1)
     fog = other.mean() + (other - other.mean()) / 100  # which has none of the extremes that a photograph has
     batch = torch.cat([photograph, fog])
     with blaming(source.name, "run on two images"), quietly():
@@ -69,7 +93,8 @@ def require_one_answer_each(source: Source) -> None:
                 f"{source.name} answers at random, even in evaluation mode.\nTurn off the dropout in its forward."
             )
         if len(value) != 2 or not all(
-            _is_same(each[name], row) for each, row in zip(alone, value.split(1), strict=True)
+            _is_same(_in_order(source, name, each[name]), _in_order(source, name, row))
+            for each, row in zip(alone, value.split(1), strict=True)
         ):
             raise BadInput(f"{source.name}'s {name} is not one row for each image, whatever the others are.\n{_MIXES}")
 

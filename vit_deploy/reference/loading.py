@@ -13,6 +13,7 @@ from vit_deploy.artefact.spec import Architecture, names_code
 from vit_deploy.errors import BadInput, MachineLacks
 from vit_deploy.reference.checkpoint import Checkpoint, limit_threads
 from vit_deploy.reference.exportable import require_one_answer_each
+from vit_deploy.reference.ranges import recognise_range, with_free_sides
 from vit_deploy.reference.recognise import Recognised, no_vit, recognise, weight_hash
 from vit_deploy.sources.opening import open_source
 from vit_deploy.sources.repository import NotFound
@@ -105,10 +106,12 @@ def _load(request: Request) -> Checkpoint:
         model, found, digest = no_vit(source), None, source.module_hash()
     else:
         with progress.task("Recognising the model's blocks"):
-            found = recognise(source)
+            found = recognise_range(source) if source.preprocessing.sizes else recognise(source)
             if not found.has_ends or found.model.arch.traced_patches:
                 require_one_answer_each(source)
         model, digest = found.model, weight_hash(source, found)
+    if source.preprocessing.sizes:
+        source = with_free_sides(source, found)
     if head and head.scoring:
         model.arch = replace(model.arch, scoring=head.scoring, classes=head.classes)
     check = SourceCheck(library=source.library, compared=_compared(source, found))

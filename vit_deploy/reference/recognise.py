@@ -14,6 +14,7 @@ from vit_deploy.reference.calls import Unrecognised
 from vit_deploy.reference.capture import BATCH, Capture, Values, capture
 from vit_deploy.reference.ends import read_ends
 from vit_deploy.reference.exportable import require_exportable
+from vit_deploy.reference.positions import Positions
 from vit_deploy.reference.stem import read_stem
 from vit_deploy.reference.vit import ViT
 from vit_deploy.sources.pixels import sample_pixels
@@ -28,6 +29,7 @@ class Recognised:
     stream_peak: float = 0  # the largest value that leaves a block, on two photographs
     has_ends: bool = False  # `model` makes the outputs; otherwise they are traced
     obstacle: str | None = None  # why no blocks were recognised
+    positions: Positions | None = None  # for a range of sizes, if the stem was recognised and adds any
 
     def __deepcopy__(self, memo: object) -> "Recognised":
         """Returns this one, as it is never changed."""
@@ -48,7 +50,7 @@ def recognise(source: Source) -> Recognised:
     captured = capture(source)
     require_exportable(source, captured)
     try:
-        return _read(source, captured)
+        return read_vit(source, captured)
     except Unrecognised as obstacle:
         return Recognised(model=no_vit(source), capture=captured, obstacle=str(obstacle))
 
@@ -60,12 +62,12 @@ def no_vit(source: Source) -> ViT:
     return ViT(Architecture(**sizes, traced_patches=0, final_norm=False, class_token=False))
 
 
-def _read(source: Source, captured: Capture) -> Recognised:
+def read_vit(source: Source, captured: Capture, *, traced_stem: bool = False) -> Recognised:
     blocks = find_blocks(captured)
     streams = (blocks[0][0].stream, *(mlp.result for _, mlp in blocks))
     given = {captured.pixels: sample_pixels(source.preprocessing, BATCH)}
     values, generator, peak = Values(given), torch.Generator().manual_seed(0), 0.0
-    model = read_stem(captured.pixels, streams[0], values)
+    model = read_stem(captured.pixels, streams[0], values, traced=traced_stem)
     model.arch = replace(model.arch, class_token=source.class_token and model.arch.prefix_tokens > 0)
 
     def with_noise(stream: Node) -> Values:

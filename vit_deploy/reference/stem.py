@@ -15,13 +15,13 @@ from vit_deploy.reference.calls import Unrecognised, find_norms, holding, is_clo
 from vit_deploy.reference.capture import Values, argument, between, constant, op_of, shape_of
 
 
-def read_stem(pixels: Node, stream: Node, values: Values) -> vit.ViT:
+def read_stem(pixels: Node, stream: Node, values: Values, *, traced: bool = False) -> vit.ViT:
     """Returns a ViT with no blocks yet. Where the stem is of another kind, it has none, and that is traced."""
     tokens = batch_first(values[stream], stream)
     (height, width), count = shape_of(pixels)[2:], tokens.shape[1]
     arch = Architecture(image_size=(height, width), patch_size=0, width=tokens.shape[2], depth=0, heads=0, mlp_width=0)
     arch = replace(arch, final_norm=False, channels=shape_of(pixels)[1])
-    model = _patch_embedding(pixels, stream, values, arch)
+    model = None if traced else _patch_embedding(pixels, stream, values, arch)
     if model is not None and is_close(model.embed(values[pixels]), tokens):
         return model
     moved = (tokens != tokens[:1]).any(0).any(1)  # no pixel moves a class token or a register

@@ -179,17 +179,20 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
             return getattr(F, activation)(x)
 
 
-def rotary_angles(arch: Architecture, device: torch.device | None = None) -> Tensor:
-    """[tokens, half a head], and zero for the prefix."""
+def rotary_angles(
+    arch: Architecture, device: torch.device | None = None, grid: tuple[int, int] | None = None
+) -> Tensor:
+    """[tokens, half a head], and zero for the prefix. `grid` is for another size than the architecture's."""
     rotary, bands = arch.rotary, arch.head // 4
     assert rotary is not None
-    axes = []
-    for size, span in zip(arch.grid, rotary.grid or arch.grid, strict=True):
+    axes, grid = [], grid or arch.grid
+    for size, span in zip(grid, rotary.grid or grid, strict=True):
         counts = torch.arange(size, device=device) + rotary.offset
         axes.append(2 * math.pi * ((2 * counts + 1) / size - 1) if rotary.centred else counts / size * span)
-    places = torch.cartesian_prod(*axes)
+    planes = axes[0][:, None].expand(grid), axes[1].expand(grid)
+    places = torch.stack(planes[::-1] if rotary.columns_first else planes, dim=2).reshape(-1, 2)
     frequencies = rotary.base ** -(torch.arange(bands, device=device) / bands)
-    angles = (places.flip(1) if rotary.columns_first else places)[..., None] * frequencies
+    angles = places[..., None] * frequencies
     return F.pad(angles.flatten(1), (0, 0, arch.prefix_tokens, 0))
 
 

@@ -1,5 +1,9 @@
 """Proves an artefact on the device that it is about to serve on, with no PyTorch: same photographs, same answers."""
 
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -7,11 +11,13 @@ from numpy.typing import NDArray
 
 from vit_deploy.artefact.manifest import SelfCheck
 from vit_deploy.artefact.metrics import Floats, relative_errors, shares_changed, without_means
-from vit_deploy.artefact.outputs import OutputSpec
+from vit_deploy.artefact.outputs import OutputSpec, query_outputs
+from vit_deploy.artefact.spec import FREE
 from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.engine.plans import known_fault
 from vit_deploy.errors import BadInput, CheckFailed
 from vit_deploy.images import read_batch, to_model_input
+from vit_deploy.images.sizes import Size
 from vit_deploy.photos import PHOTOS
 from vit_deploy.runtime.backend import Arrays
 from vit_deploy.runtime.model import Model
@@ -25,6 +31,22 @@ def record(outputs: Arrays, tolerance: float) -> SelfCheck:
     """`outputs` are the verified graph's, for the photographs."""
     stored = {name: _sampled(values).astype("<f4").tobytes() for name, values in outputs.items()}
     return SelfCheck(tolerance=tolerance, outputs=stored)
+
+
+def record_each(
+    answers: Sequence[Arrays], tolerance: float, specs: Mapping[str, OutputSpec], sizes: Sequence[Size]
+) -> SelfCheck:
+    """Takes a batch of one for each photograph or, in a range, for each of the `sizes`."""
+    unordered = query_outputs(specs)
+    rows = [_samples(answer, specs, unordered) for answer in answers]
+    outputs = {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+    return replace(record(outputs, tolerance), sizes=tuple(sizes), unordered=unordered)
+
+
+def errors_by_output(specs: Mapping[str, OutputSpec], actual: Arrays, expected: Arrays) -> dict[str, Floats]:
+    """Returns `errors` for whole outputs, whatever the order of a detector's queries."""
+    ours, theirs = (_in_order(outputs, query_outputs(specs)) for outputs in (actual, expected))
+    return {name: errors(specs[name], ours[name], theirs[name]) for name in ours}
 
 
 def errors(spec: OutputSpec, actual: NDArray[Any], expected: NDArray[Any]) -> Floats:
@@ -47,30 +69,45 @@ def batch_sizes(max_batch: int) -> tuple[int, ...]:
 def check(model: Model, *, brief: bool = False) -> float:
     """The worst relative error of any output, for any photograph, at any of `batch_sizes`.
 
-    A `brief` check runs only the first photograph. That does for a CPU, which compiles no kernels for each batch size.
+    A `brief` check runs only one photograph, or in a range one at each of two sizes. That does for a CPU, which
+    compiles no kernels for each shape.
     """
     manifest = model.require_manifest()
     preprocessing = manifest.preprocessing  # exactly, however the model decodes
-    pixels = to_model_input(read_batch(PHOTOS[:1] if brief else PHOTOS, preprocessing), preprocessing, model.input)
-    expected, tolerance = _stored(model)
-    sizes = [1] if brief else list(batch_sizes(model.max_batch))
-    while sum(sizes) < len(pixels):
-        sizes.append(model.max_batch)
-    worst, start = 0.0, 0
-    for size in sizes:
-        photos = np.arange(start, start + size) % len(PHOTOS)
-        start += size
-        for name, values in model.run(pixels[photos]).items():
-            found = errors(manifest.specs[name], _sampled(values), expected[name][photos])
-            row = int(found.argmax())
-            if not found[row] <= tolerance:
+    stored = manifest.self_check or SelfCheck(tolerance=0, outputs={})
+    expected, worst = _stored(model, stored), 0.0
+
+    @cache
+    def pixels(row: int) -> NDArray[Any]:
+        sized = preprocessing.at(stored.sizes[row]) if stored.sizes else preprocessing
+        return to_model_input(read_batch(PHOTOS[row % len(PHOTOS)], sized), preprocessing, model.input)
+
+    for rows in _batches(model.max_batch, len(stored.sizes), brief=brief):
+        outputs = model.run(np.concatenate([pixels(row) for row in rows]))
+        for name, values in _samples(outputs, manifest.specs, stored.unordered).items():
+            found = errors(manifest.specs[name], values, expected[name][rows])
+            index = int(found.argmax())
+            if not found[index] <= stored.tolerance:
+                size = " at {}x{}".format(*stored.sizes[rows[index]]) if stored.sizes else ""
                 raise CheckFailed(
                     f"The self-check failed on {model.backend} ({model.device_name}): {name!r} for "
-                    f"{PHOTOS[photos[row]].name}, row {row} of a batch of {size}, has a relative error of "
-                    f"{found[row]:.3g}, over the allowed {tolerance:.3g}.\n{_cure(model)}"
+                    f"{PHOTOS[rows[index] % len(PHOTOS)].name}{size}, row {index} of a batch of {len(rows)}, has a "
+                    f"relative error of {found[index]:.3g}, over the allowed {stored.tolerance:.3g}.\n{_cure(model)}"
                 )
-            worst = max(worst, float(found[row]))
+            worst = max(worst, float(found[index]))
     return worst
+
+
+def _batches(max_batch: int, stored_sizes: int, *, brief: bool) -> list[list[int]]:
+    """Returns the stored rows in each batch. The first round of photographs has one size, and later rows run alone."""
+    alone = [[row] for row in range(len(PHOTOS), stored_sizes)]
+    if brief:
+        return [[0], *alone[:1]]
+    lengths = list(batch_sizes(max_batch))
+    while sum(lengths) < len(PHOTOS):
+        lengths.append(max_batch)
+    photos = cycle(range(len(PHOTOS)))
+    return [*(list(islice(photos, length)) for length in lengths), *alone]
 
 
 def _cure(model: Model) -> str:
@@ -85,21 +122,32 @@ def _cure(model: Model) -> str:
     )
 
 
-def _sampled(values: NDArray[Any]) -> NDArray[Any]:
+def _in_order(outputs: Arrays, unordered: Collection[str]) -> Arrays:
+    return {name: np.sort(values, axis=1) if name in unordered else values for name, values in outputs.items()}
+
+
+def _samples(outputs: Arrays, specs: Mapping[str, OutputSpec], unordered: Collection[str]) -> Arrays:
+    ordered = _in_order(outputs, unordered)
+    return {name: _sampled(values, is_free=FREE in specs[name].shape) for name, values in ordered.items()}
+
+
+def _sampled(values: NDArray[Any], *, is_free: bool = False) -> NDArray[Any]:
+    """An output with free sides gives as many samples at every size."""
     rows = values.reshape(len(values), -1)
     width = rows.shape[1]
-    return rows if width <= _SAMPLES else rows[:, np.arange(_SAMPLES, dtype=np.int64) * _STRIDE % width]
+    return rows if width <= _SAMPLES and not is_free else rows[:, np.arange(_SAMPLES, dtype=np.int64) * _STRIDE % width]
 
 
-def _stored(model: Model) -> tuple[dict[str, NDArray[Any]], float]:
-    stored = model.manifest.self_check if model.manifest else None
-    expected = {}
+def _stored(model: Model, stored: SelfCheck) -> Arrays:
+    expected, rows = {}, len(stored.sizes) or len(PHOTOS)
+    if model.require_manifest().preprocessing.sizes and len(set(stored.sizes[: len(PHOTOS)])) != 1:
+        raise BadInput("The manifest has no usable self-check for its range of sizes. Copy it again, or export again.")
     for output in model.outputs:
-        width = min(int(np.prod(output.shape)), _SAMPLES)
-        raw = stored.outputs.get(output.name, b"") if stored else b""
-        if len(raw) != 4 * width * len(PHOTOS):
+        width = _SAMPLES if FREE in output.shape else min(int(np.prod(output.shape)), _SAMPLES)
+        raw = stored.outputs.get(output.name, b"")
+        if len(raw) != 4 * width * rows:
             raise BadInput(
                 f"The manifest has no usable self-check for {output.name!r}. Copy it again, or export again."
             )
-        expected[output.name] = np.frombuffer(raw, "<f4").reshape(len(PHOTOS), width)
-    return expected, stored.tolerance if stored else 0.0
+        expected[output.name] = np.frombuffer(raw, "<f4").reshape(rows, width)
+    return expected

@@ -224,7 +224,7 @@ def _right_answers(
     step, preprocessing = math.ceil(len(paths) / _MOST_IMAGES), module.preprocessing
     truth, answers = torch.tensor(indices[::step]), {name: list[Tensor]() for name in choices}
     with progress.task("Finding what the head reads", len(truth)) as advance:
-        for pixels in stream_batches(paths[::step], preprocessing, 4):
+        for pixels in stream_batches(paths[::step], preprocessing, 1 if preprocessing.sizes else 4):
             pixel_values = with_model_channels(normalise(torch.from_numpy(pixels), preprocessing), preprocessing)
             with quietly():
                 encoded = module.run(module.module, pixel_values)

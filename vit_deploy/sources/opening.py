@@ -12,6 +12,7 @@ from torch import nn
 from vit_deploy import progress
 from vit_deploy.artefact.spec import Origin, Preprocessing
 from vit_deploy.sources import modules
+from vit_deploy.sources.any_size import AnySize, keeping_attributes
 from vit_deploy.sources.blame import blaming, quietly
 from vit_deploy.sources.heads import find_head
 from vit_deploy.sources.last_operation import Sample
@@ -21,7 +22,8 @@ from vit_deploy.sources.opened import Opened, open_model
 from vit_deploy.sources.outputs import describe_outputs, needs_whole_image, with_maps
 from vit_deploy.sources.pixels import sample_pixels, with_model_channels
 from vit_deploy.sources.request import Request, resolve
-from vit_deploy.sources.source import Source, SourceModule
+from vit_deploy.sources.sizes import ONE_SIZE
+from vit_deploy.sources.source import LibraryModel, Run, Source, SourceModule
 from vit_deploy.sources.transforms import choice
 from vit_deploy.sources.transforms.held import HeldTransform
 from vit_deploy.sources.transforms.recorded import as_recorded
@@ -41,18 +43,20 @@ def open_source(request: Request) -> Source:
     transform = _transform(opened, request)
     check_size(transform.preprocessing.size, model.patch_size, model.stored_size)
     inner, sample = _run_once(opened, transform.preprocessing, request)
-    bare = SourceModule(inner, sample.run, transform.preprocessing)
     tower = model.text_tower(inner) if request.with_text else None
+    inner, run = _for_any_size(model, inner, sample.run, transform.preprocessing)
+    bare = SourceModule(inner, run, transform.preprocessing)
     head = find_head(opened.state, model, bare, sample, tower, saved, request)
     is_unit = request.exported.source.unit_embedding if request.exported else saved.unit_embedding
     module = SourceModule(
-        inner, sample.run, transform.preprocessing, head.layer, has_logits=head.has_logits, unit_embedding=is_unit
+        inner, run, transform.preprocessing, head.layer, has_logits=head.has_logits, unit_embedding=is_unit
     )
     outputs, decoders = describe_outputs(model, sample, head, saved, request)
     if not request.exported and (output := needs_whole_image(outputs, model, request)):
         transform = choice.over_the_whole_image(transform, request.preprocessing, output)
     outputs = with_maps(outputs, transform.preprocessing)
     is_resized = model.stored_size not in (None, transform.preprocessing.size)
+    library_model = (model.backbone if isinstance(model, OwnModel) else None) or model
     return Source(
         transform=transform,
         module=module,
@@ -66,6 +70,8 @@ def open_source(request: Request) -> Source:
         is_own=isinstance(model, OwnModel),
         borrowed=_is_part(model.module, opened.original),
         stored=(model.module, model.stored_size) if model.stored_size and is_resized else None,
+        stored_size=library_model.stored_size,
+        patch_size=library_model.patch_size,
         text_tower=tower.at_unit_length() if tower and is_unit else tower,
     )
 
@@ -94,7 +100,10 @@ def _run_once(opened: Opened, preprocessing: Preprocessing, request: Request) ->
     with (
         modules.forbid_calls(original) if original and is_copy else nullcontext(),
         modules.keeping_buffers(model.module) as changed,
-        blaming(model.module, f"run on images of shape {list(pixel_values.shape)}"),
+        keeping_attributes(module) if preprocessing.sizes else nullcontext(),
+        blaming(
+            model.module, f"run on images of shape {list(pixel_values.shape)}", ONE_SIZE if preprocessing.sizes else ""
+        ),
         quietly(),
     ):
         if isinstance(model, OwnModel):
@@ -107,6 +116,15 @@ def _run_once(opened: Opened, preprocessing: Preprocessing, request: Request) ->
         with blaming(module, "be copied"):
             module = copy.deepcopy(module)
     return module, sample
+
+
+def _for_any_size(
+    model: LibraryModel, inner: nn.Module, run: Run, preprocessing: Preprocessing
+) -> tuple[nn.Module, Run]:
+    """Each size is made from the stored positions, and not from those of the typical size."""
+    if preprocessing.sizes is None:
+        return inner, run
+    return (inner, AnySize(run)) if isinstance(model, OwnModel) else (model.module, AnySize(run, model))
 
 
 def _is_part(module: nn.Module, whole: nn.Module | None) -> bool:

@@ -22,5 +22,6 @@ def with_model_channels(pixel_values: Tensor, preprocessing: Preprocessing) -> T
 
 
 def sample_pixels(preprocessing: Preprocessing, count: int) -> Tensor:
-    """Returns the first built-in photographs, normalised."""
+    """Returns the first built-in photographs, normalised. With a range of sizes, they have the typical one."""
+    preprocessing = preprocessing.at(preprocessing.size) if preprocessing.sizes else preprocessing
     return normalise(torch.from_numpy(read_batch(PHOTOS[:count], preprocessing)), preprocessing)

@@ -159,6 +159,8 @@ class Source:
     is_own: bool = False  # the user's own forward makes and names the outputs
     borrowed: bool = False  # the module is the caller's and not a copy, so nothing may change it
     stored: tuple[nn.Module, Size] | None = None  # the model at the size of its stored positions, if that is another
+    stored_size: Size | None = None  # that the positions of the library's model in it were trained for
+    patch_size: int | None = None  # of that model, if it is a plain ViT
     text_tower: TextTower | None = None
 
     @property

@@ -68,7 +68,8 @@ class ExportJob:
         """Those whose attention may be quantized."""
         if self.attention == "float" or target_obstacle(self.target, self.precision):
             return []
-        obstacles = block_obstacles(self.checkpoint.model.arch, self.outputs, self.schedule, self.precision)
+        arch, sizes = self.checkpoint.model.arch, self.checkpoint.preprocessing.sizes
+        obstacles = block_obstacles(arch, self.outputs, self.schedule, self.precision, sizes)
         return [block for block, obstacle in obstacles.items() if not obstacle]
 
     @property

@@ -11,7 +11,7 @@ from vit_deploy.accuracy.agreement import agreement_spec, images_needed
 from vit_deploy.accuracy.images import MIN_IMAGES, ImageSet, Split, check_count, split_images
 from vit_deploy.accuracy.labels import labelled_folder, read_labels
 from vit_deploy.artefact.precisions import FLOAT32, PRECISIONS, Precision
-from vit_deploy.artefact.spec import Architecture, BatchProfile, Outputs, Preprocessing, names_graph
+from vit_deploy.artefact.spec import BatchProfile, Outputs, Preprocessing, names_graph
 from vit_deploy.artefact.targets import Target
 from vit_deploy.engine.builder import batch_profile, check_target
 from vit_deploy.engine.capabilities import normalised
@@ -39,6 +39,7 @@ _WRITTEN = (
     ".text.onnx.data",
     ".tokenizer.json",
 )
+_PIXELS_IN_A_BATCH = 32 * 518 * 518
 
 
 class _Settings(NamedTuple):
@@ -49,7 +50,6 @@ class _Settings(NamedTuple):
     min_cosine: float
     min_agreement: float | None
     merge_counts: list[int]
-    batch: BatchProfile
     capabilities: tuple[str, ...]
     has_fp32_products: bool
 
@@ -86,8 +86,8 @@ def prepare(options: ExportArguments, *, search_images: int | None = None) -> It
             precision=settings.precision,
             min_cosine=settings.min_cosine,
             min_agreement=settings.min_agreement,
-            batch=_batch(options, checkpoint, settings.batch),
-            schedule=_schedule(options, checkpoint.model.arch, outputs, settings),
+            batch=_batch(options, checkpoint),
+            schedule=_schedule(options, checkpoint, outputs, settings),
             keep_float=tuple(parse.listed(options.keep_float)),
             attention=options.attention,
             keep_fp32=tuple(parse.listed(options.keep_fp32)),
@@ -106,7 +106,7 @@ def _settings(options: ExportArguments, search_images: int | None) -> _Settings:
     if search_images is None:
         _check_calibration(options)
     counts = parse.whole_numbers("merge_tokens", options.merge_tokens, 0)
-    batch = batch_profile(options.max_batch, options.opt_batch)
+    batch_profile(options.max_batch, options.opt_batch)  # a bad one fails now
     capabilities = parse.compute_capabilities(options.compute_capability)
     target = choose_target(options.target, for_other_gpus=bool(capabilities))
     precision = PRECISIONS[options.precision or target.default]
@@ -123,7 +123,7 @@ def _settings(options: ExportArguments, search_images: int | None) -> _Settings:
             "Give `model` the module that it was exported from, or its folder."
         )
     has_fp32 = not any(FLOAT32.precision in target.lacks.get(each, ()) for each in built_for)
-    return _Settings(target, precision, min_cosine, min_agreement, counts, batch, normalised(capabilities), has_fp32)
+    return _Settings(target, precision, min_cosine, min_agreement, counts, normalised(capabilities), has_fp32)
 
 
 def _images(options: ExportArguments, settings: _Settings, search_images: int | None) -> _Images:
@@ -190,16 +190,30 @@ def _check_outputs(options: ExportArguments, checkpoint: "Checkpoint", outputs: 
         )
 
 
-def _batch(options: ExportArguments, checkpoint: "Checkpoint", asked: BatchProfile) -> BatchProfile:
+def _batch(options: ExportArguments, checkpoint: "Checkpoint") -> BatchProfile:
     if checkpoint.source and checkpoint.source.takes_one_image:
         progress.note(f"{options.model} has a fixed batch of 1, and so has this export.")
         return BatchProfile(opt=1, max=1)
-    return asked
+    return batch_profile(options.max_batch, options.opt_batch, _default_batch(checkpoint.preprocessing))
 
 
-def _schedule(options: ExportArguments, arch: Architecture, outputs: Outputs, settings: _Settings) -> tuple[int, ...]:
-    if any(settings.merge_counts) and (obstacle := merging_obstacle(arch, settings.target)):
-        raise BadInput(f"{obstacle} Leave out `merge_tokens`{', or use a smaller `size`' if arch.depth else ''}.")
+def _default_batch(preprocessing: Preprocessing) -> BatchProfile:
+    """An engine reserves memory for its largest batch of its largest images, so the batch halves as they grow."""
+    height, width = preprocessing.sizes.largest if preprocessing.sizes else preprocessing.size
+    usual = BatchProfile()
+    largest = usual.max
+    while largest > 1 and largest * height * width > _PIXELS_IN_A_BATCH:
+        largest //= 2
+    return BatchProfile(opt=min(usual.opt, largest), max=largest)
+
+
+def _schedule(
+    options: ExportArguments, checkpoint: "Checkpoint", outputs: Outputs, settings: _Settings
+) -> tuple[int, ...]:
+    arch, sizes = checkpoint.model.arch, checkpoint.preprocessing.sizes
+    if any(settings.merge_counts) and (obstacle := merging_obstacle(arch, settings.target, sizes)):
+        cure = ", or give one `size`" if sizes else ", or use a smaller `size`"
+        raise BadInput(f"{obstacle} Leave out `merge_tokens`{cure if arch.depth else ''}.")
     schedule = resolve_schedule(arch, outputs, settings.merge_counts)
     if any(schedule) and all(each is None for each in (options.images, options.labels, options.calibration)):
         raise BadInput(
@@ -212,7 +226,7 @@ def _schedule(options: ExportArguments, arch: Architecture, outputs: Outputs, se
             f"{most} blocks are likely to be faster; tune finds them."
         )
     if options.attention == "quantized":
-        _require_fusion(block_obstacles(arch, outputs, schedule, settings.precision).values())
+        _require_fusion(block_obstacles(arch, outputs, schedule, settings.precision, sizes).values())
     return schedule
 
 

@@ -1,5 +1,6 @@
 """The steps that hold a saved graph, and its plan, to the accuracy budget."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -16,6 +17,8 @@ from vit_deploy.artefact.targets import CPU, TARGETS, Target
 from vit_deploy.errors import CheckFailed
 from vit_deploy.graph import storage
 from vit_deploy.graph.narrow import with_rounding
+from vit_deploy.images.sizes import Size, corners
+from vit_deploy.photos import PHOTOS
 from vit_deploy.pipeline.export.job import ExportJob
 from vit_deploy.pipeline.export.steps import Saved
 from vit_deploy.pipeline.memory import release_memory
@@ -23,6 +26,7 @@ from vit_deploy.pipeline.plans import Plan, run_plan
 from vit_deploy.runtime import selfcheck
 from vit_deploy.runtime.loading import load, open_model
 from vit_deploy.runtime.model import Model
+from vit_deploy.sources.sizes import unseen_sizes
 
 _MAX_TOLERANCE = 0.7  # an unrelated answer has a relative error of about 1.4
 
@@ -43,11 +47,25 @@ def prove(saved: Saved) -> Proof:
     own = CPU if job.target.builder else job.target
     backends = dict.fromkeys([own.name, saved.manifest.fastest_backend or own.name])
     parities, answers = zip(*(_prove_on(saved, TARGETS[name]) for name in backends), strict=True)
-    photos, runs = job.check(ImageSet.of(None)), list(chain(*answers))
-    rows = range(len(photos))
-    tolerance = _tolerance(runs, photos.expected(rows, photos.pixels(rows)), job)
-    proof = Proof(tuple(chain(*parities)), selfcheck.record(runs[0], tolerance))
+    photos, runs, sizes = job.check(ImageSet.of(None)), list(chain(*answers)), _self_check_sizes(job)
+    expected = [photos.expected(rows, photos.pixels(rows, size)) for rows, size in _self_check_rows(job)]
+    self_check = selfcheck.record_each(runs[0], _tolerance(runs, expected, job), job.specs, sizes)
+    proof = Proof(tuple(chain(*parities)), self_check)
     return replace(proof, source_check=_prove_from_files(saved, proof.of(saved)))
+
+
+def _self_check_sizes(job: ExportJob) -> list[Size]:
+    """Every photograph has a small size, to fill batches with. Then come a tall size, the typical and the largest."""
+    preprocessing = job.checkpoint.preprocessing
+    if preprocessing.sizes is None:
+        return []
+    (wide, tall), largest = unseen_sizes(preprocessing), corners(preprocessing.sizes)[-1]
+    return [*(wide for _ in PHOTOS), tall, preprocessing.size, largest]
+
+
+def _self_check_rows(job: ExportJob) -> list[tuple[list[int], Size | None]]:
+    sizes: Sequence[Size | None] = _self_check_sizes(job) or [None for _ in PHOTOS]
+    return [([row % len(PHOTOS)], size) for row, size in enumerate(sizes)]
 
 
 def _prove_from_files(saved: Saved, manifest: Manifest) -> SourceCheck | None:
@@ -72,23 +90,23 @@ def _prove_from_files(saved: Saved, manifest: Manifest) -> SourceCheck | None:
     return replace(check, cost_of_changes=cost_of_changes(source, job.outputs, job.split.judge))
 
 
-def _prove_on(saved: Saved, backend: Target) -> tuple[list[Parity], list[storage.Arrays]]:
+def _prove_on(saved: Saved, backend: Target) -> tuple[list[Parity], list[list[storage.Arrays]]]:
     """Also returns what each run answers for the built-in photographs."""
     release_memory()
     job = saved.job
     photos = job.check(ImageSet.of(None))
-    rows = range(len(photos))
+    wanted = [photos.inputs(rows, size)[0] for rows, size in _self_check_rows(job)]
     opens = backend.on_gpu or job.float_type.runs_on_cpu
     with (
         open_model(saved.path, saved.manifest, backend=backend.name)
         if opens
         else simulated_model(saved.path, saved.manifest, job.folder)
     ) as model:
-        run = RecordedRun(model.run, photos.inputs(rows))
+        run = RecordedRun(model.run, wanted)
         parity, answers = [_parity(model, job, run, saved)], [run.answers()]
     if job.float_type.is_narrow and opens and not backend.on_gpu:
         with storage.reopened(saved.path, job.folder) as (graph, scratch):
-            run = RecordedRun(scratch.open(with_rounding(graph, job.float_type)), photos.inputs(rows))
+            run = RecordedRun(scratch.open(with_rounding(graph, job.float_type)), wanted)
             rounded = measure_rounded_parity(run, job.float_type, job.check(job.split.judge), job.min_cosine)
             parity.append(_passing(rounded, job))
             answers.append(run.answers())
@@ -124,12 +142,13 @@ def _parity(model: Model, job: ExportJob, run: Run, saved: Saved) -> Parity:
     return _passing(parity, job)
 
 
-def _tolerance(answers: list[storage.Arrays], expected: storage.Arrays, job: ExportJob) -> float:
+def _tolerance(runs: list[list[storage.Arrays]], expected: list[storage.Arrays], job: ExportJob) -> float:
     """Another device rounds its own way, so it may differ from this graph by about as much as both do from FP32."""
     own_error = max(
-        float(selfcheck.errors(job.specs[name], actual[name], expected[name]).max())
-        for actual in answers
-        for name in actual
+        float(errors.max())
+        for answers in runs
+        for pair in zip(answers, expected, strict=True)
+        for errors in selfcheck.errors_by_output(job.specs, *pair).values()
     )
     usual_error = allowed_relative_error(MERGED_MIN_COSINE if job.schedule else job.precision.min_cosine)
     return round(min(max(2 * own_error, usual_error), _MAX_TOLERANCE), 4)
@@ -144,6 +163,8 @@ def _passing(parity: Parity, job: ExportJob) -> Parity:
             cures.append("`target='tensorrt'` with `keep_fp32`")
         elif job.float_type.is_narrow:
             cures += ["`keep_fp32`", "a higher `precision`"]
+        if job.checkpoint.preprocessing.sizes:
+            cures.append("one `size` or a narrower range")
         raise CheckFailed(
             f"The export missed its accuracy budget on {parity.image_set} ({parity.backend}), so nothing was written: "
             f"{'; '.join(parity.failures)}.\nTry {', '.join([*cures, f'a lower {job.budget_options}'])}."

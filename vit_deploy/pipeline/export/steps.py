@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from vit_deploy import __version__, progress
-from vit_deploy.accuracy.check import chunks
+from vit_deploy.accuracy.check import AccuracyCheck, chunks
 from vit_deploy.accuracy.images import ImageSet
 from vit_deploy.artefact.layer_names import ATTENTION, block_and_part, by_block, in_block
 from vit_deploy.artefact.manifest import Checksum, Manifest, Quantization
@@ -24,6 +24,7 @@ from vit_deploy.graph import simplify as simplifying
 from vit_deploy.graph import storage
 from vit_deploy.graph import trace as tracing
 from vit_deploy.graph.products import SMALL_PRODUCT, spell_out_fp32_products
+from vit_deploy.images.sizes import Size
 from vit_deploy.network.cpu import fuse_for_cpu
 from vit_deploy.network.tensorrt import arrange_for_tensorrt
 from vit_deploy.network.vit import Network
@@ -158,7 +159,9 @@ def simplify(graph: Graph, job: ExportJob) -> Graph:
     release_memory()
     check = job.check(job.split.search)
     with progress.task("Simplifying"):
-        model, done = simplifying.simplify(graph.model, check.inputs(range(2)), storage.Scratch(job.folder))
+        model, done = simplifying.simplify(
+            graph.model, check.inputs(range(2), check.small_size), storage.Scratch(job.folder)
+        )
     return replace(graph, model=model, simplified=done)
 
 
@@ -166,13 +169,16 @@ def lower(graph: Graph, job: ExportJob) -> Graph:
     if not job.float_type.is_narrow:
         return graph
     checks = [job.check(images) for images in dict.fromkeys((job.split.search, ImageSet.of(None)))]
-    parts = [(check, rows) for check in checks for rows in chunks(range(len(check)), 2)]
+    parts: list[tuple[AccuracyCheck, list[int], Size | None]] = [
+        (check, rows, None) for check in checks for rows in chunks(range(len(check)), min(check.batch_size, 2))
+    ]
+    parts += [(checks[0], rows, size) for rows, size in checks[0].across_the_range()]
     model, in_fp32 = lowering.lower(
         graph.model,
         job.float_type,
         storage.Scratch(job.folder),
         keep_fp32=graph.in_fp32,
-        batches=(check.inputs(rows) for check, rows in progress.track(parts, "Measuring ranges")),
+        batches=(check.inputs(rows, size) for check, rows, size in progress.track(parts, "Measuring ranges")),
         sample=checks[0].sample,
         min_cosine=None if job.precision.quantized_type or job.schedule else job.min_cosine,
     )
@@ -289,6 +295,7 @@ def _tensor_spec(output: ir.Value, job: ExportJob) -> TensorSpec:
     """The shape of a traced output is the source's, as ONNX cannot always infer it."""
     name, source = str(output.name), job.checkpoint.source
     shape = source.shapes[name] if source and job.outputs.module else tuple(output.shape or ())[1:]
+    shape = job.specs[name].shape if job.checkpoint.preprocessing.sizes else shape
     return TensorSpec(name, (output.dtype or ir.DataType.FLOAT).numpy().name, shape)  # type: ignore[arg-type]
 
 

@@ -47,7 +47,7 @@ def list_candidates(job: ExportJob, precisions: Sequence[Precision]) -> list[Ent
     """Returns each precision unmerged, and then merged: as far as the budget allows, and more gently."""
     unmerged = [_unmerged(replace(job, precision=precision)) for precision in precisions]
     entries = [entry for entry, _, _ in unmerged]
-    if obstacle := merging_obstacle(job.checkpoint.model.arch, job.target):
+    if obstacle := merging_obstacle(job.checkpoint.model.arch, job.target, job.checkpoint.preprocessing.sizes):
         progress.note(f"Leaving token merging out. {obstacle}")
         return entries
     mergeable = [(base, search) for _, base, search in unmerged if search.trial(()).meets_budget]

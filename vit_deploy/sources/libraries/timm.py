@@ -1,5 +1,6 @@
 """timm: a saved config, a training run's folder, a loaded model, or one inside transformers' wrapper."""
 
+import math
 import re
 import sys
 from typing import Any
@@ -94,8 +95,13 @@ def resized(model: Any, size: Size) -> nn.Module:
         return model
     copy = sharing_weights(model)
     copy.set_input_size(size)
+    grids = [getattr(getattr(each, "patch_embed", None), "grid_size", None) for each in (copy, model)]
+    table = getattr(model, "pos_embed", None)
+    if table is not None and table.ndim == 3 and table.shape == copy.pos_embed.shape and grids[0] != grids[1]:
+        # set_input_size goes by the number of patches, and would take a table of 14 by 14 for one of 7 by 28.
+        prefix = table.shape[1] - math.prod(grids[1])  # type: ignore[arg-type]
+        copy.pos_embed = nn.Parameter(timm.layers.resample_abs_pos_embed(table, *grids, prefix))
     if "flexivit" in getattr(model, "pretrained_cfg", {}).get("architecture", ""):  # as timm does when it loads one
-        grids = copy.patch_embed.grid_size, model.patch_embed.grid_size
         table = timm.layers.resample_abs_pos_embed(model.pos_embed, *grids, 0, "bilinear", antialias=False)
         copy.pos_embed = nn.Parameter(table)
     return copy
