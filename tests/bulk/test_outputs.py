@@ -99,7 +99,7 @@ class TestOutputs:
         [
             ({"outputs": "age,logits"}, "Choose from depth, error, age"),
             ({"outputs": []}, "Choose from"),
-            ({"normalize": True}, "applies to the output named embedding"),
+            ({"normalize": True}, "applies to the model's embedding"),
             ({"update": True, "out": "rows.csv"}, r"ends in \.parquet"),
             ({"out": "rows.csv"}, "would hold 260 values"),
         ],

@@ -11,7 +11,8 @@ import tarfile
 import tempfile
 import threading
 import time
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,13 +21,15 @@ import pytest
 from PIL import Image
 
 from tests.artefacts import write_artefact
+from tests.deploy.painter import painted, write_painter
 from tests.deploy.support import read_jsonl, run, run_json
 from vit_deploy.artefact.manifest import read_manifest
 from vit_deploy.bulk import ray_job
+from vit_deploy.bulk.predict import predict
 from vit_deploy.bulk.ray_cluster import LOOPBACK_ONLY
 from vit_deploy.bulk.ray_job import Pool, plan_pool
 from vit_deploy.bulk.rows import Columns
-from vit_deploy.bulk.worker import PredictJob
+from vit_deploy.bulk.worker import PredictJob, Worker
 from vit_deploy.errors import MachineLacks
 
 ROOT = Path(__file__).parents[2]
@@ -111,6 +114,39 @@ def test_a_cluster_reads_what_it_sees_is_sent_the_rest_and_resumes(on_cluster, p
     monkeypatch.chdir(tmp_path)
     run_json("predict", *arguments, "one.jsonl", "--skip-bad")
     assert_same_rows(tmp_path / "ray.jsonl", tmp_path / "one.jsonl", 13)
+
+
+@pytest.mark.slow
+def test_a_cluster_gives_the_same_boxes_maps_and_pictures(on_cluster, tmp_path, monkeypatch):
+    write_painter(tmp_path, "logits", "boxes", "mask")
+    (tmp_path / "in").mkdir()
+    for index in range(20):
+        Image.fromarray(painted(20 + index, 40, green=12 * index)).save(tmp_path / f"in/{index}.png")
+    options = ["--engine", "vit.onnx", "in", "--threshold", "0.7", "--size", "16", "--maps", "out", "--plot", "out"]
+
+    def written():
+        return {path: path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file()}
+
+    finished = on_cluster(tmp_path, *options, "--out", "ray.csv")
+    assert finished.returncode == 0, finished.stderr
+    files = written()
+    monkeypatch.chdir(tmp_path)
+    run_json("predict", *options, "--out", "one.csv")
+    assert len(files) == 40 and written() == files and Path("ray.csv").read_text() == Path("one.csv").read_text()
+
+
+def test_a_worker_that_cannot_reach_the_folders_sends_its_files(tmp_path, monkeypatch):
+    def on_another_machine(where, job, files, count):
+        folders = job.folders._replace(scratch=(tmp_path / "missing",))
+        with closing(Worker(replace(job, folders=folders))) as worker:
+            batches = list(worker.run(files))
+        assert not (tmp_path / "out/a.png.npy").exists()
+        yield from batches
+
+    monkeypatch.setattr(ray_job, "run_on_ray", on_another_machine)
+    Image.fromarray(pixels := painted(20, 40)).save(tmp_path / "a.png")
+    (row,) = predict(write_painter(tmp_path, "depth"), tmp_path / "a.png", maps=tmp_path / "out", ray="local").rows
+    np.testing.assert_array_equal(np.load(row["map"]), pixels[..., 0])
 
 
 def test_a_dataset_that_is_left_early_has_no_thread_reading_on():

@@ -7,7 +7,9 @@ import onnxruntime
 import pytest
 from google.protobuf import text_format
 
+import vit_deploy
 from tests.artefacts import expected_outputs, random_pixels, write_artefact
+from tests.deploy.painter import painted, write_painter
 from tests.deploy.support import run, run_json
 from vit_deploy.artefact.manifest import PlanInfo, read_manifest, write_manifest
 from vit_deploy.artefact.spec import TensorSpec
@@ -87,6 +89,19 @@ def test_a_plan(deploy, schema, tmp_path):
     assert config.instance_group[0].kind == schema.ModelInstanceGroup.KIND_GPU
     assert (folder / "1/model.plan").read_bytes() == plan.read_bytes()
     assert read_manifest(folder / "1/model.plan") == read_manifest(plan)
+
+
+def test_a_range_has_free_sides_and_no_cuda_graphs(deploy, tmp_path):
+    folder, config = deploy(graph := write_painter(tmp_path, "logits", "boxes", "depth"))
+    dims = {tensor.name: list(tensor.dims) for tensor in (*config.input, *config.output)}
+    assert dims == {"pixels": [-1, -1, 3], "logits": [3, 3], "boxes": [3, 4], "depth": [-1, -1]}
+    assert not any(output.label_filename for output in config.output)
+    assert "sizes from 8x8 to 64x64" in run("triton", "--engine", graph, "--out", folder.parent).stdout
+    session = onnxruntime.InferenceSession(folder / "1/model.onnx", providers=["CPUExecutionProvider"])
+    with vit_deploy.load(folder / "1/model.onnx") as model:
+        batch = model.preprocess(painted(20, 40))
+    np.testing.assert_array_equal(session.run(["depth"], {"pixels": batch})[0][0], painted(20, 40)[..., 0])
+    assert not deploy(as_plan(graph, "tensorrt"))[1].optimization.cuda.graphs
 
 
 def test_a_graph_quantized_for_tensorrt_is_not_rewritten(deploy, tmp_path):

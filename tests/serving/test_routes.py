@@ -164,7 +164,8 @@ def test_the_openapi_document_is_valid_and_describes_the_replies(server):
 
     validate(document := server.get("/openapi.json").json())
     answers = {"/classify", "/embed", "/run", "/v1/embeddings", "/embeddings", "/models"}
-    assert set(document["paths"]) == answers | {"/v1/models", "/health", "/info", "/metrics", "/openapi.json"}
+    others = {"/detect", "/segment", "/depth", "/v1/models", "/health", "/info", "/metrics", "/openapi.json"}
+    assert set(document["paths"]) == answers | others
     for route in ("/classify", "/embed", "/run"):
         operation = document["paths"][route]["post"]
         defaults = {each["name"]: each["schema"]["default"] for each in operation["parameters"]}
@@ -184,7 +185,7 @@ def test_bad_requests_are_told_why(server, photos):
         ("/embed", {"json": {"image": "cat.jpg"}}, 400, "JSON, which this route does not take. Send an image's bytes"),
         ("/embed", {"content": b"--b--", "headers": multipart}, 400, "form"),
         ("/embed", {"content": b"", "headers": {"Content-Type": "multipart/form-data"}}, 400, "boundary"),
-        ("/embed?normalise=true", {"content": PNGS[0]}, 422, "'normalise'. This route takes normalize"),
+        ("/embed?normalise=true", {"content": PNGS[0]}, 422, "'normalise'. This route takes size, normalize"),
         ("/embed?normalize", {"content": PNGS[0]}, 422, "true or false"),
         ("/classify?top_k=1&top_k=2", {"content": PNGS[0]}, 422, "twice"),
         ("/embed", {"files": {"files": (None, str(photos / "0000.png"))}}, 400, "'files' is not a file"),

@@ -140,6 +140,19 @@ class Journal:
         values = first, row.path, row.stamp, msgspec.msgpack.encode(row.answer)
         self._database.execute("INSERT INTO kept VALUES (?, ?, ?, ?)", values)
 
+    def forget(self, is_whole: Callable[[Answer], bool]) -> None:
+        """Drops the answers that are not whole any more, so that their files are run again."""
+        decoder = msgspec.msgpack.Decoder(Answer)
+        self._database.create_function("is_whole", 1, lambda answer: is_whole(decoder.decode(answer)))
+        with self._database:
+            self._database.execute("DELETE FROM answers WHERE answer IS NOT NULL AND NOT is_whole(answer)")
+
+    def twins_by_case(self) -> tuple[str, str] | None:
+        """Returns the names of two files whose paths differ only in case, if there are any."""
+        self._database.create_function("folded", 1, lambda path: os.fsencode(os.fsdecode(path).casefold()))
+        query = "SELECT min(name), max(name) FROM files GROUP BY folded(location) HAVING min(location) < max(location)"
+        return self._database.execute(query).fetchone()
+
     def files_at(self, positions: Iterable[int]) -> list[File]:
         query = "SELECT position, name, location, stamp, part, error FROM files WHERE position = ?"
         return [_file(*self._database.execute(query, (position,)).fetchone()) for position in positions]

@@ -1,35 +1,34 @@
 """Prediction for files and folders: in this process or on Ray, to a table or to the caller."""
 
-import hashlib
 import os
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from vit_deploy import progress
 from vit_deploy.artefact.manifest import Manifest, manifest_path, parse_manifest, read_manifest
 from vit_deploy.artefact.outputs import Scoring
-from vit_deploy.artefact.spec import Preprocessing
+from vit_deploy.bulk.columns import choose_columns
+from vit_deploy.bulk.folders import Folders, check_folders, check_outside, open_folders
 from vit_deploy.bulk.journal import Journal, journal_path, open_journal
+from vit_deploy.bulk.origin import journal_settings, origin_of, released_hash
 from vit_deploy.bulk.rows import Answer, Columns, Entry, File
 from vit_deploy.bulk.shards import DAMAGE, entries_of, is_shard, list_files
 from vit_deploy.bulk.tables import Origin, check_destination, check_row_size, is_parquet, open_table, write_table
 from vit_deploy.bulk.update import Update
 from vit_deploy.bulk.worker import AnsweredBatch, PredictJob, Worker
 from vit_deploy.errors import BadInput, MachineLacks
+from vit_deploy.images.sizes import parse_size, with_size
+from vit_deploy.runtime.answers.choice import Answers
 from vit_deploy.runtime.loading import backend_named
-from vit_deploy.runtime.model import require_count
 from vit_deploy.runtime.preprocessor import require_decoder
-from vit_deploy.system.files import StrPath, protect_inputs, read_text, sha256_of
-
-_FIRST_PREPROCESSING = ("size", "resize_to", "keep_aspect", "crop_rounding", "interpolation", "mean", "std")
+from vit_deploy.system.files import StrPath, protect_inputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,12 +58,18 @@ def predict(
     outputs: str | Sequence[str] | None = None,
     normalize: bool = False,
     update: bool = False,
+    threshold: float | None = None,
+    size: int | Sequence[int] | str | None = None,
+    maps: StrPath | None = None,
+    plot: StrPath | None = None,
 ) -> PredictReport:
-    """Classify or embed files, folders and shards, into `rows` or into `out`: a .parquet, .jsonl or .csv file.
+    """Run a model on files, folders and shards, into `rows` or into `out`: a .parquet, .jsonl or .csv file.
 
     `column` names the images' column in Parquet files, and `outputs` the model's outputs to keep.
     `normalize` gives embeddings unit length. `update` reuses the rows of `out` for files that have not changed,
     and keeps those of images that are not named.
+    `threshold` is the score that a detector's boxes must pass, and `size` the shorter side, or a height and a width.
+    Each image gets its mask or depth map as a file in the folder `maps`, and a picture of its answer in `plot`.
     Finished work is kept beside `out`, and the same call carries on after any interruption.
     """
     return predict_as(None, **locals())
@@ -86,6 +91,10 @@ def predict_as(
     outputs: str | Sequence[str] | None,
     normalize: bool,
     update: bool,
+    threshold: float | None,
+    size: int | Sequence[int] | str | None,
+    maps: StrPath | None,
+    plot: StrPath | None,
 ) -> PredictReport:
     """Does what `predict` does. With `convert`, the report's rows hold only what that makes of each array."""
     started = time.perf_counter()
@@ -101,10 +110,14 @@ def predict_as(
         raise BadInput("`ray` uses every GPU, so it takes no `device`. Choose GPUs with CUDA_VISIBLE_DEVICES.")
     loading_checks_it = ray is None and engine.is_file() and manifest_path(engine).is_file()  # so hash it only once
     manifest = parse_manifest(manifest_path(engine)) if loading_checks_it else read_manifest(engine)
-    columns = _columns(manifest, outputs, top_k, wants_embedding=bool(table) or normalize)
+    answers, wants_embedding = Answers(engine, manifest), bool(table) or normalize
+    columns = choose_columns(
+        manifest, answers, outputs, top_k=top_k, wants_embedding=wants_embedding, maps=maps, plot=plot
+    )
+    check_folders(columns.files, paths)
     check_row_size(columns, table)
     if normalize and "embedding" not in columns.names:
-        raise BadInput("`normalize` applies to the output named embedding, which is not among these `outputs`.")
+        raise BadInput("`normalize` applies to the model's embedding, which is not among these `outputs`.")
     job = PredictJob(
         engine=engine,
         manifest=manifest,
@@ -113,16 +126,24 @@ def predict_as(
         backend=backend_named(backend),
         device=device,
         decode=decode,
+        threshold=_threshold(manifest, answers, columns, threshold),
+        size=_size(manifest, size),
+        table=table,
     )
-    origin = _origin(job, column)
-    with open_journal(table, _journal_settings(job, origin)) as journal:
+    origin = origin_of(job, column, table)
+    beside = table or (columns.files[0].folder / ".predict" if columns.files else None)
+    with open_journal(beside, journal_settings(job, origin)) as journal, open_folders(columns.files) as folders:
+        job = replace(job, folders=folders)
         whole_shards: list[str] = []
         with progress.task("Listing images"):
-            journal.set_files(_entries(paths, column, table, whole_shards))
+            journal.set_files(_entries(job, paths, column, whole_shards))
+        _check_names(journal, folders)
         if update and table and table.exists():
-            earlier = open_table(table, columns, origin, same_model=_released_hash(job))
+            earlier = open_table(table, columns, origin, same_model=released_hash(job))
             with progress.task(f"Reading {table}"), earlier as (recorded, rows):
                 Update(table, journal, paths, whole_shards).take(rows, recorded, partial(_answers, job, ray))
+        if columns.files:
+            journal.forget(folders.hold)
         files, resumed = journal.progress()
         if resumed:
             progress.inform(f"Resuming: {resumed:,} of {files:,} files are done.")
@@ -133,7 +154,7 @@ def predict_as(
                 f"A large GPU is faster with one built with `opt_batch={batch.max}`."
             )
         with closing(_run(job, journal.unfinished(), files - resumed, ray)) as batches:
-            failed, backends = _record(batches, journal, files, resumed, skip_bad=skip_bad, resumable=bool(table))
+            failed, backends = _record(batches, journal, files, resumed, skip_bad=skip_bad, resumable=bool(beside))
         if table:
             _write(table, journal, columns, origin)
         return PredictReport(
@@ -148,75 +169,42 @@ def predict_as(
         )
 
 
-def _columns(manifest: Manifest, asked: str | Sequence[str] | None, top_k: int, *, wants_embedding: bool) -> Columns:
-    """Chooses the outputs: those asked for, or else the predictions and the embedding, or else all that there are."""
-    require_count("`top_k`", top_k)
-    offered = {output.name: output for output in manifest.output_tensors}
-    logits = manifest.specs.get("logits")
-    classes = logits.shape[0] if logits and logits.scoring else 0
-    if asked is not None:
-        names = {str(name).strip() for name in (asked.split(",") if isinstance(asked, str) else asked)}
-        if not names or names - offered.keys():
-            raise BadInput(f"`outputs` cannot be {asked!r}. Choose from {', '.join(offered)}.")
-        classes = classes if "logits" in names else 0
-    elif classes or "embedding" in offered:
-        names = {"embedding"} if wants_embedding or not classes else set()
-        if others := [name for name in offered if name != "embedding" and not (classes and name == "logits")]:
-            progress.note(f"The model also gives {', '.join(others)}. `outputs` chooses which to keep.")
-    else:
-        names = set(offered)
-    return Columns(min(top_k, classes), tuple(output for name, output in offered.items() if name in names))
+def _threshold(manifest: Manifest, answers: Answers, columns: Columns, asked: float | None) -> float | None:
+    """Returns the library's default as a number, so that spelling it out makes the same table."""
+    if columns.detector is None:
+        if asked is not None:
+            raise BadInput("`threshold` is for a detector's boxes, and these `outputs` have none. Leave it out.")
+        return None
+    answers.detect(asked, columns.detector)  # raises for a wrong one
+    decoding = manifest.specs[columns.detector].decoding
+    assert decoding is not None
+    return float(decoding.threshold if asked is None else asked)
 
 
-def _origin(job: PredictJob, column: str | None) -> Origin:
-    """Returns all that decides a row besides its image. A graph and the plans built from it count as one model."""
-    manifest = job.manifest
-    return {
-        "model": _model_hash(manifest, _settings_of(manifest.preprocessing)),
-        "scoring": manifest.architecture.scoring if job.columns.top_k else "",
-        "top_k": str(job.columns.top_k),
-        "outputs": ",".join(job.columns.names),
-        "normalize": str(job.normalize).lower(),
-        "decode": job.decode,
-        "column": column or "",
-    }
+def _size(manifest: Manifest, asked: Any) -> tuple[int, ...] | None:
+    size = parse_size(asked) if isinstance(asked, str) else asked
+    if with_size(manifest.preprocessing, size) == manifest.preprocessing:
+        return None
+    return tuple(map(int, np.atleast_1d(size)))
 
 
-def _model_hash(manifest: Manifest, preprocessing: dict[str, Any]) -> str:
-    return hashlib.sha256(msgspec.json.encode([manifest.graph_hash, preprocessing, manifest.labels])).hexdigest()
+def _check_names(journal: Journal, folders: Folders) -> None:
+    if folders.ignore_case() and (twins := journal.twins_by_case()):
+        raise BadInput(
+            f"{twins[0]} and {twins[1]} differ only in case, and would share a file on a disk that ignores it.\n"
+            "Rename one of them, or write to another disk."
+        )
 
 
-def _released_hash(job: PredictJob) -> str:
-    """Older tables hashed just the settings that the manifest spells out, and it may leave out a default."""
-    written = msgspec.json.decode(read_text(manifest_path(job.engine)))
-    return _model_hash(job.manifest, written["preprocessing"])
-
-
-def _settings_of(preprocessing: Preprocessing) -> dict[str, Any]:
-    """A setting that later releases added counts only away from its default, so that a model keeps its hash."""
-    settings = {name: getattr(preprocessing, name) for name in _FIRST_PREPROCESSING}
-    for field in fields(preprocessing):
-        if (value := getattr(preprocessing, field.name)) != field.default:
-            settings[field.name] = value
-    return settings
-
-
-def _journal_settings(job: PredictJob, origin: Origin) -> dict[str, str]:
-    """Returns the origin as journals have always held it: by the manifest's hash, and with defaults left empty."""
-    usual = {"outputs": ("", "embedding"), "normalize": ("false",), "decode": ("exact",), "column": ()}
-    options = {f"`{name}`": "" if origin[name] in defaults else origin[name] for name, defaults in usual.items()}
-    return {"model": sha256_of(manifest_path(job.engine)), "--top-k": origin["top_k"], **options}
-
-
-def _entries(
-    paths: Sequence[StrPath], column: str | None, table: Path | None, whole_shards: list[str]
-) -> Iterator[Entry]:
+def _entries(job: PredictJob, paths: Sequence[StrPath], column: str | None, whole_shards: list[str]) -> Iterator[Entry]:
     """Yields every image, and adds each shard that has no damage to `whole_shards`."""
-    replaced = [table] if table and table.exists() else []
-    for path in list_files(paths, column):
+    replaced = [job.table] if job.table and job.table.exists() else []
+    arrays = job.manifest.preprocessing.is_deep
+    for path in list_files(paths, column, arrays):
         protect_inputs([path], replaced)
         is_whole = is_shard(path)
-        for entry in entries_of(path, column):
+        for entry in entries_of(path, column, arrays):
+            check_outside(job.columns.files, entry.path)
             is_whole = is_whole and entry.part != DAMAGE
             yield entry
         if is_whole:
@@ -245,13 +233,17 @@ def _write(table: Path, journal: Journal, columns: Columns, origin: Origin) -> N
 def _run(job: PredictJob, files: Iterable[File], count: int, ray: str | None) -> Generator[AnsweredBatch, None, None]:
     if not count:
         return
+    if job.columns.files:
+        files = map(job.folders.named, files)
     if ray is None:
         with closing(Worker(job)) as worker:
             yield from worker.run(files)
     else:
         from vit_deploy.bulk.ray_job import run_on_ray
 
-        yield from run_on_ray(ray, job, files, count)
+        with closing(run_on_ray(ray, job, files, count)) as batches:
+            for backend, answers in batches:  # with the files of workers that cannot reach the folders
+                yield AnsweredBatch(backend, [(position, job.folders.stored(each)) for position, each in answers])
 
 
 def _record(

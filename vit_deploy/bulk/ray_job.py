@@ -7,7 +7,7 @@ import pickle
 import tempfile
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
@@ -48,7 +48,7 @@ class Pool(NamedTuple):
     gpus: int
 
 
-def run_on_ray(where: str, job: PredictJob, files: Iterable[File], count: int) -> Iterator[AnsweredBatch]:
+def run_on_ray(where: str, job: PredictJob, files: Iterable[File], count: int) -> Generator[AnsweredBatch, None, None]:
     """Answers come in any order. Workers read the files that they can reach, and are sent the rest, and the model."""
     needs_gpu = job.manifest.plan is not None or job.decode == "gpu" or bool(job.backend and job.backend.on_gpu)
     likes_gpu = needs_gpu or (job.backend is None and TARGETS[job.manifest.target].on_gpu)
@@ -60,6 +60,8 @@ def run_on_ray(where: str, job: PredictJob, files: Iterable[File], count: int) -
         backend = job.backend.name if job.backend else job.manifest.plan.library if job.manifest.plan else CUDA.name
         batch = job.manifest.bulk_batch(backend)  # chunks are whole batches, the same ones as in one process
         chunk = batch * max(1, min(_BATCHES_PER_CHUNK, count // (4 * pool.actors * batch)))
+        if job.columns.files and where != "local":  # a worker that cannot reach the folders holds a chunk's files
+            chunk = batch
         pool = pool._replace(actors=min(pool.actors, math.ceil(count / chunk)))
         progress.inform(f"Ray actors: {pool.actors}, each with {pool.cpus} CPU and {pool.gpus} GPU.")
         remote = None if where == "local" else Remote(_ship(ray, job), _start_sender(ray))

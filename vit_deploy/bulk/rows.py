@@ -4,13 +4,18 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from vit_deploy.artefact.spec import TensorSpec
+from vit_deploy.artefact.spec import FREE, TensorSpec
+from vit_deploy.system.files import printable
 
 Prediction = tuple[int, str, float]  # index, label, score
+Box = tuple[int, str, float, float, float, float, float]  # as `BOX_FIELDS` names them
+
+BOX_FIELDS = ("index", "label", "score", "xmin", "ymin", "xmax", "ymax")
 
 _RESERVED = ("path", "error", "predictions", "stamp")
 
@@ -44,6 +49,24 @@ class File(NamedTuple):
     part: Part | None = None
     error: str | None = None
     content: bytes | None = None  # for a worker that cannot reach the disk
+    targets: tuple[str, ...] = ()  # the name of its file for each of `Columns.files`
+
+
+class FileColumn(NamedTuple):
+    """Each image gets a file in a folder, and the column holds that file's path."""
+
+    name: str
+    option: str  # that names the folder
+    folder: Path  # as the user wrote it
+    real: Path
+    suffix: str
+    outputs: tuple[str, ...]  # that the file shows
+
+
+class Written(NamedTuple):
+    name: str  # inside its column's folder
+    stamp: str = ""
+    content: bytes | None = None  # until it is written
 
 
 class Answer(NamedTuple):
@@ -52,6 +75,9 @@ class Answer(NamedTuple):
     error: str | None = None
     predictions: list[Prediction] | None = None
     values: bytes | None = None  # of the chosen outputs, as one `Columns.record`
+    shapes: list[tuple[int, ...]] | None = None  # of those outputs, if any follows the image's size
+    detections: list[Box] | None = None  # empty for an image in which nothing was found
+    files: list[Written] | None = None  # one for each of `Columns.files`
 
 
 class Row(NamedTuple):
@@ -66,11 +92,18 @@ class Columns:
 
     top_k: int  # 0 for no predictions
     outputs: tuple[TensorSpec, ...]
+    embedding: str | None = "embedding"  # the output that goes into the column of that name
+    detector: str | None = None  # the output that gives the detections
+    files: tuple[FileColumn, ...] = ()
 
     @cached_property
     def names(self) -> list[str]:
         """The column of each output."""
-        return [f"output_{output.name}" if output.name in _RESERVED else output.name for output in self.outputs]
+        reserved = {*_RESERVED, "embedding", *(("detections", *BOX_FIELDS) if self.detector else ())}
+        reserved |= {name for file in self.files for name in (file.name, "file_stamps")}
+        names = {output.name: f"output_{output.name}" for output in self.outputs if output.name in reserved}
+        names[self.embedding or ""] = "embedding"
+        return [names.get(output.name, output.name) for output in self.outputs]
 
     @cached_property
     def arrays(self) -> list[str]:
@@ -78,23 +111,46 @@ class Columns:
         return list(dict.fromkeys(["embedding", *self.names]))
 
     @cached_property
+    def are_ragged(self) -> bool:
+        """Whether the rows' arrays differ in shape."""
+        return any(FREE in output.shape for output in self.outputs)
+
+    @cached_property
     def record(self) -> np.dtype[Any]:
-        pairs = zip(self.names, self.outputs, strict=True)
-        return np.dtype([(name, np.dtype(output.dtype).newbyteorder("<"), output.shape) for name, output in pairs])
+        """That of every row, unless they `are_ragged`."""
+        return self.record_of([tuple(max(side, 1) for side in output.shape) for output in self.outputs])
+
+    def record_of(self, shapes: list[tuple[int, ...]] | None) -> np.dtype[Any]:
+        if shapes is None:
+            return self.record
+        fields = zip(self.names, self.outputs, shapes, strict=True)
+        return np.dtype([(name, np.dtype(output.dtype).newbyteorder("<"), shape) for name, output, shape in fields])
+
+    def paths(self, answer: Answer) -> dict[str, str | None]:
+        """Returns the cells of the columns that name files."""
+        if answer.files is None:
+            return {column.name: None for column in self.files}
+        pairs = zip(self.files, answer.files, strict=True)
+        return {column.name: printable(str(column.folder / file.name)) for column, file in pairs}
 
     def plain(self, row: Row, convert: Callable[[np.ndarray], Any] | None = None) -> dict[str, Any]:
         """Returns the row in JSON's types, or with whatever `convert` makes of each output."""
-        error, predictions, values = row.answer
-        ranked = [
-            {"index": index, "label": label, "score": float(f"{score:.9g}")}
-            for index, label, score in predictions or ()
-        ]
-        cells = {"path": row.path, "error": error, "predictions": ranked or None} | dict.fromkeys(self.arrays)
-        if values is not None:
-            record = np.frombuffer(values, self.record)
+        answer = row.answer
+        ranked = [_as_object(prediction) for prediction in answer.predictions or ()]
+        cells: dict[str, Any] = {"path": row.path, "error": answer.error, "predictions": ranked or None}
+        if self.detector:
+            cells["detections"] = answer.detections and [_as_object(box) for box in answer.detections]
+        cells |= self.paths(answer) | dict.fromkeys(self.arrays)
+        if answer.values is not None:
+            record = np.frombuffer(answer.values, self.record_of(answer.shapes))
             for name in self.names:
                 cells[name] = (convert or _as_lists)(record[name][0, ...])
         return cells
+
+
+def _as_object(found: Prediction | Box) -> dict[str, Any]:
+    index, label, *numbers = found
+    return dict(zip(BOX_FIELDS, (index, label, *(float(f"{number:.9g}") for number in numbers)), strict=False))
 
 
 def stamp_of(file: str | int) -> str:

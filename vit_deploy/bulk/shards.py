@@ -12,7 +12,7 @@ from vit_deploy.bulk.parquet import ParquetReader, list_parquet, parquet_has_ima
 from vit_deploy.bulk.rows import Entry, File, Part, stamp_of
 from vit_deploy.errors import BadInput, BadInputImage
 from vit_deploy.images.decode import Named, naming_failures, open_file
-from vit_deploy.images.folders import files_under, is_image, walk_images
+from vit_deploy.images.folders import files_under, is_image, is_image_or_array, walk_images
 from vit_deploy.system.files import StrPath
 from vit_deploy.system.packages import require
 
@@ -23,18 +23,18 @@ _IN_A_SHARD = re.compile(
 )
 
 
-def list_files(paths: Sequence[StrPath], column: str | None) -> Iterator[str]:
-    """Yields the named files, and each named folder's images or shards."""
+def list_files(paths: Sequence[StrPath], column: str | None, arrays: bool = False) -> Iterator[str]:
+    """Yields the named files, and each named folder's images or shards. With `arrays`, .npy files are images."""
     named = {os.path.realpath(path) for path in paths if is_shard(os.fspath(path))}
     found_parquet = False
-    for path in walk_images(paths, lambda folder: _wanted_in(folder, named, column)):
+    for path in walk_images(paths, lambda folder: _wanted_in(folder, named, column, arrays)):
         found_parquet = found_parquet or _is_parquet(path)
         yield path
     if column is not None and not found_parquet:
         raise BadInput(f"`column` is for Parquet files, and there is none with a column {column!r}.")
 
 
-def entries_of(path: str, column: str | None) -> Iterator[Entry]:
+def entries_of(path: str, column: str | None, arrays: bool = False) -> Iterator[Entry]:
     """Yields the file itself, or a shard's images and then any damage to it."""
     if not is_shard(path):
         yield Entry(path, path)
@@ -44,7 +44,7 @@ def entries_of(path: str, column: str | None) -> Iterator[Entry]:
     try:
         with naming_failures(path, None), open_file(path) as file:
             stamp = stamp_of(file.fileno())
-            for entry in tar.list_tar(file, path) if _is_tar(path) else list_parquet(file, path, column):
+            for entry in tar.list_tar(file, path, arrays) if _is_tar(path) else list_parquet(file, path, column):
                 yield entry._replace(stamp=stamp) if entry.part else entry
     except BadInputImage as error:
         yield Entry(path, path, DAMAGE, str(error))
@@ -105,13 +105,13 @@ class Reader:
         return self._open[location]
 
 
-def _wanted_in(folder: Path, named: set[str], column: str | None) -> Callable[[str], bool]:
+def _wanted_in(folder: Path, named: set[str], column: str | None, arrays: bool) -> Callable[[str], bool]:
     """Chooses what a folder stands for. Of several kinds, one may be a teaser or a backup, and nothing says which."""
 
     def has_images(path: str) -> bool:
         try:
             with open_file(path) as file:
-                return tar.tar_has_images(file) if _is_tar(path) else parquet_has_images(file, column)
+                return tar.tar_has_images(file, arrays) if _is_tar(path) else parquet_has_images(file, column)
         except Exception:  # listing it will say why
             return True
 
@@ -121,12 +121,13 @@ def _wanted_in(folder: Path, named: set[str], column: str | None) -> Callable[[s
     def first(kind: Callable[[str], bool]) -> str | None:
         return next(files_under(folder, kind), None)
 
+    is_loose = is_image_or_array if arrays else is_image
     if not first(is_shard):
-        return is_image
+        return is_loose
     if column is not None and first(is_table_of_images):
         return is_table_of_images
     examples = {
-        is_image: first(is_image),
+        is_loose: first(is_loose),
         _is_tar: first(lambda path: _is_tar(path) and os.path.realpath(path) not in named and has_images(path)),
         is_table_of_images: first(lambda path: is_table_of_images(path) and os.path.realpath(path) not in named),
     }

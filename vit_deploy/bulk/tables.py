@@ -4,17 +4,16 @@ import csv
 import json
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
 
-from vit_deploy.bulk.rows import Answer, Columns, Row
+from vit_deploy.bulk import arrow
+from vit_deploy.bulk.rows import BOX_FIELDS, Columns, Row
 from vit_deploy.errors import BadInput, writing
-from vit_deploy.images.batches import batched
 from vit_deploy.system.files import file_behind, printable, publish, staging
 from vit_deploy.system.packages import require
 
@@ -24,6 +23,7 @@ REPLACE_IT = "Leave out `update` to replace it, or choose another `out`."
 
 _ORIGIN_KEY = b"vit_deploy"
 _GROUP_ROWS, _GROUP_BYTES = 1000, 32 << 20
+_RAGGED_ROWS = 4  # that are read at once, as their sizes are not known before
 _MAX_VALUES_IN_PARQUET, _MAX_VALUES_AS_TEXT = 1 << 22, 1 << 20  # for each image
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -42,13 +42,15 @@ def check_destination(out: Path) -> None:
         require("pyarrow.parquet", "parquet")
 
 
-def check_row_size(columns: Columns, out: Path | None) -> None:
-    values = sum(math.prod(output.shape) for output in columns.outputs)
+def check_row_size(columns: Columns, out: Path | None, shapes: list[tuple[int, ...]] | None = None) -> None:
+    """`shapes` are one image's own, where they follow its size."""
+    values = sum(abs(math.prod(shape)) for shape in shapes or [output.shape for output in columns.outputs])
     if values > (_MAX_VALUES_IN_PARQUET if is_parquet(out) else _MAX_VALUES_AS_TEXT):
         raise BadInput(
             f"A row of {', '.join(output.name for output in columns.outputs)} would hold {values:,} values. The limit "
             f"is {_MAX_VALUES_IN_PARQUET:,} in a .parquet file and {_MAX_VALUES_AS_TEXT:,} elsewhere.\n"
-            "Choose fewer `outputs`, export with a smaller `size`, or read them in Python with Model.stream."
+            "Choose fewer `outputs` or a smaller `size`, write masks and depth maps to files with `maps`, "
+            "or read the outputs in Python with Model.stream."
         )
 
 
@@ -60,10 +62,14 @@ def write_table(out: Path, rows: Iterable[Row], columns: Columns, origin: Origin
 
 def working_folder(table: Path) -> str:
     """Returns where relative paths start, as seen from the table, so that the two can move together."""
+    return seen_from(table, Path.cwd())
+
+
+def seen_from(table: Path, folder: Path) -> str:
     try:
-        return printable(Path(os.path.relpath(Path.cwd(), table.resolve().parent)).as_posix())
+        return printable(Path(os.path.relpath(folder, table.resolve().parent)).as_posix())
     except ValueError:  # another drive
-        return printable(Path.cwd().as_posix())
+        return printable(folder.as_posix())
 
 
 @contextmanager
@@ -88,20 +94,22 @@ def open_table(
         } | recorded  # older tables lack it, and `Update` compares their scores
         if known.get("model") == same_model:
             known["model"] = origin["model"]
-        if differing := [name for name in origin if known.get(name) != origin[name]]:
-            names = " and ".join(name if name in ("model", "scoring") else f"`{name}`" for name in differing)
+        known.pop("folder", None)
+        if differing := [name for name in origin | known if (known.get(name) or "") != origin.get(name, "")]:
+            options = (name if name in ("model", "scoring", "decoding") else f"`{name}`" for name in differing)
+            names = " and ".join(options)
             raise BadInput(f"{path} was made with another {names}.\n{REPLACE_IT}")
-        if table.schema_arrow != _schema(columns):
+        if table.schema_arrow != arrow.schema_of(columns):
             raise BadInput(f"The columns of {path} have been changed since it was written.\n{REPLACE_IT}")
         yield recorded, _all_rows(path, table, columns)
 
 
 def _all_rows(path: Path, table: Any, columns: Columns) -> Iterator[Row]:
-    count = 0
+    count, at_once = 0, _RAGGED_ROWS if columns.are_ragged else _rows_per_group(columns)
     with _naming_damage(path):
-        for group in table.iter_batches(_rows_per_group(columns), use_threads=False):
+        for group in table.iter_batches(at_once, use_threads=False):
             count += len(group)
-            yield from _rows_of(group, columns)
+            yield from arrow.rows_of(group, columns)
         if count != table.metadata.num_rows:
             raise ValueError(f"it gives {count:,} of its {table.metadata.num_rows:,} rows")
 
@@ -123,18 +131,30 @@ def _write_jsonl(path: Path, rows: Iterable[Row], columns: Columns, origin: Orig
 
 
 def _write_csv(path: Path, rows: Iterable[Row], columns: Columns, origin: Origin) -> None:
+    """Each box gets a line, and an image with none gets one too. An image's arrays are on its first line alone."""
     ranked = [f"{column}_{rank}" for rank in range(1, columns.top_k + 1) for column in ("index", "label", "score")]
+    found = ["detections", *BOX_FIELDS] if columns.detector else []
+    files = [file.name for file in columns.files]
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(["path", "error", *ranked, *(_not_a_formula(name, "'") for name in columns.arrays)])
+        writer.writerow(["path", "error", *ranked, *found, *files, *(_not_a_formula(n, "'") for n in columns.arrays)])
         for row in map(columns.plain, rows):
-            cells = [
-                cell
-                for each in row["predictions"] or ()
-                for cell in (each["index"], _not_a_formula(each["label"], "'"), each["score"])
-            ]
+            cells = [cell for each in row["predictions"] or () for cell in _csv_cells(each)] or [""] * len(ranked)
+            paths = [row[name] and _not_a_formula(row[name], "./") for name in files]
             arrays = ["" if row[name] is None else msgspec.json.encode(row[name]).decode() for name in columns.arrays]
-            writer.writerow([_not_a_formula(row["path"], "./"), row["error"], *(cells or [""] * len(ranked)), *arrays])
+            for box in _csv_boxes(row["detections"]) if found else [[]]:
+                writer.writerow([_not_a_formula(row["path"], "./"), row["error"], *cells, *box, *paths, *arrays])
+                arrays = [""] * len(arrays)
+
+
+def _csv_boxes(boxes: list[dict[str, Any]] | None) -> list[list[Any]]:
+    if not boxes:
+        return [["" if boxes is None else 0, *[""] * len(BOX_FIELDS)]]
+    return [[len(boxes), *_csv_cells(box)] for box in boxes]
+
+
+def _csv_cells(found: dict[str, Any]) -> list[Any]:
+    return list((found | {"label": _not_a_formula(found["label"], "'")}).values())
 
 
 def _not_a_formula(text: str, prefix: str) -> str:
@@ -146,65 +166,29 @@ def _write_parquet(path: Path, rows: Iterable[Row], columns: Columns, origin: Or
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    schema = _schema(columns).with_metadata({_ORIGIN_KEY: json.dumps(origin)})
+    schema = arrow.schema_of(columns).with_metadata({_ORIGIN_KEY: json.dumps(origin)})
     pool = pa.system_memory_pool()  # Arrow's default one holds on to tens of megabytes that it has freed
-    repeated = ["predictions.list.element.label"]  # a dictionary of anything else only wastes time
+    repeated = [f"{name}.list.element.label" for name in ("predictions", "detections")]  # others gain nothing from it
     # Opened here because Arrow reads some names as addresses of remote stores.
     with (
         path.open("wb") as file,
         pq.ParquetWriter(file, schema, use_dictionary=repeated, memory_pool=pool, write_page_checksum=True) as writer,
     ):
-        for group in batched(rows, _rows_per_group(columns)):
-            paths, stamps, answers = zip(*group, strict=True)
-            errors, predictions, values = zip(*answers, strict=True)
-            cells = {"path": paths, "error": errors, "predictions": predictions, "stamp": stamps}
-            cells["embedding"] = (None,) * len(group)
-            arrays = {name: pa.array(cells[name], schema.field(name).type, memory_pool=pool) for name in cells}
-            writer.write_table(pa.table(arrays | _nested_lists(values, columns), schema=schema))
+        for group in _groups(rows):
+            writer.write_table(arrow.table_of(group, columns, schema, pool))
             group.clear()  # before the next is read
 
 
-def _schema(columns: Columns) -> Any:
-    import pyarrow as pa
-
-    prediction = pa.struct([("index", pa.int32()), ("label", pa.string()), ("score", pa.float32())])
-    types = {"path": pa.string(), "error": pa.string(), "predictions": pa.list_(prediction)}
-    types["embedding"] = pa.list_(pa.float32())
-    types |= {name: empty.type for name, empty in _nested_lists([], columns).items()}
-    return pa.schema(types | {"stamp": pa.string()})
-
-
-def _nested_lists(values: Sequence[bytes | None], columns: Columns) -> dict[str, Any]:
-    """Returns a column for each output, with a level of lists for each axis."""
-    import pyarrow as pa
-
-    if not columns.outputs:
-        return {}
-    records = np.frombuffer(b"".join(filter(None, values)), columns.record)
-    missing, arrays = np.array([value is None for value in values], bool), {}
-    for name in columns.names:
-        array = pa.array(records[name].ravel())
-        for size in reversed(records[name].shape[1:]):
-            array = pa.ListArray.from_arrays(np.arange(0, len(array) + 1, size, dtype=np.int32), array)
-        arrays[name] = array.take(pa.array(np.cumsum(~missing) - 1, mask=missing)) if missing.any() else array
-    return arrays
-
-
-def _rows_of(group: Any, columns: Columns) -> Iterator[Row]:
-    if group["path"].null_count or group["stamp"].null_count:
-        raise ValueError("a row has no path or no stamp")
-    errors = group["error"].to_pylist()
-    records = np.empty(errors.count(None), columns.record)
-    for name in columns.names:
-        array = group[name].drop_null()
-        for _ in records[name].shape[1:]:
-            array = array.flatten()
-        records[name] = array.to_numpy(zero_copy_only=False).reshape(records[name].shape)
-    values = (record.tobytes() or None for record in records)
-    others = (group[name].to_pylist() for name in ("path", "stamp", "predictions"))
-    for error, path, stamp, ranked in zip(errors, *others, strict=True):
-        predictions = ranked and [(each["index"], each["label"], each["score"]) for each in ranked]
-        yield Row(path, stamp, Answer(None, predictions, next(values)) if error is None else Answer(error))
+def _groups(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    group, size = [], 0
+    for row in rows:
+        group.append(row)
+        size += len(row.answer.values or b"")
+        if len(group) == _GROUP_ROWS or size > _GROUP_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
 
 
 def _rows_per_group(columns: Columns) -> int:

@@ -18,7 +18,7 @@ _MAX_BYTES = 1 << 30  # of one image, which is read whole
 _MAX_ENDING = tarfile.RECORDSIZE + tarfile.BLOCKSIZE  # two blocks of zeros, padded to a whole record
 
 
-def list_tar(file: IO[bytes], path: str) -> Iterator[Entry]:
+def list_tar(file: IO[bytes], path: str, arrays: bool) -> Iterator[Entry]:
     """Yields the images, and then raises for any damage that may hide more. A failed checksum gives no images."""
     # Members wait in a temporary database for the checksum, which comes last. Hard links are looked up there too.
     with _open(file) as archive, closing(sqlite3.connect("")) as members:
@@ -26,7 +26,7 @@ def list_tar(file: IO[bytes], path: str) -> Iterator[Entry]:
         with suppress(tarfile.ReadError, EOFError, OSError, lzma.LZMAError, zlib.error):  # its end then shows it
             for member in _members(archive):
                 place = _place(member, members)
-                is_image = _is_image(archive, member.name, *place)
+                is_image = _is_image(archive, member.name, *place, arrays=arrays)
                 members.execute("INSERT INTO members VALUES (?, ?, ?, ?)", (os.fsencode(member.name), is_image, *place))
         damage = _damage(archive)
         files, images = members.execute("SELECT count(*), sum(is_image) FROM members").fetchone()
@@ -38,9 +38,10 @@ def list_tar(file: IO[bytes], path: str) -> Iterator[Entry]:
         raise ValueError(damage or "it holds files, but no images")
 
 
-def tar_has_images(file: IO[bytes]) -> bool:
+def tar_has_images(file: IO[bytes], arrays: bool) -> bool:
     with _open(file) as archive:
-        return any(_is_image(archive, member.name, member.offset_data, member.size) for member in _members(archive))
+        members = _members(archive)
+        return any(_is_image(archive, each.name, each.offset_data, each.size, arrays=arrays) for each in members)
 
 
 class TarReader:
@@ -76,10 +77,10 @@ def _place(member: tarfile.TarInfo, earlier: sqlite3.Connection) -> tuple[int, i
     return member.offset_data, member.size if member.isfile() and not member.issparse() else None
 
 
-def _is_image(archive: tarfile.TarFile, name: str, start: int, size: int | None) -> bool:
+def _is_image(archive: tarfile.TarFile, name: str, start: int, size: int | None, *, arrays: bool) -> bool:
     """Goes by the name or else the content, as in a folder. macOS names its resource forks after their files."""
     is_fork = name.rpartition("/")[2].startswith("._") or "__MACOSX/" in name
-    if has_image_suffix(name) and not is_fork:
+    if (has_image_suffix(name) or (arrays and name.lower().endswith(".npy"))) and not is_fork:
         return True
     return size is not None and starts_as_image(_content(archive, start, size))
 

@@ -1,6 +1,7 @@
 """The size that an image gets where an export takes a range of sizes."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -25,6 +26,13 @@ def for_image(height: int, width: int, preprocessing: Preprocessing) -> Preproce
             f"takes {sizes}. Crop it, or export a wider range with `size`"
         )
     return preprocessing.at(size)
+
+
+def parse_size(text: str) -> tuple[int, ...]:
+    """Reads a call's `size` from a command line or an address."""
+    if not re.fullmatch(r"[0-9]{1,9}(x[0-9]{1,9})?", text):
+        raise BadInput(f"`size` is the shorter side, as in 448, or HEIGHTxWIDTH, as in 448x672; not {text[:40]!r}.")
+    return tuple(map(int, text.split("x")))
 
 
 def with_size(preprocessing: Preprocessing, size: object) -> Preprocessing:

@@ -38,11 +38,15 @@ def plot(image: ImageLike, answer: Drawable | Sequence[Drawable], *, order: str 
 def side_by_side(image: ImageLike, answers: Mapping[str, Drawable]) -> Image.Image:
     """Draws each answer under its title. Depths and patch features are all coloured as the first one's are."""
     photo, each = open_photo(image), [_of_one_image(answer) for answer in answers.values()]
-    pictures = [draw(photo, answer, like=each[0]) for answer in each]
+    return in_a_row(photo, {title: draw(photo, one, each[0]) for title, one in zip(answers, each, strict=True)})
+
+
+def in_a_row(photo: Photo, titled: Mapping[str, Image.Image]) -> Image.Image:
+    pictures = titled.values()
     size = photo.text_size
     top, step = 2 * size, max(picture.width for picture in pictures) + size
     page = Image.new("RGB", (len(pictures) * step - size, top + max(picture.height for picture in pictures)), PAPER)
-    for index, (title, picture) in enumerate(zip(answers, pictures, strict=True)):
+    for index, (title, picture) in enumerate(titled.items()):
         page.paste(picture, (index * step, top))
         line_of(title, size, step - 2 * size).draw(ImageDraw.Draw(page), index * step + size / 2, top / 2, INK)
     return page

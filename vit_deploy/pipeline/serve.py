@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _KEY = "VIT_DEPLOY_API_KEY"
 _FILE_FIELDS = ("path", "weights_file", "graph_file", "image_set", "worst_image")
 _PROSE_FIELDS = ("warning", "not_opened", "not_checked")  # they may name a path in mid-sentence
-_NO_PATHS_IN = ("labels", "kernels", "self_check")
+_NO_PATHS_IN = ("labels", "output_labels", "kernels", "self_check")
 _LOCAL_PATH = re.compile(r"[/~.\\]|[A-Za-z]:[/\\]")  # how one starts; a Hugging Face id has a slash too
 
 
@@ -96,6 +96,8 @@ def _loaders(engine: Path, devices: Sequence[int], workers: int, **options: Any)
 
 
 def _load(engine: Path, **options: Any) -> tuple[Model, dict[str, Any]]:
+    from vit_deploy.serving.replies import routes_for  # it needs the serve extra
+
     model = load(engine, check=True, **options)
     try:
         if model.require_manifest().text:
@@ -104,7 +106,8 @@ def _load(engine: Path, **options: Any) -> tuple[Model, dict[str, Any]]:
     except BaseException:
         model.close()
         raise
-    return model, info | {"backend": model.backend, "device": model.device_name}
+    routes = routes_for(model.require_manifest())
+    return model, info | {"backend": model.backend, "device": model.device_name, "routes": routes}
 
 
 def without_paths(value: Any, field: str = "") -> Any:

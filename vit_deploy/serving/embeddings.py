@@ -16,7 +16,7 @@ from starlette.responses import Response
 from vit_deploy.artefact.metrics import unit_rows
 from vit_deploy.bulk.rows import nine_digits
 from vit_deploy.images.decode import Named
-from vit_deploy.serving.replies import as_json, require_text, shape_of
+from vit_deploy.serving.replies import as_json, embedding_width, require_text
 from vit_deploy.serving.service import Service
 
 Encoding = Literal["float", "base64", "binary", "ubinary"]
@@ -102,7 +102,7 @@ async def embeddings(service: Service, request: Request) -> Response:
     encoding = _encoding(body)
     texts, images = _texts_and_images(items, body.modality)
     with service.answering(len(items)) as model:
-        (width,), tokens = shape_of(model, "embedding"), 0
+        width, tokens = embedding_width(model), 0
         if body.dimensions not in (None, 0, width):
             raise HTTPException(400, f"This model's embeddings have {width} dimensions, and cannot be shortened.")
         vectors = np.empty((len(items), width), "<f4")

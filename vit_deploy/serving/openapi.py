@@ -15,7 +15,7 @@ class Operation(NamedTuple):
     method: str
     path: str
     handler: Callable[..., Awaitable[Any]]  # its docstring is the summary
-    reply: type | None  # of its JSON
+    reply: Any  # the type of its JSON
     options: type | None = None  # its query's parameters
     other_type: str | None = None  # a media type that it gives besides JSON
     body: type | None = None  # of its request's JSON; a POST without one takes images

@@ -4,8 +4,7 @@ import asyncio
 import io
 import math
 import zipfile
-from functools import cache
-from typing import Annotated, Any, Literal, TypeVar, cast, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -16,48 +15,61 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from vit_deploy.artefact.spec import FREE
 from vit_deploy.bulk.rows import nine_digits
+from vit_deploy.images.batches import batched
+from vit_deploy.images.decode import Named
+from vit_deploy.pictures.encoding import npy
 from vit_deploy.runtime.answers.classes import Prediction
 from vit_deploy.runtime.backend import Arrays
+from vit_deploy.runtime.model import Model
 from vit_deploy.runtime.text import MAX_CHARACTERS
-from vit_deploy.serving import embeddings, openapi
+from vit_deploy.serving import answers, embeddings, openapi
+from vit_deploy.serving.answers import DetectOptions, Found, MapOptions
 from vit_deploy.serving.embeddings import EmbeddingList, EmbeddingsRequest, InfinityModelList, ModelList
 from vit_deploy.serving.openapi import Operation
-from vit_deploy.serving.replies import as_json, require_text, reserve_reply, shape_of
+from vit_deploy.serving.options import ImageOptions, options_of
+from vit_deploy.serving.replies import (
+    NPY,
+    advice,
+    as_json,
+    embedding_width,
+    in_turn,
+    require_text,
+    reserve_reply,
+    shape_of,
+)
 from vit_deploy.serving.service import Service
 from vit_deploy.serving.uploads import read_images
-from vit_deploy.system.threads import ThreadPool
-
-T = TypeVar("T")
 
 MAX_LABELS = 1_000
 MAX_JSON_VALUES = 2_000_000  # in a reply of /run; about 25 MB of text
 MAX_NPZ_VALUES = 64_000_000  # 256 MB of float32
 MAX_PREDICTIONS = 500_000  # in a reply of /classify
 
-_NPY, _NPZ = "application/x-npy", "application/x-npz"
+_NPZ = "application/x-npz"
 _LABEL_FIELDS = ("labels", "template")  # a form may hold them, as an address has no room for many
+_NONE: list[str] = msgspec.field(default_factory=list)
 _JSON_VALUE_BYTES = 16
 _PREDICTION_BYTES = 300  # as an object and as text, less its label
 
-# Encoding takes several times a reply's size for a moment, so replies take turns.
-_encoder = ThreadPool(1, "vit-deploy-encode")
 
-
-class ClassifyOptions(Struct):
+class ClassifyOptions(ImageOptions):
     top_k: Annotated[int, Meta(ge=1, description="A whole number of at least 1: the classes to give per image.")] = 5
     output: Annotated[str, Meta(description="The name of the head, if the model has several.")] = "logits"
-    labels: Annotated[list[str], Meta(description="Texts to choose from. Repeat it, or put commas between them.")] = []
-    template: Annotated[
-        list[str], Meta(description="A sentence with {} to put each label in. It may be repeated.")
-    ] = []
+    labels: Annotated[list[str], Meta(description="Texts to choose from. Repeat it, or put commas between them.")] = (
+        _NONE
+    )
+    template: Annotated[list[str], Meta(description="A sentence with {} to put each label in. It may be repeated.")] = (
+        _NONE
+    )
 
 
-class EmbedOptions(Struct):
+class EmbedOptions(ImageOptions):
     normalize: Annotated[bool, Meta(description="true or false: whether to scale each vector to unit length.")] = False
 
 
-class RunOptions(Struct):
+class RunOptions(ImageOptions):
     outputs: Annotated[str, Meta(description="Names with commas between them. By default, every output.")] = ""
 
 
@@ -79,7 +91,7 @@ class Health(Struct):
 
 async def classify(service: Service, request: Request) -> Response:
     """Gives the likeliest classes of each image, best first."""
-    options = _options(request, ClassifyOptions)
+    options = options_of(request, ClassifyOptions)
     fields: dict[str, list[str]] = {name: [] for name in _LABEL_FIELDS}
     images = await read_images(request, service.require_room, fields)
     labels, templates = options.labels, options.template
@@ -89,8 +101,10 @@ async def classify(service: Service, request: Request) -> Response:
     with service.answering(len(images)) as model:
         if labels:
             require_text(model)
-        elif len(shape := shape_of(model, options.output)) != 1:
-            raise HTTPException(422, f"The output {options.output!r} is no list of classes. Ask /run for it.")
+        else:
+            shape = shape_of(model, options.output)
+            if not model.require_manifest().specs[options.output].scoring:
+                raise HTTPException(422, f"The output {options.output!r} is no list of classes. {advice(model)}")
         count = len(images) * min(options.top_k, len(labels) or shape[0])
         if count > MAX_PREDICTIONS:
             raise HTTPException(
@@ -100,46 +114,74 @@ async def classify(service: Service, request: Request) -> Response:
             )
         reserve_reply(request, count * (_PREDICTION_BYTES + (max(map(len, labels)) if labels else 0)))
         predictions = await model.aclassify(
-            images, options.top_k, output=options.output, labels=labels or None, template=templates or None
+            images,
+            options.top_k,
+            output=options.output,
+            labels=labels or None,
+            template=templates or None,
+            size=options.size_for(model),
         )
     return as_json(Predictions(predictions))
 
 
 async def embed(service: Service, request: Request) -> Response:
     """Gives one vector for each image."""
-    options = _options(request, EmbedOptions)
+    options = options_of(request, EmbedOptions)
     images = await read_images(request, service.require_room)
     with service.answering(len(images)) as model:
-        shape_of(model, "embedding")
-        vectors = await model.aembed(images, options.normalize)
-    if _accepts(request, _NPY):
-        np.save(file := io.BytesIO(), vectors)
-        return Response(file.getvalue(), media_type=_NPY)
+        embedding_width(model)
+        vectors = await model.aembed(images, options.normalize, size=options.size_for(model))
+    if _accepts(request, NPY):
+        return Response(npy(vectors), media_type=NPY)
     return as_json(Embeddings(nine_digits(vectors)))
 
 
 async def run(service: Service, request: Request) -> Response:
     """Gives the model's outputs as they are, with a row for each image."""
-    wanted, binary = _options(request, RunOptions).outputs, _accepts(request, _NPZ)
+    options, binary = options_of(request, RunOptions), _accepts(request, _NPZ)
     images = await read_images(request, service.require_room)
     with service.answering(len(images)) as model:
-        names = [name.strip() for name in wanted.split(",")] if wanted else [output.name for output in model.outputs]
-        values = len(images) * sum(math.prod(shape_of(model, name)) for name in dict.fromkeys(names))
-        if values > (MAX_NPZ_VALUES if binary else MAX_JSON_VALUES):
-            raise HTTPException(
-                413,
-                f"The reply would have {values:,} values. The limit is {MAX_JSON_VALUES:,} in JSON, and "
-                f"{MAX_NPZ_VALUES:,} with the header Accept: {_NPZ}. Send fewer images, or name fewer outputs.",
-            )
-        if binary:
-            tensors = [output for output in model.outputs if output.name in names]
-            size = len(images) * sum(math.prod(each.shape) * np.dtype(each.dtype).itemsize for each in tensors)
+        wanted = options.outputs.split(",") if options.outputs else [output.name for output in model.outputs]
+        shapes = {name: shape_of(model, name) for name in (map(str.strip, wanted) if options.outputs else wanted)}
+        size = options.size_for(model)
+        if any(FREE in shape for shape in shapes.values()):
+            outputs = await _run_ragged(request, model, images, list(shapes), size)
         else:
-            size = values * _JSON_VALUE_BYTES
-        reserve_reply(request, size)
-        batches = await model.calls.arun(images, "rgb", lambda outputs: {name: outputs[name] for name in names})
-    outputs = {name: np.concatenate([batch.pop(name) for batch in batches]) for name in dict.fromkeys(names)}
-    return await asyncio.wrap_future(_encoder.submit(_npz if binary else _outputs_json, outputs))
+            _reserve_values(request, model, {name: len(images) * math.prod(shape) for name, shape in shapes.items()})
+            batches = await model.calls.arun(images, "rgb", lambda rows: {name: rows[name] for name in shapes}, size)
+            outputs = {name: np.concatenate([batch.pop(name) for batch in batches]) for name in shapes}
+    return await in_turn(_npz if binary else _outputs_json, outputs)
+
+
+async def _run_ragged(
+    request: Request, model: Model, images: list[Named], names: list[str], size: object
+) -> dict[str, Any]:
+    """How large these outputs are shows only as they come, so the limits are applied after each batch."""
+    outputs: dict[str, list[Any]] = {name: [] for name in names}
+    for batch in batched(images, model.calls.batch_size):
+        for row in await model.calls.aanswer(batch, "rgb", lambda each: [each.outputs[name] for name in names], size):
+            for name, values in zip(names, row, strict=True):
+                outputs[name].append(values)
+        _reserve_values(request, model, {name: sum(row.size for row in rows) for name, rows in outputs.items()})
+        if _accepts(request, _NPZ) and any(row.shape != rows[0].shape for rows in outputs.values() for row in rows):
+            raise HTTPException(
+                422,
+                "These images give outputs of different shapes, and an array has one. "
+                "Add size=HEIGHTxWIDTH, send one image at a time, or take JSON.",
+            )
+    return outputs
+
+
+def _reserve_values(request: Request, model: Model, counts: dict[str, int]) -> None:
+    values, binary = sum(counts.values()), _accepts(request, _NPZ)
+    if values > (MAX_NPZ_VALUES if binary else MAX_JSON_VALUES):
+        raise HTTPException(
+            413,
+            f"The reply would have {values:,} values. The limit is {MAX_JSON_VALUES:,} in JSON, and "
+            f"{MAX_NPZ_VALUES:,} with the header Accept: {_NPZ}. Send fewer images, or name fewer outputs.",
+        )
+    size = sum(counts.get(output.name, 0) * np.dtype(output.dtype).itemsize for output in model.outputs)
+    reserve_reply(request, size if binary else values * _JSON_VALUE_BYTES)
 
 
 async def health(service: Service, request: Request) -> Response:
@@ -165,7 +207,10 @@ async def describe(service: Service, request: Request) -> Response:
 
 OPERATIONS = (
     Operation("POST", "/classify", classify, Predictions, ClassifyOptions, form_fields=_LABEL_FIELDS),
-    Operation("POST", "/embed", embed, Embeddings, EmbedOptions, other_type=_NPY),
+    Operation("POST", "/embed", embed, Embeddings, EmbedOptions, other_type=NPY),
+    Operation("POST", "/detect", answers.detect, list[Found | list[Found]], DetectOptions),
+    Operation("POST", "/segment", answers.segment, None, MapOptions, other_type=answers.PNG),
+    Operation("POST", "/depth", answers.depth, None, MapOptions, other_type=NPY),
     Operation("POST", "/run", run, Outputs, RunOptions, other_type=_NPZ),
     Operation("POST", "/v1/embeddings", embeddings.embeddings, EmbeddingList, body=EmbeddingsRequest),
     Operation("GET", "/v1/models", embeddings.models, ModelList),
@@ -194,31 +239,6 @@ def application(service: Service) -> ASGIApp:
     return app
 
 
-def _options(request: Request, kind: type[T]) -> T:
-    """Returns the query's parameters, and refuses any that is unknown, repeated or of the wrong type."""
-    if not request.scope["query_string"]:
-        return kind()
-    types, values = _option_types(cast(type, kind)), dict[str, Any]()
-    for name, text in request.query_params.multi_items():
-        if name not in types:
-            raise HTTPException(422, f"There is no parameter {name[:100]!r}. This route takes {', '.join(types)}.")
-        if get_origin(get_args(types[name])[0]) is list:
-            values.setdefault(name, []).append(text)
-            continue
-        if name in values:
-            raise HTTPException(422, f"The parameter {name} is given twice.")
-        try:
-            values[name] = msgspec.convert(text, types[name], strict=False)
-        except msgspec.ValidationError:
-            raise HTTPException(422, f"{name} is wrong. {get_args(types[name])[1].description}") from None
-    return kind(**values)
-
-
-@cache
-def _option_types(kind: type) -> dict[str, Any]:
-    return get_type_hints(kind, include_extras=True)
-
-
 def _labels_and_templates(options: ClassifyOptions, fields: dict[str, list[str]]) -> tuple[list[str], list[str]]:
     for name, given in fields.items():
         if given and getattr(options, name):
@@ -242,8 +262,13 @@ def _accepts(request: Request, media_type: str) -> bool:
 
 
 def _outputs_json(outputs: Arrays) -> Response:
-    lists = {name: nine_digits(rows) if rows.dtype.kind == "f" else rows.tolist() for name, rows in outputs.items()}
-    return as_json(Outputs(lists))
+    return as_json(Outputs({name: _as_lists(rows) for name, rows in outputs.items()}))
+
+
+def _as_lists(rows: Any) -> list[Any]:
+    if isinstance(rows, list):
+        return [_as_lists(row[None])[0] for row in rows]
+    return nine_digits(rows) if rows.dtype.kind == "f" else rows.tolist()
 
 
 def _npz(outputs: Arrays) -> Response:

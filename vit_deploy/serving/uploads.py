@@ -23,13 +23,21 @@ async def read_images(
     A form's texts are added to the list of their name in `fields`, and are refused if there is none.
     """
     require_room(1)  # before the body is read
-    kind = dict(request.scope["headers"]).get(b"content-type", b"")
-    if kind.lower().startswith(b"multipart/form-data"):
-        return await _read_form(request, parse_options_header(kind)[1].get(b"boundary"), require_room, fields or {})
+    if is_form(request):
+        boundary = parse_options_header(_content_type(request))[1].get(b"boundary")
+        return await _read_form(request, boundary, require_room, fields or {})
     body = b"".join([chunk async for chunk in request.stream()])
     if body[:100].lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[", b'"')):
         raise HTTPException(400, f"The body is JSON, which this route does not take. {_HOW}")
     return [Named(body, "the request's body")]
+
+
+def is_form(request: Request) -> bool:
+    return _content_type(request).lower().startswith(b"multipart/form-data")
+
+
+def _content_type(request: Request) -> bytes:
+    return dict(request.scope["headers"]).get(b"content-type", b"")
 
 
 async def _read_form(
