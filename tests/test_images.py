@@ -76,7 +76,8 @@ class TestKinds:
         (tmp_path / "a.heic").write_bytes(heic())
         script = (
             "import sys; sys.modules['pillow_heif'] = None; from vit_deploy.images import read_pixels;"
-            "read_pixels(sys.argv[1], None)"
+            "from vit_deploy.artefact.spec import Preprocessing;"
+            "read_pixels(sys.argv[1], Preprocessing(size=(8, 8), resize_to=(8, 8), mean=(0,) * 3, std=(1,) * 3))"
         )
         result = subprocess.run([sys.executable, "-c", script, tmp_path / "a.heic"], capture_output=True, text=True)
         assert "BadInput" in result.stderr
@@ -121,7 +122,7 @@ class TestKinds:
             (Image.new("LA", (3, 3), (0, 51)), {}, (204, 204, 204)),
             (Image.new("P", (3, 3), (9, 9, 9)), {"transparency": 0}, (255, 255, 255)),
             (Image.new("RGB", (3, 3), (1, 2, 3)), {"transparency": (1, 2, 3)}, (255, 255, 255)),
-            (Image.new("I;16", (3, 3), 700), {"transparency": 700}, (255, 255, 255)),
+            (Image.new("I;16", (3, 3), 20_000), {"transparency": 20_000}, (255, 255, 255)),
         ],
     )
     def test_transparency_is_composited_on_white(self, image, options, expected):
@@ -210,9 +211,11 @@ class TestBatches:
         assert batches == [list(range(count))[start : start + batch_size] for start in range(0, count, batch_size)]
 
     def test_one_image_or_many(self):
-        assert [len(list(each_image(one))) for one in ("a.jpg", b"ab", PHOTO, flat(0), flat(0)[..., 0])] == [1] * 5
+        assert [len(list(each_image(one, RECIPE))) for one in ("a.jpg", b"ab", PHOTO, flat(0), flat(0)[..., 0])] == [
+            1
+        ] * 5
         for two in (np.stack([flat(0)] * 2), np.array(["a", "b"]), {"a", "b"}):
-            assert len(list(each_image(two))) == 2
+            assert len(list(each_image(two, RECIPE))) == 2
 
     def test_an_endless_stream_is_read_only_a_little_ahead(self):
         taken = itertools.count()

@@ -64,7 +64,8 @@ def test_going_around_pillow_changes_no_pixel(preprocessing, shape, mode, subsam
 def test_which_files_go_around_pillow(tmp_path):
     small = PHOTO.resize((100, 70))
     (tmp_path / "a.jpg").write_bytes(saved(small, orientation=None))
-    assert fast.plain_jpeg(tmp_path / "a.jpg", 0, recipe()).flags.writeable
+    pixels, size = fast.plain_jpeg(tmp_path / "a.jpg", 0, recipe())
+    assert pixels.flags.writeable and size == (70, 100)
     for content in (saved(small), saved(small, orientation=None, xmp=b'<a tiff:Orientation="6"/>')):
         assert fast.plain_jpeg(content, 0, recipe()) is None
 

@@ -56,7 +56,7 @@ def test_the_python_names():
     errors = [vit_deploy.CheckFailed, vit_deploy.BadInput, vit_deploy.MachineLacks]
     assert [error.exit_status for error in errors if issubclass(error, vit_deploy.VitDeployError)] == [1, 2, 3]
     classes = "BadInput CheckFailed MachineLacks VitDeployError Detections Model Prediction Segmentation"
-    assert " ".join(vit_deploy.__all__) == f"{classes} bench build export load predict tune verify"
+    assert " ".join(vit_deploy.__all__) == f"{classes} bench build export load plot predict tune verify"
 
 
 def test_python_is_told_the_option_and_the_command_line_the_flag(cli, tmp_path):

@@ -11,6 +11,7 @@ from vit_deploy.errors import BadInput, CheckFailed, MachineLacks, VitDeployErro
 
 if TYPE_CHECKING:
     from vit_deploy.bulk.predict import predict
+    from vit_deploy.pictures.plot import plot
     from vit_deploy.pipeline.bench import bench
     from vit_deploy.pipeline.build import build
     from vit_deploy.pipeline.export.command import export
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 __version__ = "0.4.0"
 __all__ = ["BadInput", "CheckFailed", "MachineLacks", "VitDeployError"]
 __all__ += ["Detections", "Model", "Prediction", "Segmentation"]
-__all__ += ["bench", "build", "export", "load", "predict", "tune", "verify"]
+__all__ += ["bench", "build", "export", "load", "plot", "predict", "tune", "verify"]
 
 # Imported on first use, so that the command line starts fast and the runtime never meets PyTorch.
 _MODULES = {
@@ -34,6 +35,7 @@ _MODULES = {
     "Detections": "runtime.answers.boxes",
     "Segmentation": "runtime.answers.maps",
     "load": "runtime.loading",
+    "plot": "pictures.plot",
     "predict": "bulk.predict",
     **{verb: f"pipeline.{verb}" for verb in ("bench", "build", "verify")},
     **{verb: f"pipeline.{verb}.command" for verb in ("export", "tune")},

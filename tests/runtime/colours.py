@@ -4,13 +4,14 @@ It finds one box around all that is red, gives each pixel its strongest channel 
 """
 
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from vit_deploy.artefact.manifest import Checksum, Manifest, write_manifest
+from vit_deploy.artefact.manifest import Checksum, Manifest, read_manifest, write_manifest
 from vit_deploy.artefact.outputs import Decoding
 from vit_deploy.artefact.spec import (
     FREE,
@@ -22,6 +23,9 @@ from vit_deploy.artefact.spec import (
     SizeRange,
     TensorSpec,
 )
+from vit_deploy.photos import PHOTOS
+from vit_deploy.runtime import selfcheck
+from vit_deploy.runtime.loading import open_model
 
 PATCH = 4
 SIZES = SizeRange(smallest=(16, 16), largest=(96, 96), multiple=PATCH, most_pixels=96 * 64)
@@ -144,6 +148,17 @@ def write_colours(folder, *, kinds=KINDS, floats=False, max_batch=8, **changes) 
         output_labels={name: names for name, names in labels.items() if kinds.get(name) == KINDS[name]},
     )
     write_manifest(path, manifest)
+    return path
+
+
+def with_self_check(path):
+    """A plan is built only from a graph that has one."""
+    manifest = read_manifest(path)
+    sizes = [manifest.preprocessing.size] * len(PHOTOS) + [(16, 48)] if manifest.preprocessing.sizes else []
+    with open_model(path, manifest, backend="cpu", threads=1) as model:
+        cases = zip(cycle(PHOTOS), sizes or [None] * len(PHOTOS))
+        answers = [model.run(model.preprocess(photo, size=size)) for photo, size in cases]
+    write_manifest(path, replace(manifest, self_check=selfcheck.record_each(answers, 0.02, manifest.specs, sizes)))
     return path
 
 

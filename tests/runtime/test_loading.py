@@ -178,16 +178,21 @@ def test_the_self_check_refuses_a_wrong_engine(simulated_gpu, graph, fault):
 
 @pytest.mark.parametrize("fault", [2, float("inf")])
 def test_a_released_plan_still_loads_and_a_wrong_one_is_to_be_built_again(simulated_gpu, fault, tmp_path, cli):
-    with simulated_gpu() as device:
-        built = vit_deploy.build(write_artefact(tmp_path, precision="int8", target="tensorrt"))
+    def released(precision):
+        built = vit_deploy.build(write_artefact(tmp_path / precision, precision=precision, target="tensorrt"))
         fields = json.loads(built.manifest.read_text())
         del fields["plan"]["builder_revision"], fields["plan"]["kernels"]
         built.manifest.write_text(json.dumps(fields))
-        vit_deploy.load(built.plan).close()
-        assert "earlier vit-deploy" in cli("inspect", "--engine", built.plan).stderr
+        return built.plan
+
+    with simulated_gpu() as device:
+        with pytest.raises(BadInput, match=r"8-bit sums overflow FP16\. Build it again with: vit-deploy build"):
+            vit_deploy.load(released("int8"))
+        vit_deploy.load(plan := released("fp16")).close()
+        assert "earlier vit-deploy" in cli("inspect", "--engine", plan).stderr
         device.distort = lambda outputs: {name: values * fault for name, values in outputs.items()}
-        with pytest.raises(CheckFailed, match=r"8-bit sums overflow FP16\. Build it again with: vit-deploy build"):
-            vit_deploy.load(built.plan)
+        with pytest.raises(CheckFailed, match=r"in TF32\. Build it again with: vit-deploy build"):
+            vit_deploy.load(plan)
 
 
 def test_an_onnxruntime_gpu_with_no_pad_kernel_is_named(simulated_gpu, graph, monkeypatch):

@@ -112,10 +112,11 @@ def test_the_real_cuda_bindings_accept_every_call_as_it_is_made(graph):
     assert unused == {"cudaGetLastError", "cudaRuntimeGetVersion"}  # these take no arguments
 
 
-def test_onnx_runtime_binding_signatures():
-    for name in public(ort_cuda.IOBinding):
+@pytest.mark.parametrize("kind", [ort_cuda.IOBinding, ort_cuda.OrtValue])
+def test_onnx_runtime_binding_signatures(kind):
+    for name in public(kind):
         simulated, real = (
-            inspect.signature(getattr(kind, name)) for kind in (ort_cuda.IOBinding, require_onnxruntime().IOBinding)
+            inspect.signature(getattr(each, name)) for each in (kind, getattr(require_onnxruntime(), kind.__name__))
         )
         assert list(simulated.parameters) == list(real.parameters)
 

@@ -5,7 +5,7 @@ from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import ExifTags, Image
 
 from vit_deploy.artefact.spec import LUMA, Preprocessing
 from vit_deploy.images.decode import (
@@ -13,31 +13,37 @@ from vit_deploy.images.decode import (
     check_size,
     decoded,
     exif_transposition,
+    loading,
     naming_failures,
     open_file,
     require_full_scale,
     stored_bits,
 )
 from vit_deploy.images.formats import ARRAY_START, is_tiff, open_header
-from vit_deploy.images.resize import STEPS, axes, resize_part
+from vit_deploy.images.resize import STEPS, axes, flattened, leading_padding, resize_part
 from vit_deploy.photos import PHOTOS
 from vit_deploy.system.packages import require
 
 Levels = NDArray[np.float32]  # [height, width, channels], where 0 is black and 255 is white
 
+_ZERO_IS_WHITE = "its zero is white, so the range would be read the wrong way round. Invert it first"
 _TURNS = {2: (0, 1, 0), 3: (1, 1, 0), 4: (1, 0, 0), 5: (0, 0, 1), 6: (1, 0, 1), 7: (1, 1, 1), 8: (0, 1, 1)}
 
 
-def read_bands(image: Any, preprocessing: Preprocessing, called: int | str | None) -> tuple[Levels, tuple[int, int]]:
-    """Returns the image resized, and its own height and width."""
-    if preprocessing.channels not in (1, 3) and not isinstance(image, np.ndarray) and image in PHOTOS:
-        image = _spread_over(preprocessing.channels, image)
-    samples = read_samples(image, called)
+def read_bands(
+    image: Any, preprocessing: Preprocessing, called: int | str | None, *, bgr: bool = False
+) -> tuple[Levels, tuple[int, int]]:
+    """Returns the image resized, and its own height and width. `bgr` concerns only arrays."""
+    channels, swapped = preprocessing.channels, bgr and isinstance(image, np.ndarray)
+    if channels not in (1, 3) and not isinstance(image, np.ndarray) and image in PHOTOS:
+        image = _spread_over(channels, image)
+    samples = read_samples(image, called, preprocessing)
     with naming_failures(image, called):
-        samples = _channels_last(samples, preprocessing.channels)
+        samples = _channels_last(samples, channels)
         check_size(samples.shape[1], samples.shape[0])
-        levels = _with_channels(_as_levels(samples, preprocessing.range), preprocessing.channels)
-        return _resized(levels, preprocessing), (samples.shape[0], samples.shape[1])
+        levels = _as_levels(_from_bgr(samples) if swapped else samples, preprocessing.range)
+        levels = _with_channels(levels, 1) if preprocessing.grey and levels.shape[2] == 3 else levels
+        return _resized(_with_channels(levels, channels), preprocessing), (samples.shape[0], samples.shape[1])
 
 
 def _spread_over(channels: int, photograph: Any) -> NDArray[np.uint8]:
@@ -46,20 +52,37 @@ def _spread_over(channels: int, photograph: Any) -> NDArray[np.uint8]:
     return np.stack([np.roll(colours[..., index % 3], 16 * (index // 3), 1) for index in range(channels)], axis=2)
 
 
-def read_samples(image: Any, called: int | str | None) -> NDArray[Any]:
-    """Returns the values as they are stored, and upright."""
+def read_samples(image: Any, called: int | str | None, preprocessing: Preprocessing | None = None) -> NDArray[Any]:
+    """Returns the values as they are stored, and upright. `preprocessing` says what becomes of transparency."""
     if isinstance(image, np.ndarray):
         return image
     with naming_failures(image, called):
         if isinstance(image, Image.Image):
-            samples = _from_deep_picture(image) if image.mode[0] in "IF" else None
+            samples = _from_open_picture(image)
         else:
             with open_file(image) as file:
                 samples = _from_deep_file(file)
     if samples is not None:
         return samples
     with decoded(image, called) as (picture, turn, *_):
-        return _turned(np.asarray(picture.convert("RGB")), *STEPS[turn])
+        if preprocessing is None:
+            picture = picture.convert("RGB")
+        elif (picture.mode, preprocessing.channels) != ("RGBA", 4):  # or its alpha is the fourth band
+            picture = flattened(picture, preprocessing)
+        return _turned(np.asarray(picture), *STEPS[turn])
+
+
+def _from_open_picture(picture: Image.Image) -> NDArray[Any] | None:
+    """Returns None for an ordinary image of 8 bits."""
+    tags = getattr(picture, "tag_v2", {})
+    if picture.mode[0] not in "IF":
+        if max(stored_bits(picture), *tags.get(ExifTags.Base.BitsPerSample, (8,))) > 8:
+            raise ValueError("Pillow keeps only 8 of its bits. Pass the file's path or its bytes")
+        return None
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:
+        raise ValueError(_ZERO_IS_WHITE)
+    with loading(picture):
+        return _from_deep_picture(picture)
 
 
 def _from_deep_file(file: IO[bytes]) -> NDArray[Any] | None:
@@ -84,6 +107,7 @@ def _from_deep_file(file: IO[bytes]) -> NDArray[Any] | None:
 
 
 def _from_deep_picture(picture: Image.Image) -> NDArray[Any]:
+    picture.load()  # first, as some readers turn the image themselves
     return _turned(np.asarray(picture), *STEPS[exif_transposition(picture)])
 
 
@@ -102,7 +126,7 @@ def _from_tiff(file: IO[bytes]) -> NDArray[Any] | None:
         if page.photometric in (tifffile.PHOTOMETRIC.PALETTE, tifffile.PHOTOMETRIC.SEPARATED) or page.bitspersample < 8:
             return None
         if page.photometric == tifffile.PHOTOMETRIC.MINISWHITE:
-            raise ValueError("its zero is white, so `range` would be read the wrong way round. Invert it first")
+            raise ValueError(_ZERO_IS_WHITE)
         _check_values(series.shape)
         samples = np.moveaxis(series.asarray(), [series.axes.index(axis) for axis in "YX"], [0, 1])
         turn = _TURNS.get(page.tags.valueof("Orientation", 1), (0, 0, 0))
@@ -123,11 +147,22 @@ def _channels_last(samples: NDArray[Any], channels: int) -> NDArray[Any]:
     """A model for photographs also takes grey for colour and colour for grey."""
     samples = samples[..., None] if samples.ndim == 2 else samples
     allowed = (1, 3) if channels in (1, 3) else (channels,)
-    if samples.ndim == 3 and samples.shape[2] not in allowed and samples.shape[0] in allowed:
+    # Three planes for a model of one channel are more likely three images than one in colour.
+    if samples.ndim == 3 and samples.shape[2] not in allowed and samples.shape[0] in {channels, min(allowed)}:
         return samples.transpose(1, 2, 0)
     if samples.ndim != 3 or samples.shape[2] not in allowed:
-        raise ValueError(f"it has the shape {list(samples.shape)}, and the model takes [height, width, {channels}]")
+        raise ValueError(
+            f"it has the shape {list(samples.shape)}, and the model takes [height, width, {channels}]. "
+            "Pass several images as a list"
+        )
     return samples
+
+
+def _from_bgr(samples: NDArray[Any]) -> NDArray[Any]:
+    channels = samples.shape[2]
+    if channels not in (1, 3, 4):
+        raise ValueError(f"its {channels} bands have no BGR order. Pass them as the model takes them, without order")
+    return samples if channels == 1 else samples[..., [2, 1, 0, *range(3, channels)]]
 
 
 def _as_levels(samples: NDArray[Any], black_and_white: tuple[float, float] | None) -> Levels:
@@ -160,12 +195,22 @@ def _with_channels(levels: Levels, channels: int) -> Levels:
 def _resized(levels: Levels, preprocessing: Preprocessing) -> Levels:
     rows, columns = axes(levels.shape[0], levels.shape[1], preprocessing)
     resample = Image.Resampling[preprocessing.interpolation.upper()]
-    result = np.full(
-        (rows.kept, columns.kept, levels.shape[2]), np.resize(preprocessing.fill, levels.shape[2]), np.float32
-    )
+    fill = np.resize(preprocessing.fill, levels.shape[2])
+    result = np.full((rows.kept, columns.kept, levels.shape[2]), fill, np.float32)
     top, left = max(-rows.start, 0), max(-columns.start, 0)
     visible = result[top : top + len(rows.visible), left : left + len(columns.visible)]
     for channel in range(levels.shape[2]):
         plane = Image.fromarray(np.ascontiguousarray(levels[..., channel]))
+        if preprocessing.pad == "before":
+            plane = _padded(plane, (columns.length, rows.length), float(fill[channel]), preprocessing)
         visible[..., channel] = np.asarray(resize_part(plane, rows, columns, resample))
     return result
+
+
+def _padded(plane: Image.Image, size: tuple[int, int], fill: float, preprocessing: Preprocessing) -> Image.Image:
+    if math.prod(size) > MAX_PIXELS:
+        raise ValueError(f"it is {plane.width}x{plane.height}, which is too long to pad. Scale it down first")
+    left, top = (leading_padding(own, padded, preprocessing) for own, padded in zip(plane.size, size, strict=True))
+    canvas = Image.new("F", size, fill)
+    canvas.paste(plane, (left, top))
+    return canvas

@@ -14,7 +14,7 @@ from PIL import Image
 from vit_deploy.artefact.spec import Preprocessing, TensorSpec
 from vit_deploy.errors import BadInput, BadInputImage, VitDeployError
 from vit_deploy.images import fast as simd
-from vit_deploy.images.bands import read_bands
+from vit_deploy.images.bands import read_bands, read_samples
 from vit_deploy.images.decode import ImageLike, decoded, image_in_row, naming_failures
 from vit_deploy.images.resize import STEPS, fit
 from vit_deploy.system.cpus import available_cpus
@@ -57,6 +57,8 @@ def read_pixels(
 
 
 def _prepared(image: Any, preprocessing: Preprocessing, called: int | str | None, *, fast: bool, bgr: bool) -> Prepared:
+    if preprocessing.is_deep:
+        return Prepared(*read_bands(image, preprocessing, called, bgr=bgr))
     if isinstance(image, np.ndarray) and image.ndim == 3:
         if image.shape[2] == 3 and image.strides[2] < 0:  # frame[..., ::-1], which is slow to copy
             return _prepared(image[..., ::-1], preprocessing, called, fast=fast, bgr=not bgr)
@@ -65,8 +67,6 @@ def _prepared(image: Any, preprocessing: Preprocessing, called: int | str | None
         elif bgr:  # channels are resized apart, so they are swapped when they are small
             pixels, size = _prepared(image, preprocessing, called, fast=fast, bgr=False)
             return Prepared(_swapped(pixels), size)
-    if preprocessing.is_deep:
-        return Prepared(*read_bands(image, preprocessing, called))
     fast = fast and simd.can_do(preprocessing)
     if fast and (plain := simd.plain_jpeg(image, called, preprocessing)) is not None:
         return Prepared(*plain)
@@ -77,7 +77,7 @@ def _prepared(image: Any, preprocessing: Preprocessing, called: int | str | None
 
 def _treats_colours_alike(preprocessing: Preprocessing) -> bool:
     colours = preprocessing.fill, preprocessing.background or (0, 0, 0)
-    return not (preprocessing.grey or preprocessing.is_deep) and all(colour[0] == colour[2] for colour in colours)
+    return not preprocessing.grey and all(colour[0] == colour[2] for colour in colours)
 
 
 def _swapped(pixels: np.ndarray) -> np.ndarray:
@@ -89,7 +89,7 @@ def read_batch(
     images: ImageLike | Iterable[ImageLike], preprocessing: Preprocessing, threads: int | None = None
 ) -> np.ndarray:
     """Returns [n, height, width, channels] for one image, many or none."""
-    listed = list(each_image(images))
+    listed = list(each_image(images, preprocessing))
     if preprocessing.sizes and listed:
         rows = map_all(
             lambda at: read_pixels(listed[at], preprocessing, at), range(len(listed)), threads or available_cpus()
@@ -118,7 +118,9 @@ def stream_batches(
     def read(numbered: tuple[int, ImageLike]) -> np.ndarray:
         return read_pixels(numbered[1], preprocessing, numbered[0])
 
-    with closing(map_ahead(read, enumerate(each_image(images)), threads, batch_size + threads)) as pixels:
+    with closing(
+        map_ahead(read, enumerate(each_image(images, preprocessing)), threads, batch_size + threads)
+    ) as pixels:
         for batch in batched(pixels, batch_size):
             yield np.stack(batch)
 
@@ -171,7 +173,7 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
         yield batch
 
 
-def each_image(images: Any) -> Iterator[Any]:
+def each_image(images: Any, preprocessing: Preprocessing) -> Iterator[Any]:
     if is_one(images):
         yield images
     elif is_listed(images):
@@ -179,7 +181,7 @@ def each_image(images: Any) -> Iterator[Any]:
     else:
         for position, image in enumerate(images):
             try:
-                image = _snapshot(image, position)
+                image = _snapshot(image, position, preprocessing)
             except BadInputImage as error:  # raised when its turn comes
                 image = error
             yield image
@@ -199,10 +201,13 @@ def is_one(images: object) -> bool:
     return not isinstance(images, Iterable) or any(hasattr(images, name) for name in _SIGNS_OF_ONE)
 
 
-def _snapshot(image: ImageLike, position: int) -> ImageLike:
+def _snapshot(image: ImageLike, position: int, preprocessing: Preprocessing) -> ImageLike:
     """Copies what a generator has yielded, which it may refill or close before that is decoded."""
     with naming_failures(image, position):
         image = image_in_row(image)  # the row's other cells are never read
+    if isinstance(image, Image.Image) and preprocessing.is_deep:
+        samples = read_samples(image, position, preprocessing)
+        return Image.fromarray(samples.copy())  # still a picture, which no BGR order concerns
     if isinstance(image, Image.Image):
         with decoded(image, position) as (picture, turn, *_):
             copy = picture.transpose(turn) if turn is not None else picture.copy() if picture is image else picture

@@ -70,16 +70,17 @@ class _Locks:
 
     def renew(self) -> None:
         self.huge_image = threading.Lock()
-        self._loading = [threading.Lock() for _ in range(61)]
-
-    def loading(self, image: Image.Image) -> threading.Lock:
-        """Pillow loads lazily, and the caller may have handed the same object to several threads."""
-        return self._loading[id(image) % len(self._loading)]
+        self.loading = [threading.Lock() for _ in range(61)]
 
 
 _locks = _Locks()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_locks.renew)
+
+
+def loading(image: Image.Image) -> threading.Lock:
+    """Pillow loads lazily, and the caller may have handed the same object to several threads."""
+    return _locks.loading[id(image) % len(_locks.loading)]
 
 
 class HugeImage(BaseException):
@@ -131,7 +132,7 @@ def decoded(
             picture.decodermaxblock = _READ_AT_ONCE
             picture.load()
         else:
-            with _locks.loading(picture) if picture is image else ExitStack():
+            with loading(picture) if picture is image else ExitStack():
                 picture.load()  # first, as some readers turn the image themselves
                 stored = Decoded(picture, exif_transposition(picture), picture.size)
         if bits > 8 and picture.mode in ("RGB", "RGBA"):  # of which Pillow has kept the high byte

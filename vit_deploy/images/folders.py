@@ -18,8 +18,9 @@ _JUNK |= {"thumbs.db", "ehthumbs.db", "desktop.ini"}
 _JOURNALS = (".progress", ".progress-wal", ".progress-shm", ".progress-journal")
 
 
-def find_images(paths: StrPath | Iterable[StrPath]) -> list[Path]:
-    return [Path(path) for path in walk_images(paths)]
+def find_images(paths: StrPath | Iterable[StrPath], *, arrays: bool = False) -> list[Path]:
+    """With `arrays`, for a model whose images are deep, .npy files count too."""
+    return [Path(path) for path in walk_images(paths, lambda folder: is_image_or_array if arrays else is_image)]
 
 
 def is_image(path: str) -> bool:

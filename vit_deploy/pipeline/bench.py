@@ -60,7 +60,8 @@ def bench(
     asked = whole_numbers("batch", batch, 1)
     manifest = find_manifest(path) if images is None and model is None and weights is None else read_manifest(path)
     saved = None if baseline is None else read_baseline(Path(baseline))
-    files = None if images is None else find_images([images])
+    is_deep = bool(manifest and manifest.preprocessing.is_deep)
+    files = None if images is None else find_images([images], arrays=is_deep)
     with open_model(path, manifest, backend=backend, device=device, decode=decode) as opened:
         sizes = _batch_sizes(asked or ([timing.batch for timing in saved.batches] if saved else []), opened.max_batch)
         if saved:

@@ -45,7 +45,7 @@ def inspect(engine: StrPath) -> Inspection:
             return replace(found, not_opened="It is known to be wrong.")
         info = manifest.plan if manifest else None
         gpu = (gpu_for(TARGETS[info.library], info) if info else None) or require_gpu(0)
-        with closing(TensorRtBackend(path, library_for(info, None), gpu, info)) as backend:
+        with closing(TensorRtBackend(path, library_for(info, None), gpu, info, manifest=manifest)) as backend:
             return _inside_plan(found, backend)
     except MachineLacks as error:
         return replace(found, not_opened=str(error))

@@ -182,7 +182,7 @@ def _open_plan(path: Path, manifest: Manifest | None, backend: Target | None, de
         if not stale and (not manifest or manifest.float_type.runs_on_cpu):
             message += f"\n{graph} is the same model, and runs on a CPU."
         raise MachineLacks(message) from error
-    return TensorRtBackend(path, library_for(info, backend), gpu, info)
+    return TensorRtBackend(path, library_for(info, backend), gpu, info, manifest=manifest)
 
 
 def _build_and_open(
@@ -204,9 +204,16 @@ def _build_and_open(
         profile,
         build_settings(precision),
         build=lambda plan: build_plan(
-            path, plan, target=target, profile=profile, precision=precision, graph_hash=graph_hash, gpu=gpu
+            path,
+            plan,
+            target=target,
+            profile=profile,
+            precision=precision,
+            graph_hash=graph_hash,
+            gpu=gpu,
+            preprocessing=manifest.preprocessing if manifest else None,
         ),
-        open_plan=lambda plan, new: finish(TensorRtBackend(plan, library, gpu, None, graph_hash), new),
+        open_plan=lambda plan, new: finish(TensorRtBackend(plan, library, gpu, None, graph_hash, manifest), new),
     )
 
 

@@ -270,9 +270,9 @@ class Model:
     ) -> Iterator[Any]:
         """Yields what `method` gives each image, in order and in bounded memory, for sources that are long or endless.
 
-        `options` are that method's own, as in `stream(frames, method="detect", threshold=0.7)`. An unreadable image raises
-        when its turn comes. With `skip_bad` it gives `{"error": reason}` instead. A `live` source has each image
-        answered before the next is read; by default, one that makes the stream wait counts as live.
+        `options` are that method's own, such as `threshold`. An unreadable image raises when its turn comes. With
+        `skip_bad` it gives `{"error": reason}` instead. A `live` source has each image answered before the next is
+        read. By default, a source counts as live while it makes the stream wait.
         """
         answer = self._one_answer(method, options)
         return _answered(self._each(images, order, size, live), answer, skip_bad)

@@ -90,7 +90,7 @@ class Preprocessor:
         bgr, listed, preprocessing = order == "bgr", is_listed(images), with_size(self._preprocessing, size)
         if is_on_gpu(images):
             return [Item(frame, at, bgr, preprocessing) for at, frame in enumerate(self._frames(images, bgr))]
-        given = (Item(image, position, bgr, preprocessing) for position, image in enumerate(each_image(images)))
+        given = (Item(image, at, bgr, preprocessing) for at, image in enumerate(each_image(images, preprocessing)))
         items = (self._from_gpu(item, copy=not listed) if is_on_gpu(item.image) else item for item in given)
         return list(items) if listed else items
 

@@ -1,12 +1,14 @@
 """The shapes of tensors whose sides follow the image's size."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vit_deploy.artefact.spec import FREE, SizeRange, TensorSpec
+from vit_deploy.engine.shapes import with_sides
 from vit_deploy.images.sizes import Size
 
 Shape = tuple[int, ...]
@@ -14,10 +16,9 @@ Shape = tuple[int, ...]
 _STEPS = 4  # more would save little memory, and each costs the cuda backend a run
 
 
-def shape_at(input: TensorSpec, size: Size | None) -> Shape:
-    """Returns one row's shape for an image of that height and width, which an input of one size needs no telling."""
-    sides = iter(size or ())
-    return tuple(next(sides) if side == FREE else side for side in input.shape)
+def shape_at(input: TensorSpec, size: Size) -> Shape:
+    """Returns one row's shape for an image of that height and width."""
+    return with_sides(input.shape, size)
 
 
 def size_in(input: TensorSpec, shape: Sequence[int]) -> Size:
@@ -41,6 +42,18 @@ def covering_sizes(sizes: SizeRange) -> list[Size]:
     heights = [round(low * (high / low) ** (index / _STEPS) / step) * step for index in range(_STEPS + 1)]
     widths = [wide, *(min(max(area // height // step * step, sizes.smallest[1]), wide) for height in heights[1:-1])]
     return list(dict.fromkeys(zip(heights[1:], widths, strict=True)))
+
+
+def most_values(
+    input: TensorSpec, outputs: Sequence[TensorSpec], sizes: SizeRange | None, shapes_at: Callable[[Size], list[Shape]]
+) -> list[int]:
+    """Returns the most values in a row of the input and of each output. `shapes_at` gives the outputs' rows' shapes."""
+    if sizes is None:
+        return [math.prod(tensor.shape) for tensor in (input, *outputs)]
+    area = min(sizes.most_pixels or math.prod(sizes.largest), math.prod(sizes.largest))
+    follows = any(FREE in output.shape for output in outputs)
+    found = map(shapes_at, covering_sizes(sizes)) if follows else [[output.shape for output in outputs]]
+    return [math.prod(shape_at(input, (area, 1))), *(max(map(math.prod, each)) for each in zip(*found, strict=True))]
 
 
 def stacked_if_alike(rows: list[NDArray[Any]]) -> NDArray[Any] | list[NDArray[Any]]:

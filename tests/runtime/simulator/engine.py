@@ -20,7 +20,7 @@ LayerInformationFormat = IntEnum("LayerInformationFormat", "JSON")
 ExecutionContextAllocationStrategy = IntEnum("ExecutionContextAllocationStrategy", "STATIC USER_MANAGED")
 EngineValidity = IntEnum("EngineValidity", "VALID SUBOPTIMAL INVALID")
 CudaGraphStrategy = IntEnum("CudaGraphStrategy", "DISABLED WHOLE_GRAPH_CAPTURE")
-DynamicShapesKernelSpecializationStrategy = IntEnum("DynamicShapesKernelSpecializationStrategy", "LAZY EAGER")
+DynamicShapesKernelSpecializationStrategy = IntEnum("DynamicShapesKernelSpecializationStrategy", "LAZY EAGER NONE")
 _DIAGNOSES = "VERSION_MISMATCH UNSUPPORTED_CC OLD_CUDA_DRIVER OLD_CUDA_RUNTIME INSUFFICIENT_GPU_MEMORY MALFORMED_ENGINE"
 EngineInvalidityDiagnostics = IntEnum(
     "EngineInvalidityDiagnostics", {name: 1 << bit for bit, name in enumerate([*_DIAGNOSES.split(), "CUDA_ERROR"])}
@@ -51,7 +51,8 @@ class IExecutionContext(Base):
         super().__init__(engine._library, engine._logger)
         self._engine = engine
         self._config = weakref.ref(setting) if isinstance(setting, IRuntimeConfig) else None
-        self._needs_scratch = setting is ExecutionContextAllocationStrategy.USER_MANAGED
+        allocation = setting._allocation if self._config else setting
+        self._needs_scratch = allocation is ExecutionContextAllocationStrategy.USER_MANAGED
         self._scratch = self._shape = self._last_run = self._stream = None
         self._addresses = {}
         self._device.objects.add(self)
@@ -99,8 +100,10 @@ class IExecutionContext(Base):
                 device.require(self._last_run == self._shape, "a shape is captured before it has run once")
             if self._config:
                 device.require(self._config() and self._config()._cache(), "the runtime config or its cache is gone")
-                self._config()._cache()._compile(self._shape[0])
-            if self._fails("execute_async_v3"):
+                specialization = self._config().dynamic_shapes_kernel_specialization_strategy
+                if specialization is not DynamicShapesKernelSpecializationStrategy.NONE:
+                    self._config()._cache()._compile(str(self._shape))
+            if device.fails("execute_async_v3"):  # with nothing logged, so that only the result tells
                 return False
             if device.logged_by_enqueue:
                 self._refuse(device.logged_by_enqueue)
@@ -198,7 +201,14 @@ class EngineInspector:
 
 
 class IRuntimeConfig(Base):
-    __slots__ = ("_cache", "cuda_graph_strategy", "dynamic_shapes_kernel_specialization_strategy")
+    __slots__ = ("_allocation", "_cache", "cuda_graph_strategy", "dynamic_shapes_kernel_specialization_strategy")
+
+    def __init__(self, library, logger):
+        super().__init__(library, logger)
+        self._allocation = ExecutionContextAllocationStrategy.STATIC
+
+    def set_execution_context_allocation_strategy(self, strategy):
+        self._allocation = strategy
 
     def create_runtime_cache(self):
         return None if self._fails("create_runtime_cache") else IRuntimeCache(self._library, self._logger)
@@ -225,9 +235,9 @@ class IRuntimeCache(Base):
         with self._device.lock:
             return memoryview(json.dumps(sorted(self._sizes)).encode())
 
-    def _compile(self, rows):
-        self._device.calls["kernel compilation"] += rows not in self._sizes
-        self._sizes.add(rows)
+    def _compile(self, shape):
+        self._device.calls["kernel compilation"] += shape not in self._sizes
+        self._sizes.add(shape)
 
 
 class Runtime(Base):

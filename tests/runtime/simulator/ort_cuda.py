@@ -1,5 +1,6 @@
 """onnxruntime-gpu's CUDA provider: the real CPU session, reading and writing simulated device memory."""
 
+import weakref
 from types import SimpleNamespace
 
 from vit_deploy.runtime.backends.ort import require_onnxruntime
@@ -8,15 +9,33 @@ PROVIDER = "CUDAExecutionProvider"
 OPTIONS = {"device_id", "use_tf32", "cudnn_conv_algo_search"}
 
 
+class OrtValue:
+    """An output in ONNX Runtime's own memory, which is free again as soon as nothing refers to it."""
+
+    def __init__(self, device, gpu, values):
+        self._shape, self._address = values.shape, device.allocate(values.nbytes, gpu)
+        weakref.finalize(self, device.allocations.pop, self._address)
+
+    def shape(self):
+        return list(self._shape)
+
+    def data_ptr(self):
+        return self._address
+
+
 class IOBinding:
     def __init__(self):
-        self._inputs, self._outputs = {}, {}
+        self._inputs, self._outputs, self._values = {}, {}, {}
 
     def bind_input(self, name, device_type, device_id, element_type, shape, buffer_ptr):
         self._inputs[name] = buffer_ptr, shape, element_type
 
-    def bind_output(self, name, device_type, device_id, element_type, shape, buffer_ptr):
+    def bind_output(self, name, device_type, device_id, element_type=None, shape=None, buffer_ptr=None):
         self._outputs[name] = buffer_ptr, shape, element_type
+        self._values[name] = None
+
+    def get_outputs(self):
+        return list(self._values.values())
 
 
 def install_cuda_provider(device, patch):
@@ -56,7 +75,10 @@ def install_cuda_provider(device, patch):
             with device.lock:
                 inputs = {name: device.array(*place) for name, place in iobinding._inputs.items()}
                 results = self.run(list(iobinding._outputs), inputs)
-                for place, values in zip(iobinding._outputs.values(), results, strict=True):
+                for (name, place), values in zip(iobinding._outputs.items(), results, strict=True):
+                    if place[0] is None:  # what one run allocates stays bound for the next
+                        value = iobinding._values[name] = iobinding._values[name] or OrtValue(device, 0, values)
+                        place = value.data_ptr(), value.shape(), values.dtype
                     device.require(tuple(place[1]) == values.shape, "an output is bound with the wrong shape")
                     device.array(*place)[...] = values
             return None

@@ -89,12 +89,19 @@ def fuses_qdq(manifest: Manifest | None) -> bool:
     return manifest is None or manifest.quantized_for_cpu
 
 
-def session_options(*, threads: int | None, optimize: bool = True, fuse_qdq: bool = False) -> Any:
+def has_one_size(manifest: Manifest | None) -> bool:
+    return not (manifest and manifest.preprocessing.sizes)
+
+
+def session_options(
+    *, threads: int | None, optimize: bool = True, fuse_qdq: bool = False, one_size: bool = True
+) -> Any:
     onnxruntime = require_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = threads or available_cores()  # its own default counts the host's cores
     options.inter_op_num_threads = 1
+    options.enable_mem_pattern = one_size  # it keeps a pattern for every shape that it has ever run
     # Workers spin between operators, which is fastest, but not between runs, when image decoding needs the cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if saturates_8_bit_sums():  # full 8-bit weights then take a kernel that is right, and half as fast
@@ -160,9 +167,10 @@ def session(
     optimize: bool = True,
     fuse_qdq: bool = False,
     weights: Sequence[Path] = (),
+    one_size: bool = True,
 ) -> Any:
     """A CPU session. Q/DQ nodes are evaluated as written, unless `fuse_qdq`."""
-    options = session_options(threads=threads, optimize=optimize, fuse_qdq=fuse_qdq)
+    options = session_options(threads=threads, optimize=optimize, fuse_qdq=fuse_qdq, one_size=one_size)
     return open_session(model, options, ["CPUExecutionProvider"], weights)
 
 
@@ -259,7 +267,9 @@ class CpuBackend(Backend):
         self._session = None
 
     def _open(self, path: Path, manifest: Manifest | None, threads: int | None, weights: Sequence[Path]) -> Any:
-        return session(path, threads=threads, fuse_qdq=fuses_qdq(manifest), weights=weights)
+        return session(
+            path, threads=threads, fuse_qdq=fuses_qdq(manifest), weights=weights, one_size=has_one_size(manifest)
+        )
 
 
 def _dims(tensor: Any) -> list[int]:

@@ -9,6 +9,7 @@ from io import StringIO
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from vit_deploy.artefact.manifest import Manifest
@@ -16,10 +17,12 @@ from vit_deploy.artefact.targets import CUDA, Target
 from vit_deploy.engine.gpus import Gpu, require_gpu
 from vit_deploy.engine.library import version_numbers
 from vit_deploy.errors import BadInput, MachineLacks, VitDeployError
+from vit_deploy.images.sizes import Size
 from vit_deploy.runtime.backend import Timing
 from vit_deploy.runtime.backends.ort import (
     Signature,
     fuses_qdq,
+    has_one_size,
     open_session,
     require_onnxruntime,
     session_options,
@@ -27,6 +30,7 @@ from vit_deploy.runtime.backends.ort import (
 )
 from vit_deploy.runtime.gpu.backend import GpuBackend
 from vit_deploy.runtime.gpu.lanes import Executor, Lane
+from vit_deploy.runtime.shapes import Shape, shape_at
 from vit_deploy.system.packages import install_command
 
 _PROVIDER = "CUDAExecutionProvider"
@@ -94,7 +98,7 @@ class CudaBackend(GpuBackend):
                 f"Use a TensorRT backend, or 1.25 or later (it needs Python 3.11): {install_command('cuda')}",
                 stacklevel=5,
             )
-        options = session_options(threads=threads or 1, fuse_qdq=fuses_qdq(manifest))
+        options = session_options(threads=threads or 1, fuse_qdq=fuses_qdq(manifest), one_size=has_one_size(manifest))
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         settings: dict[str, object] = {
             "device_id": device,
@@ -105,12 +109,21 @@ class CudaBackend(GpuBackend):
             self._session = _cuda_session(path, options, settings, weights)
             _refuse_work_on_cpu(path, self._session)
             signature = Signature(path, self._session, manifest)
-            self.input, self.outputs = signature.input, signature.outputs
+            self.input, self.outputs, self.sizes = signature.input, signature.outputs, signature.sizes
             self.min_batch, self.max_batch = signature.min_batch, signature.max_batch
-            self._open_lanes()
+            self._open_lanes(self._shapes_at)
 
     def time(self, batch: NDArray[Any]) -> Timing:
         return replace(super().time(batch), enqueue_ms=None)  # ONNX Runtime returns only when it has finished
+
+    def _shapes_at(self, size: Size) -> list[Shape]:
+        """ONNX Runtime tells them only by running."""
+        batch = np.zeros((self.min_batch, *shape_at(self.input, size)), self.input.dtype)
+        try:
+            values = self._session.run([output.name for output in self.outputs], {self.input.name: batch})
+        except Exception as error:
+            raise translated(error, f"run an image of {size[0]}x{size[1]}") from error
+        return [each.shape[1:] for each in values]
 
     def _executor(self, lane: Lane) -> Executor:
         return _BoundSession(self._session, lane, self.gpu.index)
@@ -138,18 +151,24 @@ class _BoundSession:
         self._lane = lane
         self._device = device
         self._binding = opened.io_binding()
-        self._rows = 0
+        self._bound: Shape = ()
+        self._has_free_outputs = any(output.is_free for output in lane.outputs)
 
     def enqueue(self, rows: int) -> None:
         self._lane.synchronize()  # ONNX Runtime computes on a stream of its own, and waits for that one
         try:
-            if rows != self._rows:
-                self._rows = 0
+            if (shape := (rows, *self._lane.input.shape)) != self._bound:
+                self._bound = ()
                 self._bind(rows)
-                self._rows = rows
+                self._bound = shape
             self._session.run_with_iobinding(self._binding)
         except Exception as error:
             raise translated(error, f"run a batch of {rows}") from error
+        if self._has_free_outputs:
+            for output, value in zip(self._lane.outputs, self._binding.get_outputs(), strict=True):
+                if output.is_free:  # the binding keeps the value until the next run, which waits for this copy
+                    output.reshape(tuple(value.shape()[1:]))
+                    self._lane.copy(output.device, value.data_ptr(), rows * output.row_bytes)
 
     def finished(self, rows: int) -> None:
         pass
@@ -159,6 +178,9 @@ class _BoundSession:
 
     def _bind(self, rows: int) -> None:
         for buffer in (self._lane.input, *self._lane.outputs):
-            tensor = buffer.tensor
-            bind = self._binding.bind_input if buffer is self._lane.input else self._binding.bind_output
-            bind(tensor.name, "cuda", self._device, buffer.host.dtype.type, (rows, *tensor.shape), buffer.device)
+            name, is_input = buffer.tensor.name, buffer is self._lane.input
+            bind = self._binding.bind_input if is_input else self._binding.bind_output
+            if buffer.is_free and not is_input:  # only ONNX Runtime knows its shape, so it comes from that arena
+                bind(name, "cuda", self._device)
+            else:
+                bind(name, "cuda", self._device, buffer.host.dtype.type, (rows, *buffer.shape), buffer.device)

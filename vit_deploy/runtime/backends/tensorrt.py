@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from vit_deploy.artefact.manifest import PlanInfo
+from vit_deploy.artefact.manifest import Manifest, PlanInfo
 from vit_deploy.artefact.spec import TensorSpec
 from vit_deploy.artefact.targets import Target
 from vit_deploy.engine.cache import KernelCache
@@ -15,12 +15,17 @@ from vit_deploy.engine.library import Library, load_library
 from vit_deploy.engine.plans import deserialize
 from vit_deploy.engine.shapes import require_one_input
 from vit_deploy.errors import BadInput, MachineLacks
+from vit_deploy.images.sizes import Size
 from vit_deploy.runtime.gpu.backend import GpuBackend
 from vit_deploy.runtime.gpu.lanes import Executor, Lane
+from vit_deploy.runtime.shapes import Shape, shape_at
 from vit_deploy.system.files import sha256_of
 
-MAX_GRAPHS = 8  # per lane; other batch sizes are enqueued kernel by kernel
+MAX_GRAPHS = 8  # per lane; other shapes are enqueued kernel by kernel
 RUNS_BEFORE_CAPTURE = 2  # a size seen once, as in the self-check, is not worth a graph
+RUNS_IN_A_RANGE = 8  # where there are many shapes, the few places are kept for those that are common
+MAX_SPECIALIZED = 16  # shapes in a range, beyond the typical size, for which TensorRT-RTX compiles kernels
+_MOST_COUNTED = 256  # shapes
 
 _DTYPES = {"FLOAT": "float32", "HALF": "float16"} | {
     name.upper(): name for name in ("uint8", "int8", "int32", "int64", "bool")
@@ -35,11 +40,18 @@ class TensorRtBackend(GpuBackend):
             raise MachineLacks(unfit)
 
     def __init__(
-        self, path: Path, library: Library, gpu: Gpu, info: PlanInfo | None, graph_hash: str | None = None
+        self,
+        path: Path,
+        library: Library,
+        gpu: Gpu,
+        info: PlanInfo | None,
+        graph_hash: str | None = None,
+        manifest: Manifest | None = None,
     ) -> None:
         super().__init__(gpu)
         self.name = library.name
         self.library = library
+        self.sizes = manifest.preprocessing.sizes if manifest else None
         self.kernels: _CompiledKernels | None = None
         self.engine: Any = None
         self._runtime: Any = None
@@ -51,25 +63,32 @@ class TensorRtBackend(GpuBackend):
                 if library.is_rtx:
                     identity = graph_hash or (info.graph_hash if info else sha256_of(path))
                     stored = KernelCache("kernels", library, gpu, identity)
-                    self.kernels = _CompiledKernels(library, self.engine, stored, self.uses_graphs)
-                self._describe(path)
-                self._open_lanes()
+                    typical = shape_at(manifest.input, manifest.preprocessing.size) if manifest and self.sizes else None
+                    self.kernels = _CompiledKernels(library, self.engine, stored, self.uses_graphs, typical)
+                self._describe(path, manifest)
+                self._open_lanes(self._shapes_at)
             except BaseException:
                 self.kernels = self.engine = self._runtime = None  # a traceback would keep them on the GPU
                 raise
 
-    def create_context(self) -> Any:
+    def create_context(self, config: Any = None) -> Any:
         """On TensorRT it comes without scratch memory, which the contexts of one lane share."""
         user_managed = self.library.trt.ExecutionContextAllocationStrategy.USER_MANAGED
         with self._creating:
-            context = self.engine.create_execution_context(self.kernels.config if self.kernels else user_managed)
+            setting = config or (self.kernels.config if self.kernels else user_managed)
+            context = self.engine.create_execution_context(setting)
         return self.library.checked(context, "create an execution context")
 
-    def set_batch(self, context: Any, rows: int) -> None:
-        self.library.checked(context.set_input_shape(self.input.name, (rows, *self.input.shape)), f"take {rows} rows")
+    def set_shape(self, context: Any, shape: Shape) -> None:
+        self.library.checked(context.set_input_shape(self.input.name, shape), f"take a batch of shape {list(shape)}")
+
+    def _shapes_at(self, size: Size) -> list[Shape]:
+        context = self.create_context()
+        self.set_shape(context, (self.max_batch, *shape_at(self.input, size)))
+        return [tuple(context.get_tensor_shape(output.name))[1:] for output in self.outputs]
 
     def _executor(self, lane: Lane) -> Executor:
-        return _RtxExecutor(self, lane) if self.kernels else _GraphExecutor(self, lane)
+        return _RtxExecutor(self, lane, self.kernels) if self.kernels else _GraphExecutor(self, lane)
 
     def _release(self) -> None:
         if self.kernels:
@@ -78,7 +97,7 @@ class TensorRtBackend(GpuBackend):
         self.engine = None
         self._runtime = None
 
-    def _describe(self, path: Path) -> None:
+    def _describe(self, path: Path, manifest: Manifest | None) -> None:
         engine, trt = self.engine, self.library.trt
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         inputs = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
@@ -93,12 +112,17 @@ class TensorRtBackend(GpuBackend):
         self.min_batch, self.max_batch = max(smallest[0], 1), largest[0]
         self.input = TensorSpec(inputs[0], self._dtype(path, inputs[0]), usual[1:])
         context = self.create_context()
-        self.set_batch(context, self.max_batch)
+        self.set_shape(context, (self.max_batch, *self.input.shape))
         shapes = {name: tuple(context.get_tensor_shape(name)) for name in names if name not in inputs}
         for name, shape in shapes.items():
             if shape[:1] != (self.max_batch,) or min(shape) < 0:
                 raise BadInput(f"The output {name!r} of {path} does not have one row of a fixed size per image.")
         self.outputs = tuple(TensorSpec(name, self._dtype(path, name), shape[1:]) for name, shape in shapes.items())
+        if manifest and self.sizes:
+            self.input, self.outputs = manifest.input, manifest.output_tensors
+            low, high = (shape_at(self.input, size) for size in (self.sizes.smallest, self.sizes.largest))
+            if (smallest[1:], largest[1:]) != (low, high):
+                raise BadInput(f"{path} was not built for the {self.sizes} that its manifest names. Build it again.")
 
     def _dtype(self, path: Path, name: str) -> str:
         dtype, layout = self.engine.get_tensor_dtype(name).name, self.engine.get_tensor_format(name).name
@@ -112,11 +136,14 @@ class TensorRtBackend(GpuBackend):
 class _Context:
     """An execution context, bound to one lane's buffers."""
 
-    def __init__(self, backend: TensorRtBackend, lane: Lane, scratch: tuple[int, int] | None = None) -> None:
-        self._backend = backend
+    def __init__(
+        self, backend: TensorRtBackend, lane: Lane, scratch: tuple[int, int] | None = None, config: Any = None
+    ) -> None:
+        self._backend, self._lane = backend, lane
         self._stream = int(lane.stream)
-        self._rows = 0
-        self._context = backend.create_context()
+        self._shape: Shape = ()
+        self._output_shapes = {output: output.shape for output in lane.outputs if backend.sizes}
+        self._context = backend.create_context(config)
         if scratch:
             self._context.set_device_memory(*scratch)
         for buffer in (lane.input, *lane.outputs):
@@ -124,43 +151,71 @@ class _Context:
             backend.library.checked(self._context.set_tensor_address(name, buffer.device), f"bind {name!r}")
 
     def enqueue(self, rows: int) -> None:
-        if rows != self._rows:
-            self._backend.set_batch(self._context, rows)
-            self._rows = rows
+        if (shape := _shape_of(self._lane, rows)) != self._shape:
+            self._shape = ()
+            self._backend.set_shape(self._context, shape)
+            for output in self._output_shapes:
+                self._output_shapes[output] = tuple(self._context.get_tensor_shape(output.tensor.name))[1:]
+            self._shape = shape
+        self.shape_outputs()  # first, as it refuses one that would overrun its buffer
         library = self._backend.library
         logged = library.errors_logged()
         library.checked(self._context.execute_async_v3(self._stream), f"run a batch of {rows}")
         if library.errors_logged() > logged:  # TensorRT-RTX may skip a kernel, and still report success
             raise library.failure(f"run a batch of {rows}")
 
+    def shape_outputs(self) -> None:
+        for output, shape in self._output_shapes.items():
+            output.reshape(shape)
+
     def close(self) -> None:
         self._context = None
 
 
+def _shape_of(lane: Lane, rows: int) -> Shape:
+    return rows, *lane.input.shape
+
+
+def _scratch_for(backend: TensorRtBackend, lane: Lane) -> tuple[int, int]:
+    size = backend.engine.device_memory_size_v2
+    return lane.allocate(size), size
+
+
+def _counted(runs: Counter[Shape], shape: Shape) -> int:
+    """Counts a run, and returns how many the shape has had lately."""
+    if len(runs) >= _MOST_COUNTED:
+        runs.clear()
+    runs[shape] += 1
+    return runs[shape]
+
+
 class _GraphExecutor:
-    """Replays a CUDA graph for each batch size that recurs. A graph freezes its context, so each has its own."""
+    """Replays a CUDA graph for each shape that recurs. A graph freezes its context, so each has its own."""
 
     def __init__(self, backend: TensorRtBackend, lane: Lane) -> None:
         self._backend = backend
         self._lane = lane
-        size = backend.engine.device_memory_size_v2
-        self._scratch = lane.allocate(size), size
+        self._scratch = _scratch_for(backend, lane)
         self._context = _Context(backend, lane, self._scratch)
-        self._graphs: dict[int, tuple[Any, _Context]] = {}
-        self._runs: Counter[int] = Counter()
+        self._graphs: dict[Shape, tuple[Any, _Context]] = {}
+        self._runs: Counter[Shape] = Counter()
+        self._runs_needed = RUNS_IN_A_RANGE if backend.sizes else RUNS_BEFORE_CAPTURE
 
     def enqueue(self, rows: int) -> None:
-        if rows in self._graphs:
-            self._lane.cuda.call("cudaGraphLaunch", self._graphs[rows][0], self._lane.stream)
+        if captured := self._graphs.get(_shape_of(self._lane, rows)):
+            graph, context = captured
+            context.shape_outputs()
+            self._lane.cuda.call("cudaGraphLaunch", graph, self._lane.stream)
         else:
             self._context.enqueue(rows)
 
     def finished(self, rows: int) -> None:
-        self._runs[rows] += 1
-        if self._backend.uses_graphs and self._runs[rows] == RUNS_BEFORE_CAPTURE and len(self._graphs) < MAX_GRAPHS:
+        shape = _shape_of(self._lane, rows)
+        has_room = self._backend.uses_graphs and len(self._graphs) < MAX_GRAPHS and shape not in self._graphs
+        if has_room and _counted(self._runs, shape) == self._runs_needed:
             try:
                 successor = _Context(self._backend, self._lane, self._scratch)
-                self._graphs[rows] = self._capture(rows), self._context
+                self._graphs[shape] = self._capture(rows), self._context
             except MachineLacks:  # some engines cannot be captured; the same kernels then launch one by one
                 self._backend.library.take_errors()
             else:
@@ -188,35 +243,78 @@ class _GraphExecutor:
                 cuda.release("cudaGraphDestroy", graph)
 
 
-class _RtxExecutor(_Context):
-    """TensorRT-RTX captures its own CUDA graphs, and compiles kernels for each new batch size."""
+class _RtxExecutor:
+    """TensorRT-RTX compiles kernels for each new shape, and captures its own CUDA graphs. It never drops either.
+
+    So in a range, the shapes that are not common go to a second context, which has only the kernels for any shape.
+    """
+
+    def __init__(self, backend: TensorRtBackend, lane: Lane, kernels: "_CompiledKernels") -> None:
+        self._backend, self._lane = backend, lane
+        scratch = _scratch_for(backend, lane) if backend.sizes else None
+        self._specialized = _Context(backend, lane, scratch)
+        self._general = _Context(backend, lane, scratch, kernels.general) if backend.sizes else self._specialized
+
+    def enqueue(self, rows: int) -> None:
+        assert self._backend.kernels
+        is_common = self._backend.kernels.specializes(_shape_of(self._lane, rows))
+        (self._specialized if is_common else self._general).enqueue(rows)
 
     def finished(self, rows: int) -> None:
         if self._backend.kernels:
-            self._backend.kernels.ran(rows)
+            self._backend.kernels.ran(_shape_of(self._lane, rows))
+
+    def close(self) -> None:
+        self._specialized.close()
+        self._general.close()
 
 
 class _CompiledKernels:
-    """TensorRT-RTX's runtime configuration with its kernel cache; neither is kept alive by the contexts."""
+    """TensorRT-RTX's runtime configurations with their kernel cache; none is kept alive by the contexts."""
 
-    def __init__(self, library: Library, engine: Any, stored: KernelCache, uses_graphs: bool) -> None:
-        trt = library.trt
-        self._stored = stored
-        self._sizes: set[int] = set()
-        self.config = library.checked(engine.create_runtime_config(), "configure its runtime")
-        strategies = trt.CudaGraphStrategy
-        self.config.cuda_graph_strategy = strategies.WHOLE_GRAPH_CAPTURE if uses_graphs else strategies.DISABLED
+    def __init__(
+        self, library: Library, engine: Any, stored: KernelCache, uses_graphs: bool, typical: Shape | None
+    ) -> None:
+        """`typical` is the shape of a row at the typical size, if there is a range."""
+        self._library, self._stored, self._typical = library, stored, typical
+        self._saved: set[Shape] = set()
+        self._common: set[Shape] = set()
+        self._runs: Counter[Shape] = Counter()
+        self._choosing = threading.Lock()
+        strategies = library.trt.DynamicShapesKernelSpecializationStrategy
         # The default starts on fallback kernels, and then the self-check would not prove those that serve.
-        self.config.dynamic_shapes_kernel_specialization_strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+        self.config = self._configured(engine, strategies.EAGER, uses_graphs)
+        self.general = self._configured(engine, strategies.NONE, uses_graphs=False) if typical else None
         self._cache = library.checked(self.config.create_runtime_cache(), "create a kernel cache")
         if (earlier := stored.read()) and not self._cache.deserialize(earlier):
             library.take_errors()  # from an older driver, say; the kernels are compiled again
-        library.checked(self.config.set_runtime_cache(self._cache), "use its kernel cache")
+        for config in filter(None, (self.config, self.general)):
+            library.checked(config.set_runtime_cache(self._cache), "use its kernel cache")
 
-    def ran(self, rows: int) -> None:
-        if rows not in self._sizes:  # saved now, because servers are more often killed than closed
-            self._sizes.add(rows)
-            self.save()
+    def specializes(self, shape: Shape) -> bool:
+        """Notes that a shape is about to run, and returns whether it gets kernels of its own."""
+        if self._typical in (None, shape[1:]):
+            return True
+        with self._choosing:
+            if len(self._common) < MAX_SPECIALIZED and _counted(self._runs, shape) > RUNS_IN_A_RANGE:
+                self._common.add(shape)
+            return shape in self._common
+
+    def ran(self, shape: Shape) -> None:
+        if shape not in self._saved and self._typical in (None, shape[1:]):
+            self._saved.add(shape)
+            self.save()  # now, because servers are more often killed than closed
 
     def save(self) -> None:
-        self._stored.update(lambda latest: self._cache.serialize())
+        if not self._common:  # or the file would grow with the shapes of every process that ever read it
+            self._stored.update(lambda latest: self._cache.serialize())
+
+    def _configured(self, engine: Any, specialization: Any, uses_graphs: bool) -> Any:
+        trt = self._library.trt
+        config = self._library.checked(engine.create_runtime_config(), "configure its runtime")
+        strategies = trt.CudaGraphStrategy
+        config.cuda_graph_strategy = strategies.WHOLE_GRAPH_CAPTURE if uses_graphs else strategies.DISABLED
+        config.dynamic_shapes_kernel_specialization_strategy = specialization
+        if self._typical:  # a lane's two contexts share its scratch memory
+            config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+        return config

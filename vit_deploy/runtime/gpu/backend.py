@@ -1,7 +1,7 @@
 """What the GPU backends share: moving a batch in, running it on a lane, and moving the answers out."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 from time import perf_counter
@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 from vit_deploy.engine.cuda import Cuda
 from vit_deploy.engine.gpus import Gpu
 from vit_deploy.errors import BadInput
-from vit_deploy.runtime.backend import Arrays, Backend, Timing, mismatch
+from vit_deploy.images.sizes import Size
+from vit_deploy.runtime.backend import Arrays, Backend, Timing
 from vit_deploy.runtime.gpu.interchange import Borrowed, DeviceArray, DeviceMemory, borrow
 from vit_deploy.runtime.gpu.lanes import Executor, Lane, LanePool
+from vit_deploy.runtime.shapes import Shape, most_values
 
 _ALIGNMENT = 256
 
@@ -37,17 +39,22 @@ class GpuBackend(Backend):
     def _release(self) -> None:
         """Free what the lanes shared."""
 
-    def _open_lanes(self) -> None:
-        tensors = (self.input, *self.outputs)
+    def _open_lanes(self, shapes_at: Callable[[Size], list[Shape]]) -> None:
+        """`shapes_at` gives the shapes of the outputs' rows for an image's size. Buffers are sized once, for all."""
+        most = most_values(self.input, self.outputs, self.sizes, shapes_at)
+        tensors = dict(zip((self.input, *self.outputs), most, strict=True))
         self._lanes = LanePool(lambda: Lane(self.cuda, tensors, self.max_batch, self._executor))
 
     @contextmanager
-    def lane(self) -> Iterator[Lane]:
+    def lane(self, shape: Shape | None = None) -> Iterator[Lane]:
+        """`shape` is that of the input's rows."""
         with self.cuda.on(self.gpu.index), self._lanes.borrow() as lane:
+            if shape and shape != lane.input.shape:
+                lane.input.reshape(shape)
             yield lane
 
     def run(self, batch: NDArray[Any]) -> Arrays:
-        with self.lane() as lane:
+        with self.lane(batch.shape[1:]) as lane:
             lane.input.host[: len(batch)] = batch
             self._copy_in(lane, len(batch))
             return self.run_lane(lane, len(batch))
@@ -60,7 +67,7 @@ class GpuBackend(Backend):
 
     def time(self, batch: NDArray[Any]) -> Timing:
         start = perf_counter()
-        with self.lane() as lane:
+        with self.lane(batch.shape[1:]) as lane:
             marks = iter(lane.events)
 
             def mark() -> None:
@@ -89,24 +96,28 @@ class GpuBackend(Backend):
             self._check(batch)
             if batch.wait_for is not None:
                 lane.wait_for(batch.wait_for)
-            total = batch.shape[0]
-            offsets = [0]
-            for output in lane.outputs:
-                offsets.append(offsets[-1] + -(-total * output.row_bytes // _ALIGNMENT) * _ALIGNMENT)
-            memory = DeviceMemory(self.cuda, self.gpu.index, offsets.pop())
+            total, results = batch.shape[0], None
+            if total:
+                lane.input.reshape(batch.shape[1:])
             # Copying within the GPU frees the caller's tensor from TensorRT's alignment, and keeps CUDA graphs valid.
             for start in range(0, total, self.max_batch):
                 rows = min(self.max_batch, total - start)
                 lane.copy(lane.input.device, batch.address + start * lane.input.row_bytes, rows * lane.input.row_bytes)
                 lane.executor.enqueue(max(rows, self.min_batch))
-                for output, offset in zip(lane.outputs, offsets, strict=True):
-                    lane.copy(
-                        memory.address + offset + start * output.row_bytes, output.device, rows * output.row_bytes
-                    )
+                results = results or self._results(lane, total)  # only now are the outputs' shapes known
+                for output, result in zip(lane.outputs, results.values(), strict=True):
+                    lane.copy(result.address + start * output.row_bytes, output.device, rows * output.row_bytes)
                 self._finish(lane, rows)
+            return results or self._results(lane, 0)
+
+    def _results(self, lane: Lane, rows: int) -> dict[str, DeviceArray]:
+        offsets = [0]
+        for output in lane.outputs:
+            offsets.append(offsets[-1] + -(-rows * output.row_bytes // _ALIGNMENT) * _ALIGNMENT)
+        memory = DeviceMemory(self.cuda, self.gpu.index, offsets.pop())
         return {
-            output.name: DeviceArray(memory, offset, (total, *output.shape), output.dtype)
-            for output, offset in zip(self.outputs, offsets, strict=True)
+            output.tensor.name: DeviceArray(memory, offset, (rows, *output.shape), output.tensor.dtype)
+            for output, offset in zip(lane.outputs, offsets, strict=True)
         }
 
     def close(self) -> None:
@@ -130,8 +141,7 @@ class GpuBackend(Backend):
         lane.executor.finished(max(rows, self.min_batch))
 
     def _check(self, batch: Borrowed) -> None:
-        if batch.dtype != self.input.dtype or batch.shape[1:] != self.input.shape:
-            raise mismatch(self.input, batch.dtype, batch.shape)
+        self.require_input(batch.dtype, batch.shape)
         if not batch.contiguous:
             raise BadInput("The batch on the GPU is not contiguous. Call .contiguous() or ascontiguousarray first.")
         self.require_same_gpu(batch)

@@ -16,8 +16,9 @@ from vit_deploy.runtime.backend import Arrays
 from vit_deploy.runtime.gpu.backend import GpuBackend
 from vit_deploy.runtime.gpu.interchange import DeviceArray, DeviceMemory, borrow
 from vit_deploy.runtime.gpu.jpeg import Decoder, Jpeg
-from vit_deploy.runtime.gpu.lanes import Lane, row_bytes
+from vit_deploy.runtime.gpu.lanes import Lane
 from vit_deploy.runtime.gpu.resize import Frame, Resizer
+from vit_deploy.runtime.shapes import shape_at
 
 Row = NDArray[Any] | DeviceArray | Frame | Jpeg  # the two arrays are finished rows of the input
 
@@ -30,7 +31,7 @@ class GpuImages:
         self._decoder: Decoder | None = None
         self._taking = threading.Lock()
         with cuda.on(backend.gpu.index), ExitStack() as stack:
-            self._resizer = Resizer(preprocessing, backend.input, backend.gpu.compute_capability)
+            self._resizer = Resizer(backend.input, backend.gpu.compute_capability)
             stack.callback(self._resizer.close)
             # Which lane will read a tensor is not known when it is taken. So this stream waits for its producer.
             self._intake = cuda.call("cudaStreamCreateWithFlags", cuda.api.cudaStreamNonBlocking)
@@ -64,23 +65,26 @@ class GpuImages:
         return [Frame.of(address, shape, strides, found.owner, bgr=bgr) for address in addresses]
 
     def run(self, rows: Sequence[Row], size: Size) -> Arrays:
-        with self._backend.lane() as lane:
-            self._fill(lane, rows)
+        """`size`, here and below, is the height and the width that all the rows get."""
+        with self._backend.lane(shape_at(self._backend.input, size)) as lane:
+            self._fill(lane, rows, size)
             return self._backend.run_lane(lane, len(rows))
 
     def to_device(self, rows: Sequence[Row], size: Size) -> DeviceArray:
-        backend, step = self._backend, row_bytes(self._backend.input)
-        with backend.lane() as lane:
+        backend, shape = self._backend, shape_at(self._backend.input, size)
+        with backend.lane(shape) as lane:
+            step = lane.input.row_bytes
             memory = DeviceMemory(backend.cuda, backend.gpu.index, len(rows) * step)
-            for start, count in self._pieces(lane, rows):
+            for start, count in self._pieces(lane, rows, size):
                 lane.copy(memory.address + start * step, lane.input.device, count * step)
                 lane.synchronize()
-        return DeviceArray(memory, 0, (len(rows), *backend.input.shape), backend.input.dtype)
+        return DeviceArray(memory, 0, (len(rows), *shape), backend.input.dtype)
 
     def to_host(self, rows: Sequence[Row], size: Size) -> NDArray[Any]:
-        batch = np.empty((len(rows), *self._backend.input.shape), self._backend.input.dtype)
-        with self._backend.lane() as lane:
-            for start, count in self._pieces(lane, rows):
+        shape = shape_at(self._backend.input, size)
+        batch = np.empty((len(rows), *shape), self._backend.input.dtype)
+        with self._backend.lane(shape) as lane:
+            for start, count in self._pieces(lane, rows, size):
                 lane.copy(lane.input.pinned, lane.input.device, count * lane.input.row_bytes)
                 lane.synchronize()
                 batch[start : start + count] = lane.input.host[:count]
@@ -90,13 +94,14 @@ class GpuImages:
         with self._backend.cuda.on(self._backend.gpu.index, cleaning_up=True):
             self._cleanup.close()
 
-    def _pieces(self, lane: Lane, rows: Sequence[Row]) -> Iterator[tuple[int, int]]:
+    def _pieces(self, lane: Lane, rows: Sequence[Row], size: Size) -> Iterator[tuple[int, int]]:
         for start in range(0, len(rows), self._backend.max_batch):
             piece = rows[start : start + self._backend.max_batch]
-            self._fill(lane, piece)
+            self._fill(lane, piece, size)
             yield start, len(piece)
 
-    def _fill(self, lane: Lane, rows: Sequence[Row]) -> None:
+    def _fill(self, lane: Lane, rows: Sequence[Row], size: Size) -> None:
+        preprocessing = self._preprocessing.at(size) if self._preprocessing.sizes else self._preprocessing
         frames: dict[int, Frame] = {}
         groups: list[dict[int, Jpeg]] = []
         pixels = _DECODED_AT_ONCE
@@ -111,10 +116,10 @@ class GpuImages:
             else:
                 self._put(lane, index, row)
         for group in groups:
-            self._decode(lane, group)
+            self._decode(lane, group, preprocessing)
         if frames:
             lane.wait_for(self._intake)
-            self._resizer.enqueue(lane, frames)
+            self._resizer.enqueue(lane, frames, preprocessing)
 
     def _put(self, lane: Lane, index: int, row: NDArray[Any] | DeviceArray) -> None:
         buffer, offset = lane.input, index * lane.input.row_bytes
@@ -123,7 +128,7 @@ class GpuImages:
         source = row.address if isinstance(row, DeviceArray) else buffer.pinned + offset
         lane.copy(buffer.device + offset, source, buffer.row_bytes)
 
-    def _decode(self, lane: Lane, jpegs: dict[int, Jpeg]) -> None:
+    def _decode(self, lane: Lane, jpegs: dict[int, Jpeg], preprocessing: Preprocessing) -> None:
         assert self._decoder
         with self._decoder.decoded([jpeg.content for jpeg in jpegs.values()], lane) as images:
             frames = {
@@ -132,8 +137,8 @@ class GpuImages:
                 if image
             }
             if frames:
-                self._resizer.enqueue(lane, frames)
+                self._resizer.enqueue(lane, frames, preprocessing)
         for index, jpeg in jpegs.items():
             if index not in frames:  # Pillow reads some that nvJPEG does not, and says what is wrong with the rest
-                pixels = read_pixels(jpeg.content, self._preprocessing, jpeg.name)
-                self._put(lane, index, to_model_input(pixels[None], self._preprocessing, self._backend.input)[0])
+                pixels = read_pixels(jpeg.content, preprocessing, jpeg.name)
+                self._put(lane, index, to_model_input(pixels[None], preprocessing, self._backend.input)[0])

@@ -3,28 +3,25 @@
 import ctypes
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 import numpy as np
 
-from vit_deploy.artefact.spec import TensorSpec
+from vit_deploy.artefact.spec import FREE, TensorSpec
 from vit_deploy.engine.cuda import Cuda
-from vit_deploy.errors import MachineLacks
+from vit_deploy.errors import BadInput, MachineLacks
+from vit_deploy.runtime.shapes import Shape, has_shape
 
 MAX_LANES = 4  # enough to keep copies and compute overlapping; each costs the engine's scratch memory
-
-
-def row_bytes(tensor: TensorSpec) -> int:
-    return math.prod(tensor.shape) * np.dtype(tensor.dtype).itemsize
 
 
 class Executor(Protocol):
     """Runs the network from a lane's input buffer to its output buffers."""
 
     def enqueue(self, rows: int) -> None:
-        """Work that follows on the lane's stream must see the outputs."""
+        """Work that follows on the lane's stream must see the outputs. Those with free sides get their shapes."""
 
     def finished(self, rows: int) -> None:
         """Called when that run has succeeded and the stream is idle."""
@@ -33,21 +30,35 @@ class Executor(Protocol):
 
 
 class Buffer:
-    def __init__(self, lane: "Lane", tensor: TensorSpec, rows: int) -> None:
-        self.tensor = tensor
-        self.row_bytes = row_bytes(tensor)
-        size = rows * self.row_bytes
+    """Room for so many rows of up to so many values. `shape`, `row_bytes` and `host` are those of the latest batch."""
+
+    def __init__(self, lane: "Lane", tensor: TensorSpec, rows: int, values: int) -> None:
+        self.tensor, self.is_free, self._rows = tensor, FREE in tensor.shape, rows
+        size = rows * values * np.dtype(tensor.dtype).itemsize
         self.device = lane.allocate(size)
         self.pinned = int(lane.acquire("cudaMallocHost", max(size, 1), release="cudaFreeHost"))
-        memory = (ctypes.c_char * size).from_address(self.pinned)
-        self.host = np.frombuffer(memoryview(memory), tensor.dtype).reshape(rows, *tensor.shape)
+        self._values = np.frombuffer(memoryview((ctypes.c_char * size).from_address(self.pinned)), tensor.dtype)
+        self.reshape(tuple(max(side, 0) for side in tensor.shape))
+
+    def reshape(self, shape: Shape) -> None:
+        values = math.prod(shape)
+        if not has_shape(self.tensor, shape) or min(shape, default=0) < 0 or self._rows * values > len(self._values):
+            raise BadInput(
+                f"{self.tensor.name!r} has the shape {list(shape)} at this size, which the model's largest sizes left "
+                "no room for.\nExport it with one `size`, or run it on a CPU."
+            )
+        self.shape, self.row_bytes = shape, values * self._values.itemsize
+        self.host = self._values[: self._rows * values].reshape(self._rows, *shape)
 
 
 class Lane:
     def __init__(
-        self, cuda: Cuda, tensors: Sequence[TensorSpec], rows: int, executor: Callable[["Lane"], Executor]
+        self, cuda: Cuda, tensors: Mapping[TensorSpec, int], rows: int, executor: Callable[["Lane"], Executor]
     ) -> None:
-        """`tensors` are the input and then the outputs. A lane that cannot be completed leaves nothing behind."""
+        """`tensors` are the input and then the outputs, each with the most values in a row.
+
+        A lane that cannot be completed leaves nothing behind.
+        """
         self.cuda = cuda
         self._cleanup = ExitStack()
         self._scratch = self._scratch_size = 0
@@ -55,7 +66,7 @@ class Lane:
             flags = cuda.api.cudaStreamNonBlocking  # takes no part in the default stream's waiting
             self.stream = self.acquire("cudaStreamCreateWithFlags", flags, release="cudaStreamDestroy")
             self.events = [self.acquire("cudaEventCreate", release="cudaEventDestroy") for _ in range(4)]
-            self.input, *self.outputs = [Buffer(self, tensor, rows) for tensor in tensors]
+            self.input, *self.outputs = [Buffer(self, tensor, rows, most) for tensor, most in tensors.items()]
             self.executor = executor(self)
             self._cleanup.callback(self.executor.close)
         except BaseException:

@@ -48,40 +48,36 @@ class Frame:
 
 
 class Resizer:
-    def __init__(self, preprocessing: Preprocessing, input: TensorSpec, compute_capability: str) -> None:
-        self._preprocessing = preprocessing
-        self._radius = _RADII[preprocessing.interpolation]
+    def __init__(self, input: TensorSpec, compute_capability: str) -> None:
         self._floats = input.dtype != "uint8"
-        height, width = preprocessing.size
-        self._row_strides = (4 * width, 4, 4 * height * width) if self._floats else (3 * width, 3, 1)
-        colours = preprocessing.fill, preprocessing.background or ()
-        self._colours = [int.from_bytes(bytes(colour), "little") for colour in colours]
         self._passes: dict[Lane, Buffer] = {}
         self._kernels = Kernels("resize.cu", ("weigh", "find_alpha", "blend"), compute_capability)
 
-    def enqueue(self, lane: Lane, frames: dict[int, Frame]) -> None:
+    def enqueue(self, lane: Lane, frames: dict[int, Frame], preprocessing: Preprocessing) -> None:
         """Write each frame to that row of the lane's input. The stream must have finished the last such call."""
         if lane not in self._passes:
-            self._passes[lane] = Buffer(lane, _PASS, 2 * len(lane.input.host))
+            self._passes[lane] = Buffer(lane, _PASS, 2 * len(lane.input.host), math.prod(_PASS.shape))
         passes, count = self._passes[lane], len(frames)
         table, used = passes.host[: 2 * count], 0
         for index, (row, frame) in enumerate(frames.items()):
             target = lane.input.device + row * lane.input.row_bytes
-            table[index], table[count + index], used = self._two_passes(frame, target, used)
+            table[index], table[count + index], used = self._two_passes(frame, target, used, preprocessing)
         scratch = lane.scratch(used)  # they count from 0 so far
         table[:count, 5] += scratch  # the first passes' targets
         table[count:, 0] += scratch  # the second passes' sources
         table[:, 14] += scratch  # the weights
         lane.copy(passes.device, passes.pinned, table.nbytes)
 
-        height, width = self._preprocessing.size
-        kind = c_int(list(_RADII).index(self._preprocessing.interpolation))
+        height, width = preprocessing.size
+        kind = c_int(list(_RADII).index(preprocessing.interpolation))
         blocks = math.ceil(max(height, width) / BLOCK), 2 * count
-        self._kernels.launch("weigh", blocks, lane.stream, c_longlong(passes.device), kind, c_double(self._radius))
-        scaling = [c_float(value) for value in (*self._preprocessing.mean, *self._preprocessing.std)]
+        self._kernels.launch(
+            "weigh", blocks, lane.stream, c_longlong(passes.device), kind, c_double(_RADII[preprocessing.interpolation])
+        )
+        scaling = [c_float(value) for value in (*preprocessing.mean, *preprocessing.std)]
         blocks = math.ceil(height * width / BLOCK), count
         for index, frame in enumerate(frames.values()):
-            if frame.alpha and self._preprocessing.background:
+            if frame.alpha and preprocessing.background:
                 where = (
                     passes.device + index * passes.row_bytes,
                     frame.address,
@@ -98,11 +94,17 @@ class Resizer:
         self._passes.clear()
         self._kernels.close()
 
-    def _two_passes(self, frame: Frame, target: int, used: int) -> tuple[list[int], list[int], int]:
+    def _two_passes(
+        self, frame: Frame, target: int, used: int, preprocessing: Preprocessing
+    ) -> tuple[list[int], list[int], int]:
         """Also returns how much scratch memory is taken after them."""
-        both = axes(*frame.size, self._preprocessing)
+        height, width = preprocessing.size
+        row_strides = (4 * width, 4, 4 * height * width) if self._floats else (3 * width, 3, 1)
+        fill, background = bytes(preprocessing.fill), bytes(preprocessing.background or ())
+        colours = int.from_bytes(fill, "little"), int.from_bytes(background, "little")
+        both = axes(*frame.size, preprocessing)
         one, two = (0, 1) if rows_go_first(*both) else (1, 0)
-        leads = [leading_padding(frame.size[axis], both[axis].length, self._preprocessing) for axis in (0, 1)]
+        leads = [leading_padding(frame.size[axis], both[axis].length, preprocessing) for axis in (0, 1)]
         first, last = both[two].source_span()[:2]  # the first pass makes only the lines that the second reads
         first, last = max(first, leads[two]), min(last, leads[two] + frame.size[two])
         lines, kept = max(last - first, 0), both[one].kept
@@ -110,14 +112,14 @@ class Resizer:
         tables, middle = [], used
         used += -(-3 * lines * kept // 4) * 4
         for axis in (both[one], both[two]):
-            row = 4 * (2 + 2 * math.ceil(self._radius * max(axis.length / axis.resized, 1)) + 1)
+            row = 4 * (2 + 2 * math.ceil(_RADII[preprocessing.interpolation] * max(axis.length / axis.resized, 1)) + 1)
             tables.append((used, row))
             used += axis.kept * row
         origin = frame.address + (first - leads[two]) * frame.strides[two] - leads[one] * frame.strides[one]
         source = origin, frame.strides[one], frame.strides[two], frame.channel_stride
-        strides = self._row_strides[two], self._row_strides[one], self._row_strides[2]
+        strides = row_strides[two], row_strides[one], row_strides[2]
         first_pass = [*source, 0, middle, step, line, 1, *both[one], lines, *tables[0]]
-        first_pass += [leads[one], leads[one] + frame.size[one], *self._colours, self._preprocessing.grey]
+        first_pass += [leads[one], leads[one] + frame.size[one], *colours, preprocessing.grey]
         second_pass = [middle - first * line, line, step, 1, 0, target, *strides, *both[two], kept, *tables[1]]
-        second_pass += [first, last, *self._colours, False]
+        second_pass += [first, last, *colours, False]
         return first_pass, second_pass, used
