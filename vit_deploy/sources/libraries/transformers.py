@@ -39,7 +39,7 @@ from vit_deploy.sources.weights.state_dicts import State, Tensors, find_roots
 
 _TEXT = r"(^|\.)(text_(model|encoder|decoder)|language_model|lm_head)\."
 _FOR_PRETRAINING = r"^decoder\.|position_ids$"
-_UNREAD = re.compile(r"(^|\.)(pooler\.|mask_token$|logit_(scale|bias)$|text_projection\.)")
+_UNREAD = re.compile(r"(^|\.)(pooler\.|mask_token$|logit_(scale|bias)$|text_projection\.|num_batches_tracked$)")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _MOST_BLOCKS = 256
 
