@@ -79,14 +79,14 @@ KINDS = {
         {"predicted_depth": "predicted_depth"},
     ),
     "Depth Anything": (depth_anything, 2, {"predicted_depth": "predicted_depth"}),
-    "SegFormer": (segformer, 0, {"logits_map": "logits"}),
+    "SegFormer": (segformer, 0, {"logits": "logits"}),
     "YOLOS": (
         lambda: (
             hf.YolosForObjectDetection(hf.YolosConfig(**VIT | {"image_size": [32, 32]}, num_detection_tokens=6)),
             hf.YolosImageProcessorPil(**SQUARE, do_pad=False),
         ),
         None,
-        {"logits_map": "logits", "pred_boxes": "pred_boxes"},
+        {"logits": "logits", "pred_boxes": "pred_boxes"},
     ),
 }
 

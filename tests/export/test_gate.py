@@ -169,5 +169,6 @@ def test_names_that_are_not_utf8_reach_the_manifest_escaped(tiny, tmp_path):
 def test_a_python_caller_gets_the_notes(tiny, tmp_path):
     state = tiny("vit").model.state_dict()
     torch.save({"model": state, "model_ema": state}, tmp_path / "run.ckpt")
-    result = export(tiny("vit"), tmp_path, target="cpu", weights=tmp_path / "run.ckpt")
-    assert any("EMA" in note for note in result.notes)
+    given = {"weights_key": "model_ema", "class_names": "model"}
+    result = export(tiny("vit"), tmp_path, target="cpu", weights=tmp_path / "run.ckpt", **given)
+    assert any("under 'model_ema', not those under 'model'" in note for note in result.notes)

@@ -49,7 +49,8 @@ def test_a_logit_near_zero_does_not_loosen_the_self_check(tiny, tmp_path):
     result = export(saved_as(source, model, tmp_path / "model"), tmp_path, precision="fp16", target="cpu")
     with vit_deploy.load(result.onnx) as exported:
         assert exported.manifest.self_check.tolerance < 0.06
-    assert selfcheck.errors("logits", np.array([[1e-3], [4.0]]), np.array([[1e-6], [2.0]])) == pytest.approx(
+        logits = exported.manifest.specs["logits"]
+    assert selfcheck.errors(logits, np.array([[1e-3], [4.0]]), np.array([[1e-6], [2.0]])) == pytest.approx(
         [1e-3, 1], rel=0.01
     )
 

@@ -171,9 +171,9 @@ def test_a_merged_token_keeps_its_place_and_remembers_who_joined_it():
     torch.testing.assert_close(Unmerge(17)(merged, state.assignment), x, atol=0.01, rtol=0)
 
 
-def test_too_much_merging_fails_the_gate(tiny, tmp_path):
+def test_too_much_merging_fails_the_gate(tiny, other_photos, tmp_path):
     with pytest.raises(CheckFailed, match="less `merge_tokens`"):
-        export(tiny("vit"), tmp_path, merge_tokens=8, min_cosine=0.9999)
+        export(tiny("vit"), tmp_path, merge_tokens=8, min_cosine=0.9999, images=other_photos)
 
 
 @pytest.mark.parametrize(

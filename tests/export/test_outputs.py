@@ -14,6 +14,7 @@ from tests.export.test_own_modules import Wrapped, own_answers
 from tests.reference.tiny import WIDTH
 from vit_deploy.accuracy.comparison import Comparison
 from vit_deploy.artefact.metrics import cosines
+from vit_deploy.artefact.outputs import OutputSpec
 from vit_deploy.errors import BadInput, CheckFailed
 from vit_deploy.photos import PHOTOS
 from vit_deploy.pipeline.export import steps
@@ -26,20 +27,23 @@ def dense(backbone, parts, images):
     return {"depth": maps[:, 0] + 300, "classes": maps.argmax(1)}
 
 
+MAPS = {"preprocessing": "backbone", "kind": {"depth": "depth", "classes": "segmentation"}}
+
+
 @pytest.fixture(scope="module")
 def mapper(tiny):
     return Wrapped(tiny("dinov2"), dense, dense=nn.Conv2d(WIDTH, 5, 1))
 
 
 def test_maps_cover_the_whole_image_and_an_argmax_is_exported(mapper, tmp_path):
-    result = vit_deploy.export(mapper, tmp_path / "vit", target=COMPILED, precision="fp32", max_batch=4)
+    result = vit_deploy.export(mapper, tmp_path / "vit", target=COMPILED, precision="fp32", max_batch=4, **MAPS)
     with vit_deploy.load(result.onnx, backend="cpu", check=True) as model:
         actual, manifest = model.run(model.preprocess(PHOTOS)), model.manifest
     expected = own_answers(mapper, manifest.preprocessing)
     assert manifest.outputs.maps == {"depth": "image", "classes": "image"} and not manifest.preprocessing.crops
     assert actual["classes"].dtype == np.int32 and (actual["classes"] == expected["classes"].numpy()).mean() > 0.999
     np.testing.assert_allclose(actual["depth"], expected["depth"], atol=1e-4)
-    assert result.parity[0].outputs["classes"].top1_agreement > 0.999
+    assert result.parity[0].outputs["classes"].pixel_agreement > 0.999
 
 
 def test_a_map_with_the_right_mean_and_wrong_edges_fails(mapper, tmp_path, monkeypatch):
@@ -52,9 +56,10 @@ def test_a_map_with_the_right_mean_and_wrong_edges_fails(mapper, tmp_path, monke
     monkeypatch.setattr(steps, "rewrite", rewrite)
     depth = own_answers(mapper, vit_deploy.artefact.spec.Preprocessing(**STRETCH))["depth"].numpy()
     assert cosines(depth[..., ::-1], depth).min() > 0.9999  # which the usual budget would pass
-    assert selfcheck.errors("depth", depth[..., ::-1], depth, is_map=True).mean() > 0.1
+    spec = OutputSpec(name="depth", shape=depth.shape[1:], kind="depth", covers="image")
+    assert selfcheck.errors(spec, depth[..., ::-1], depth).mean() > 0.1
     with pytest.raises(CheckFailed, match="depth has"):
-        vit_deploy.export(mapper, tmp_path / "vit", target="cpu", max_batch=2, min_cosine=0.999)
+        vit_deploy.export(mapper, tmp_path / "vit", target="cpu", max_batch=2, min_cosine=0.999, **MAPS)
 
 
 STRETCH = {"size": (32, 32), "resize_to": (32, 32), "mean": (0.5,) * 3, "std": (0.25,) * 3}
@@ -64,7 +69,7 @@ STRETCH = {"size": (32, 32), "resize_to": (32, 32), "mean": (0.5,) * 3, "std": (
 def test_integers_are_judged_by_the_share_that_agree(changed, passes):
     expected = np.random.default_rng(0).integers(100, 150, (4, 1000))
     actual = expected + (np.arange(1000) < changed)  # a neighbouring class is as wrong as any
-    (comparison := Comparison("classes")).add(actual, expected)
+    (comparison := Comparison(OutputSpec(name="classes", shape=(1000,), kind="raw", is_integer=True))).add(actual, expected)
     assert (not comparison.misses(0.999)) == passes and comparison.agreement == pytest.approx(1 - changed / 1000)
 
 
@@ -89,7 +94,7 @@ def test_each_head_has_its_own_class_names(tiny, cli, tmp_path, monkeypatch):
     (tmp_path / "two_heads.py").write_text(PROJECT.format(folder=tiny("dinov2").load_args["model"]))
     (tmp_path / "species.txt").write_text("cat\ndog\nfox\n")
     (tmp_path / "ages.txt").write_text("young\nold\n")
-    export = "export", "--model", "two_heads:Net", "--target", "cpu", "--max-batch", 2
+    export = "export", "--model", "two_heads:Net", "--preprocessing", "backbone", "--target", "cpu", "--max-batch", 2
     assert "as in species=FILE" in cli(*export, "--class-names", "species.txt").stderr
     assert "names twice" in cli(*export, *["--class-names", "age=ages.txt"] * 2).stderr
     done = cli(*export, "--class-names", "species=species.txt", "--class-names", "age=ages.txt")

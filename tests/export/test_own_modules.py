@@ -77,7 +77,7 @@ def test_several_heads_of_every_kind(many_heads, options, least, photos, tmp_pat
     images = {"calibration": photos} if "merge_tokens" in options else {}
     target = {"target": "rtx"} if images else {"target": "cpu"}
     result = vit_deploy.export(
-        many_heads, tmp_path / "vit", class_names=LABELS, max_batch=4, **options | images | target
+        many_heads, tmp_path / "vit", class_names=LABELS, preprocessing="backbone", max_batch=4, **options | images | target
     )
     assert "Wrapped itself" in result.source_check.library and "pixels" in result.source_check.compared
     with vit_deploy.load(result.onnx, backend="cpu") as model:
@@ -117,13 +117,13 @@ class Pair(NamedTuple):
         ),
         ("siglip", lambda b, p, x: p["head"](b.vision_model(x).pooler_output), ((1,), False, True, ("logits",))),
         ("open_clip", lambda b, p, x: b.encode_image(x, normalize=True), ((1,), True, False, ("embedding",))),
-        ("torchvision", lambda b, p, x: b(x).softmax(1), ((1,), True, False, ("embedding",))),
+        ("torchvision", lambda b, p, x: b(x).softmax(1), ((1,), True, False, ("logits",))),
     ],
 )
 def test_any_way_to_reach_the_backbone(tiny, family, forward, reads):
     module = Wrapped(tiny(family), forward, head=mlp(WIDTH))
-    given = {"preprocessing": {"size": 32, "mean": MEAN, "std": STD}} if family == "torchvision" else {}
-    checkpoint = load_checkpoint(module, **given)
+    given = {"size": 32, "mean": MEAN, "std": STD} if family == "torchvision" else "backbone"
+    checkpoint = load_checkpoint(module, preprocessing=given)
     network = network_for(checkpoint)
     assert astuple(network.outputs.module)[:3] == reads[:3] and network.outputs.names[: len(reads[3])] == reads[3]
     actual = in_torch(network.with_stream_divided(4))(read_batch(PHOTOS, checkpoint.preprocessing))
@@ -160,7 +160,7 @@ def branches(backbone, parts, images):
 )
 def test_what_cannot_be_exported_is_named(tiny, forward, message):
     with pytest.raises(BadInput, match=message):
-        load_checkpoint(Wrapped(tiny("dinov2"), forward))
+        load_checkpoint(Wrapped(tiny("dinov2"), forward), preprocessing="backbone")
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,7 @@ def test_what_cannot_be_exported_is_named(tiny, forward, message):
 )
 def test_what_comes_before_the_blocks_is_kept(tiny, forward):
     module = Wrapped(tiny("dinov2"), forward)
-    assert_network_matches(load_checkpoint(module), module)
+    assert_network_matches(load_checkpoint(module, preprocessing="backbone"), module)
 
 
 def test_preprocessing_is_never_guessed():
@@ -186,7 +186,7 @@ def test_a_backbone_with_an_adapter(tiny):
     module = Wrapped(tiny("timm"), lambda b, p, x: b(x))
     config = peft.LoraConfig(r=2, target_modules=["qkv"], init_lora_weights=False)
     module.backbone = peft.get_peft_model(module.backbone, config)
-    adapted, plain = load_checkpoint(module.eval()).model, load_checkpoint(tiny("timm").model).model
+    adapted, plain = load_checkpoint(module.eval(), preprocessing="backbone").model, load_checkpoint(tiny("timm").model).model
     assert not adapted.blocks[0].attn.qkv.weight.equal(plain.blocks[0].attn.qkv.weight)
 
 
@@ -213,7 +213,8 @@ def test_module_colon_name_is_the_only_way_that_code_runs(tiny, cli, tmp_path, m
     state = trained.backbone.state_dict(prefix="net.encoder.") | trained.parts.state_dict(prefix="net.")
     torch.save({"state_dict": state, "epoch": 3}, "last.ckpt")
     own = "--model", "their_net:Net", "--weights", "last.ckpt"
-    done = cli("export", *own, "--preprocessing", '{"mean": 0.4, "std": 0.3}', "--target", "cpu", "--max-batch", 2)
+    settings = '{"size": 32, "resize_to": 32, "keep_aspect": false, "interpolation": "box", "mean": 0.4, "std": 0.3}'
+    done = cli("export", *own, "--preprocessing", settings, "--target", "cpu", "--max-batch", 2)
     assert done.exit_code == 0, done.stderr
     with vit_deploy.load("vit.onnx") as model:
         assert model.manifest.preprocessing.mean == (0.4,) * 3
@@ -233,5 +234,5 @@ def test_module_colon_name_is_the_only_way_that_code_runs(tiny, cli, tmp_path, m
 
 
 def test_preprocessing_that_is_not_implemented_is_refused(tiny, tmp_path):
-    with pytest.raises(BadInput, match="unknown field `pad`"):
-        export(tiny("vit"), tmp_path, preprocessing={"pad": 4})
+    with pytest.raises(BadInput, match="unknown field `flip`"):
+        export(tiny("vit"), tmp_path, preprocessing={"flip": True})
