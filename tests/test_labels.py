@@ -100,7 +100,7 @@ def in_folders(root, *folders):
 )
 def test_a_folder_for_each_class(folders, names, expected, tmp_path, notes):
     assert read_labels(tmp_path, in_folders(tmp_path, *folders), names) == expected
-    assert any("sorted order" in note for note in notes) == ("tulip" in folders)
+    assert any("dataset's order" in note for note in notes) == ("tulip" in folders)
 
 
 @pytest.mark.parametrize(

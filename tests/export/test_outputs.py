@@ -69,7 +69,9 @@ STRETCH = {"size": (32, 32), "resize_to": (32, 32), "mean": (0.5,) * 3, "std": (
 def test_integers_are_judged_by_the_share_that_agree(changed, passes):
     expected = np.random.default_rng(0).integers(100, 150, (4, 1000))
     actual = expected + (np.arange(1000) < changed)  # a neighbouring class is as wrong as any
-    (comparison := Comparison(OutputSpec(name="classes", shape=(1000,), kind="raw", is_integer=True))).add(actual, expected)
+    (comparison := Comparison(OutputSpec(name="classes", shape=(1000,), kind="raw", is_integer=True))).add(
+        actual, expected
+    )
     assert (not comparison.misses(0.999)) == passes and comparison.agreement == pytest.approx(1 - changed / 1000)
 
 

@@ -77,7 +77,12 @@ def test_several_heads_of_every_kind(many_heads, options, least, photos, tmp_pat
     images = {"calibration": photos} if "merge_tokens" in options else {}
     target = {"target": "rtx"} if images else {"target": "cpu"}
     result = vit_deploy.export(
-        many_heads, tmp_path / "vit", class_names=LABELS, preprocessing="backbone", max_batch=4, **options | images | target
+        many_heads,
+        tmp_path / "vit",
+        class_names=LABELS,
+        preprocessing="backbone",
+        max_batch=4,
+        **options | images | target,
     )
     assert "Wrapped itself" in result.source_check.library and "pixels" in result.source_check.compared
     with vit_deploy.load(result.onnx, backend="cpu") as model:
@@ -186,7 +191,10 @@ def test_a_backbone_with_an_adapter(tiny):
     module = Wrapped(tiny("timm"), lambda b, p, x: b(x))
     config = peft.LoraConfig(r=2, target_modules=["qkv"], init_lora_weights=False)
     module.backbone = peft.get_peft_model(module.backbone, config)
-    adapted, plain = load_checkpoint(module.eval(), preprocessing="backbone").model, load_checkpoint(tiny("timm").model).model
+    adapted, plain = (
+        load_checkpoint(module.eval(), preprocessing="backbone").model,
+        load_checkpoint(tiny("timm").model).model,
+    )
     assert not adapted.blocks[0].attn.qkv.weight.equal(plain.blocks[0].attn.qkv.weight)
 
 

@@ -14,6 +14,8 @@ from torch import Tensor
 
 from vit_deploy import progress
 from vit_deploy.accuracy.comparison import TAIL_FACTOR
+from vit_deploy.accuracy.decoded import ANSWERS, Mismatch, compare_decoded, compare_scores
+from vit_deploy.runtime.answers.choice import METHODS
 from vit_deploy.accuracy.images import ImageSet
 from vit_deploy.accuracy.kinds import comparisons_for
 from vit_deploy.artefact.manifest import SourceCheck
@@ -35,11 +37,6 @@ from vit_deploy.sources.transforms.transform import levels_of
 _CUTS = {"wide": (301, 140), "tall": (123, 256), "tiny": (13, 9), "odd": (203, 251)}
 _MOST_RUN = 4  # of the user's images go through both models here; the parity check runs all of them
 _IF_ROUNDED = 0.99  # the least cosine that is asked for where a transform rounds its pixels otherwise than we do
-_SCORE_ERROR = 1e-3
-
-
-class _Mismatch(Exception):
-    """Says where the two sides part."""
 
 
 @torch.no_grad()
@@ -62,10 +59,14 @@ def compare_from_files(model: Model, checkpoint: Checkpoint, images: ImageSet) -
             _compare_tensors(model, checkpoint, sample if is_lossy and sample else [*cuts, *sample], is_promised)
             heads = [name for name in manifest.outputs.names if name in source.outputs and source.outputs[name].scoring]
             for name in heads:
-                _compare_scores(model, source, source.outputs[name], cuts[0])
-    except _Mismatch as mismatch:
+                compare_scores(model, source.outputs[name], cuts[0])
+            decoded = [name for name in source.decoders if name in manifest.outputs.decodings]
+            for name in decoded:
+                compare_decoded(model, source, source.outputs[name], [*cuts[:2], *awkward[:1]])
+    except Mismatch as mismatch:
         return replace(check, compared=(), mismatch=str(mismatch))
     compared = (*check.compared, "scores", "class names") if heads else check.compared
+    compared += tuple(dict.fromkeys(ANSWERS[METHODS[source.outputs[name].kind]] for name in decoded))
     return replace(check, compared=compared, images=len(files))
 
 
@@ -124,10 +125,10 @@ def _compare_pixels(model: Model, source: Source, file: ImageLike) -> None:
     if pixels.dtype != np.uint8:  # the graph takes them normalised, and still in RGB
         pixels = levels_of(torch.from_numpy(pixels), replace(source.preprocessing, order="rgb"))
     if difference := source.transform.mismatch(file, pixels):
-        raise _Mismatch(f"the pixels of {name_of(file, None)}, which differ {difference}")
+        raise Mismatch(f"the pixels of {name_of(file, None)}, which differ {difference}")
     ours, theirs = model.require_manifest().preprocessing, source.preprocessing
     if not np.allclose([ours.mean, ours.std], [theirs.mean, theirs.std], rtol=1e-5, atol=1e-6):
-        raise _Mismatch(f"the normalisation: ours has mean {ours.mean} and std {ours.std}")
+        raise Mismatch(f"the normalisation: ours has mean {ours.mean} and std {ours.std}")
 
 
 def _compare_tensors(model: Model, checkpoint: Checkpoint, files: Sequence[ImageLike], is_promised: bool) -> None:
@@ -144,30 +145,9 @@ def _compare_tensors(model: Model, checkpoint: Checkpoint, files: Sequence[Image
         for comparison in comparisons.values():
             comparison.add_outputs(actual, {name: values.numpy() for name, values in expected.items()})
     for name, comparison in comparisons.items():
-        if (
-            misses := comparison.misses(least)
-            if is_promised and name in manifest.outputs.judged
-            else comparison.defects()
-        ):
-            raise _Mismatch(f"the outputs: {misses[0]}")
-
-
-def _compare_scores(model: Model, source: Source, spec: OutputSpec, file: ImageLike) -> None:
-    """The source's scoring is given our own values, so that no allowance for the precision can hide a difference."""
-    values = torch.from_numpy(model.run(model.preprocess(file))[spec.name][0]).double()
-    by_scoring: Mapping[str | None, Tensor] = {"softmax": values.softmax(0), "sigmoid": values.sigmoid(), "raw": values}
-    try:
-        (ranked,) = model.classify(file, top_k=len(values), output=spec.name)
-    except BadInput as error:
-        raise _Mismatch(f"the kind of {spec.name}, which should be {spec.kind}") from error
-    ours = sorted(ranked, key=lambda prediction: prediction.index)
-    if not np.allclose([each.score for each in ours], by_scoring[spec.scoring], rtol=_SCORE_ERROR, atol=1e-9):
-        raise _Mismatch(f"the scores of {spec.name}, which should be {spec}")
-    labels = tuple(each.label for each in ours)
-    # Names may be edited in a manifest, but the source's own in another order would be given to the wrong classes.
-    places = {name: index for index, name in enumerate(spec.labels) if spec.labels.count(name) == 1}
-    if moved := [name for index, name in enumerate(labels) if places.get(name, index) != index]:
-        raise _Mismatch(f"the class names of {spec.name}: {moved[0]!r} should be class {places[moved[0]]}")
+        is_held = is_promised and name in manifest.outputs.judged
+        if misses := comparison.misses(least) if is_held else comparison.defects():
+            raise Mismatch(f"the outputs: {misses[0]}")
 
 
 def _answers(source: Source, transformed: Tensor) -> Arrays:

@@ -1,4 +1,4 @@
-"""What `--labels` takes: a `file,label` table, or a folder with a subfolder for each class."""
+"""What `labels` takes: a `file,label` table, a folder with a subfolder for each class, or a list."""
 
 import csv
 import io
@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from vit_deploy import progress
@@ -19,20 +20,35 @@ _LABEL_COLUMNS = ("class_index", "class_name", "label", "class")
 _FILE_TITLE = re.compile(r'(?im)(^|[,;\t|])[ "]*(file|filename|path|image)[ "]*([,;\t|]|$)')  # with its delimiters
 
 
-def labelled_folder(labels: Path | None, images: Path | None) -> Path | None:
-    """The images to judge on: a folder of classes brings its own."""
-    if labels is None:
-        return images
-    if images is None and not labels.is_dir():
-        raise BadInput(f"{labels} is no folder of classes, and a table needs the images that it labels. Add `images`.")
-    return images or labels
+@dataclass(frozen=True)
+class ListedLabels:
+    """One for each image, in order: a class's name, or an index into `class_names` or else into the model's classes."""
+
+    values: tuple[str | int, ...]
+    class_names: Sequence[str] | None = None  # a dataset's own
 
 
-def read_labels(labels: Path, images: Sequence[Path], class_names: Sequence[str]) -> list[int]:
+Labels = Path | ListedLabels
+
+
+def read_labels(labels: Labels, images: Sequence[Path], class_names: Sequence[str]) -> list[int]:
     """The class index of each image."""
     if not class_names:
         raise BadInput("`labels` measures top-1 accuracy, and there are no logits to measure it on.")
+    if isinstance(labels, ListedLabels):
+        return _from_list(labels, class_names)
     return (_from_folders if labels.is_dir() else _from_table)(labels, images, class_names)
+
+
+def _from_list(labels: ListedLabels, class_names: Sequence[str]) -> list[int]:
+    known = labels.class_names or class_names
+    for place, value in enumerate(labels.values):
+        if not isinstance(value, str) and not 0 <= value < len(known):
+            raise BadInput(f"The label of image {place} is {value}, and the classes go from 0 to {len(known) - 1}.")
+    named = [value if isinstance(value, str) or not labels.class_names else known[value] for value in labels.values]
+    names = sorted({name for name in named if isinstance(name, str)})
+    classes = _classes_named(names, class_names, list(labels.class_names or names), lambda name: f"The label {name!r}")
+    return [classes[name] if isinstance(name, str) else int(name) for name in named]
 
 
 def _from_folders(root: Path, images: Sequence[Path], class_names: Sequence[str]) -> list[int]:
@@ -44,12 +60,15 @@ def _from_folders(root: Path, images: Sequence[Path], class_names: Sequence[str]
         if not depth:
             raise BadInput(f"{image} is in no subfolder of {root}, so it has no class. Move it, or leave `images` out.")
         folders.append(parents[depth - 1].name)
-    classes = _folder_classes(root, sorted(set(folders)), class_names)
+    names = sorted(set(folders))
+    classes = _classes_named(names, class_names, names, lambda folder: f"The folder {root / folder}")
     return [classes[folder] for folder in folders]
 
 
-def _folder_classes(root: Path, folders: list[str], class_names: Sequence[str]) -> dict[str, int]:
-    """One way of naming has to hold for all folders. The more literal ones come first."""
+def _classes_named(
+    given: list[str], class_names: Sequence[str], in_order: list[str], called: Callable[[str], str]
+) -> dict[str, int]:
+    """One way of naming has to hold for all. `in_order` is their dataset's numbering, for a model with no names."""
     numbers = [[str(index)] for index in range(len(class_names))]
     unnamed = list(class_names) == [number for (number,) in numbers]
     ways: list[Callable[[], Sequence[Sequence[str]]]] = [
@@ -59,25 +78,25 @@ def _folder_classes(root: Path, folders: list[str], class_names: Sequence[str]) 
         lambda: [[wordnet_id] for wordnet_id in imagenet.classes(len(class_names))],
         lambda: numbers,
     ]
-    unknown = folders
+    unknown = given
     for way in ways:
         meanings = defaultdict(set)
         for index, names in enumerate(way()):
             for name in names:
                 meanings[name].add(index)
-        found = {folder: meanings.get(folder) or meanings.get(_plain(folder), set()) for folder in folders}
+        found = {name: meanings.get(name) or meanings.get(_plain(name), set()) for name in given}
         if all(len(indices) == 1 for indices in found.values()):
-            return {folder: min(indices) for folder, indices in found.items()}
-        unknown = min(unknown, [folder for folder, indices in found.items() if len(indices) != 1], key=len)
-    if unnamed and len(folders) == len(class_names):
+            return {name: min(indices) for name, indices in found.items()}
+        unknown = min(unknown, [name for name, indices in found.items() if len(indices) != 1], key=len)
+    if unnamed and len(in_order) == len(class_names):
         progress.note(
-            f"Assuming that the classes are the folders of {root} in sorted order, as ImageFolder numbers them. "
-            "If not, pass `class_names`."
+            f"The model's classes have no names, so they are taken to be in their dataset's order, {in_order[0]!r} "
+            "first, as ImageFolder numbers them. If not, pass `class_names`."
         )
-        return {folder: index for index, folder in enumerate(folders)}
+        return {name: index for index, name in enumerate(in_order)}
     raise BadInput(
-        f"The folder {root / unknown[0]} names no single class, such as {class_names[0]!r}.\n"
-        "Name every folder after its class, or every folder after its index from 0."
+        f"{called(unknown[0])} names no single class, such as {class_names[0]!r}.\n"
+        "Name every one after its class, or every one after its index from 0."
     )
 
 

@@ -67,12 +67,14 @@ class MaskComparison(Comparison):
         return max(super().budget_used(min_cosine, min_agreement), by_class)
 
     def misses(self, min_cosine: float, *, confident: bool = False) -> list[str]:
+        return super().misses(min_cosine, confident=confident) + self.class_misses(min_cosine)
+
+    def class_misses(self, min_cosine: float) -> list[str]:
         (share, index), allowed = self._worst_class(), self._class_loss_allowed(min_cosine)
-        misses = super().misses(min_cosine, confident=confident)
-        if share > allowed:
-            label = self.spec.labels[index] if 0 <= index < len(self.spec.labels) else index
-            misses.append(f"{self.name} has {share:.1%} of the class {label!r} wrong, over {allowed:.1%}")
-        return misses
+        if share <= allowed:
+            return []
+        label = self.spec.labels[index] if 0 <= index < len(self.spec.labels) else index
+        return [f"{self.name} has {share:.1%} of the class {label!r} wrong, over {allowed:.1%}"]
 
     def _class_loss_allowed(self, min_cosine: float) -> float:
         """A small class is nearly all edge, and integers do not show which pixels were near ties."""

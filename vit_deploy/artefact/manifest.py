@@ -16,7 +16,7 @@ from vit_deploy.artefact.spec import FREE, Architecture, BatchProfile, Origin, O
 from vit_deploy.artefact.targets import TARGETS, TargetName
 from vit_deploy.artefact.text import TextInfo
 from vit_deploy.errors import BadInput, writing
-from vit_deploy.system.files import sha256_of
+from vit_deploy.system.files import sha256_of, with_tilde
 
 FORMAT_VERSION = 4
 FIRST_WITH_COMMAND = 4  # older formats did not record all of the export's options
@@ -214,8 +214,21 @@ def write_manifest(artefact: Path, manifest: Manifest) -> Path:
     """Write beside a staged artefact; publishing is what makes it atomic."""
     path = manifest_path(artefact)
     with writing(path):
-        path.write_bytes(msgspec.json.format(msgspec.json.encode(manifest), indent=1) + b"\n")
+        path.write_bytes(msgspec.json.format(msgspec.json.encode(_without_home(manifest)), indent=1) + b"\n")
     return path
+
+
+def _without_home(manifest: Manifest) -> Manifest:
+    """A manifest is shipped, and a home folder has its owner's name."""
+    source = manifest.source
+    source = replace(
+        source,
+        model=source.model and with_tilde(source.model),
+        weights_file=source.weights_file and with_tilde(source.weights_file),
+    )
+    words = [with_tilde(word) for word in shlex.split(manifest.command or "")]
+    command = " ".join(f"~/{shlex.quote(word[2:])}" if word[:2] == "~/" else shlex.quote(word) for word in words)
+    return replace(manifest, source=source, command=command or manifest.command)
 
 
 def find_manifest(artefact: Path) -> Manifest | None:

@@ -1,6 +1,7 @@
 """What every command shares: --json, --debug, the translation of errors, and recurring options."""
 
 import functools
+import shutil
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -11,9 +12,10 @@ import click
 
 from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.cli.flags import prose_with_flags, with_flags
-from vit_deploy.cli.output import echo, inert, whole_stdout
+from vit_deploy.cli.output import echo, whole_stdout
 from vit_deploy.errors import VitDeployError, naming_lack_of_memory
 from vit_deploy.pipeline.arguments import Flag, as_flag, flags
+from vit_deploy.summaries.text import NEVER_WRAPPED, Summary, Table, as_text
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -108,26 +110,22 @@ def _print_json(data: object) -> None:
     echo(json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2))  # JSON has no infinity
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Cells are plain text, never markup, and are never cut short."""
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    table = Table(box=None, pad_edge=False, show_header=any(header))
-    for title in header:
-        table.add_column(Text(title), overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(inert(str(cell))) for cell in row))
+def show(summary: Summary) -> None:
     on_a_terminal = bool(sys.__stdout__ and sys.__stdout__.isatty())  # stdout itself is being collected
-    Console(width=None if on_a_terminal else 400).print(table)
+    echo(as_text(summary, shutil.get_terminal_size().columns if on_a_terminal else NEVER_WRAPPED, with_flags))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    show([Table(header, rows)])
 
 
 def _options(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     return lambda function: functools.reduce(lambda wrapped, option: option(wrapped), reversed(options), function)
 
 
-engine_option = click.option("--engine", type=PATH, required=True, help="A .plan or an .onnx file.")
+engine_option = click.option(
+    "--engine", type=PATH, required=True, help="A .plan or an .onnx file, or a folder that holds one export."
+)
 
 decode_option = click.option(
     "--decode",

@@ -1,8 +1,8 @@
 from typing import Any
 
-from vit_deploy.cli.common import Reply, command, declared_options
-from vit_deploy.cli.views import show_export
+from vit_deploy.cli.common import Reply, command, declared_options, show
 from vit_deploy.pipeline.arguments import ExportArguments
+from vit_deploy.summaries.export import export_summary
 
 
 @command
@@ -12,4 +12,4 @@ def export(**options: Any) -> Reply:
     import vit_deploy
 
     result = vit_deploy.export(**options)
-    return Reply(result, lambda: show_export(result))
+    return Reply(result, lambda: show(export_summary(result)))

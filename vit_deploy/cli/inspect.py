@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 from vit_deploy.cli.common import Reply, command, engine_option, print_table
 from vit_deploy.cli.flags import with_flags
-from vit_deploy.cli.views import by_precision, kernel_rows, meaning_rows, work_rows
+from vit_deploy.summaries.export import by_precision, kernel_rows, meaning_rows, plan_rows, work_rows
 
 if TYPE_CHECKING:
-    from vit_deploy.artefact.manifest import Manifest, PlanInfo
+    from vit_deploy.artefact.manifest import Manifest
     from vit_deploy.artefact.spec import TensorSpec
     from vit_deploy.pipeline.inspect import Inspection
 
@@ -27,18 +27,6 @@ def inspect(engine: Path) -> Reply:
     if found.warning:
         progress.note(f"Warning: {found.warning}")
     return Reply(found, lambda: print_table(("", ""), _rows(found)))
-
-
-def plan_rows(info: PlanInfo) -> Rows:
-    from vit_deploy.artefact.targets import TARGETS
-    from vit_deploy.engine.gpus import RTX_PORTABLE
-
-    yield (
-        "Built by",
-        f"{TARGETS[info.library].title} {info.version}, " + (f"on {info.gpu}" if info.gpu else "without a GPU"),
-    )
-    yield "Built for", f"compute capability {', '.join(info.compute_capabilities or RTX_PORTABLE)}"
-    yield "Checked on", info.ran_on or "not yet run on a GPU"
 
 
 def _rows(found: Inspection) -> Rows:

@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -10,15 +9,7 @@ from contextlib import contextmanager, redirect_stdout
 import click
 
 from vit_deploy.errors import MachineLacks
-
-_CONTROL = re.compile("[\\x00-\\x09\\x0b-\\x1f\\x7f-\\x9f\\u202a-\\u202e\\u2066-\\u2069]")  # the last ones reorder text
-
-
-def inert(text: str) -> str:
-    """File and class names may hold what a terminal would obey."""
-    from vit_deploy.system.files import printable
-
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), printable(text))
+from vit_deploy.summaries.text import inert
 
 
 def echo(text: str = "", *, err: bool = False) -> None:

@@ -11,7 +11,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from vit_deploy import progress
 from vit_deploy.cli.flags import with_flags
-from vit_deploy.cli.output import inert
+from vit_deploy.summaries.text import inert
 
 
 class _Terminal(logging.Handler, progress.Listener):

@@ -1,13 +1,8 @@
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from vit_deploy.cli.common import Reply, command, declared_options, print_table
-from vit_deploy.cli.flags import with_flags
-from vit_deploy.cli.output import echo
-from vit_deploy.cli.views import show_export
+from vit_deploy.cli.common import Reply, command, declared_options, show
 from vit_deploy.pipeline.arguments import TuneArguments
-
-if TYPE_CHECKING:
-    from vit_deploy.pipeline.tune.command import Tuned
+from vit_deploy.summaries.export import tune_summary
 
 
 @command
@@ -17,13 +12,4 @@ def tune(**options: Any) -> Reply:
     import vit_deploy
 
     result = vit_deploy.tune(**options)
-    return Reply(result, lambda: _show(result))
-
-
-def _show(result: "Tuned") -> None:
-    from vit_deploy.measure.report import candidate_table
-
-    print_table(*candidate_table(result.candidates))
-    echo()
-    echo(f"{with_flags(result.verdict)}\nReport: {result.report}\nTo write the same graph again: {result.command}\n")
-    show_export(result.exported)
+    return Reply(result, lambda: show(tune_summary(result)))

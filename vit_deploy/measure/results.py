@@ -9,6 +9,8 @@ import msgspec
 
 from vit_deploy.errors import BadInput
 from vit_deploy.measure.timing import TOO_WIDE, Latency
+from vit_deploy.summaries.bench import bench_summary
+from vit_deploy.summaries.text import as_text
 from vit_deploy.system.files import read_text
 
 _LEAST_SLOWDOWN = 0.05  # machines drift by this much between runs, unseen within either
@@ -56,7 +58,7 @@ class BaselineCheck:
     verdict: Literal["passed", "slower", "too noisy"] = "passed"
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Benchmark:
     engine: str
     backend: str
@@ -68,6 +70,9 @@ class Benchmark:
     baseline: tuple[BaselineCheck, ...] = ()
     failures: tuple[str, ...] = ()
     from_files: FromFiles | None = None
+
+    def __repr__(self) -> str:
+        return as_text(bench_summary(self))
 
 
 def read_baseline(path: Path) -> Benchmark:

@@ -19,6 +19,7 @@ from vit_deploy.artefact.outputs import KINDS
 from vit_deploy.artefact.precisions import MERGED_MIN_COSINE, PRECISIONS
 from vit_deploy.artefact.spec import ATTENTION_CHOICES, HEAD_INPUTS
 from vit_deploy.artefact.targets import TARGETS
+from vit_deploy.system.arguments import checked_arguments
 
 P = ParamSpec("P")
 Arguments = TypeVar("Arguments")
@@ -27,6 +28,7 @@ Result = TypeVar("Result")
 StrPath = str | os.PathLike[str]
 Weights = StrPath | Mapping[str, Any] | None
 ClassNames = StrPath | Sequence[str] | Mapping[str, StrPath | Sequence[str]] | None
+Images = Any  # a folder; from Python also a list of images, an ImageFolder or a Hugging Face dataset
 Kinds = Mapping[str, str] | str | Sequence[str] | None
 Listed = str | int | float | Sequence[str] | Sequence[int] | None
 
@@ -66,12 +68,10 @@ class ExportArguments:
         str | None, Flag("The number format to compute in.", choices=tuple(PRECISIONS), default="fp16; fp32 for cpu")
     ] = None
     target: Annotated[str, Flag("What will run the model.", choices=("auto", *TARGETS))] = "auto"
-    calibration: Annotated[StrPath | None, Flag("Folder of images that set 8-bit scales, or fp16's ranges.", Path)] = (
-        None
-    )
-    images: Annotated[StrPath | None, Flag("Folder of images to check accuracy on.", Path)] = None
+    calibration: Annotated[Images, Flag("Folder of images that set 8-bit scales, or fp16's ranges.", Path)] = None
+    images: Annotated[Images, Flag("Folder of images to check accuracy on.", Path)] = None
     labels: Annotated[
-        StrPath | None,
+        Images,
         Flag("A folder with a subfolder for each class, or a file,label table; adds top-1 accuracy.", Path),
     ] = None
     min_cosine: Annotated[
@@ -178,10 +178,10 @@ class TuneArguments:
     """A field with no flag of its own is `export`'s option of that name, and is passed on to it."""
 
     model: Any
-    images: Annotated[StrPath | None, Flag("Folder of images like those that the model will see.", Path)] = None
+    images: Annotated[Images, Flag("Folder of images like those that the model will see.", Path)] = None
     _: KW_ONLY
-    labels: StrPath | None = None
-    min_cosine: float = MERGED_MIN_COSINE
+    labels: Images = None
+    min_cosine: float | None = MERGED_MIN_COSINE
     batch: Annotated[int, Flag("Batch size to time at.", int)] = 1
     out: Annotated[StrPath, Flag("Writes OUT.onnx, OUT.html and, for TensorRT, OUT.plan.")] = "vit"
     target: str = "auto"
@@ -191,7 +191,7 @@ class TuneArguments:
     size: Listed = None
     compute_capability: Listed = None
     preprocessing: Any = None
-    zero_shot: StrPath | None = None
+    zero_shot: StrPath | Sequence[str] | None = None
     template: str | Sequence[str] | None = None
     min_agreement: float | None = None
     text: bool = False
@@ -233,7 +233,7 @@ def called_with(arguments: Callable[P, Arguments]) -> Callable[[Callable[[Argume
         public.__annotations__ = types | {"return": result}
         explained = "\n".join(f"    {name}: {flag.help}" for name, flag in flags(arguments).items())
         public.__doc__ = f"{inspect.getdoc(function)}\n\nArgs:\n{explained}"
-        return public
+        return checked_arguments(public)
 
     return decorate
 

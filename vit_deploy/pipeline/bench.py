@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from vit_deploy import progress
+from vit_deploy.accuracy.given import given_images
 from vit_deploy.artefact.manifest import find_manifest, read_manifest
 from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.errors import BadInput, MachineLacks, naming_lack_of_memory
-from vit_deploy.images import find_images, read_batch, to_model_input
+from vit_deploy.images import read_batch, to_model_input
 from vit_deploy.measure.from_files import from_files
 from vit_deploy.measure.results import (
     ERRORS_IN_AN_INTERVAL,
@@ -26,11 +27,13 @@ from vit_deploy.measure.results import (
 )
 from vit_deploy.measure.timing import Latency, time_in_turns, wall_ms
 from vit_deploy.photos import PHOTOS
+from vit_deploy.pipeline.arguments import Images
 from vit_deploy.pipeline.options import Listed, Weights, load_reference, whole_numbers
 from vit_deploy.runtime import selfcheck
-from vit_deploy.runtime.loading import open_model
+from vit_deploy.runtime.loading import artefact_at, open_model
 from vit_deploy.runtime.model import Model
 from vit_deploy.runtime.timing import Timing, timed_run
+from vit_deploy.system.arguments import checked_arguments
 from vit_deploy.system.files import StrPath
 
 if TYPE_CHECKING:
@@ -39,12 +42,13 @@ if TYPE_CHECKING:
 _DEFAULT_BATCHES = (1, 8, 32)
 
 
+@checked_arguments
 @naming_lack_of_memory()
 def bench(
     engine: StrPath,
     *,
     batch: Listed = None,
-    images: StrPath | None = None,
+    images: Images = None,
     baseline: StrPath | None = None,
     compare: bool = True,
     model: Any = None,
@@ -54,15 +58,17 @@ def bench(
     decode: str = "exact",
 ) -> Benchmark:
     """Time `engine`; with `compare`, in turns with PyTorch. What does not pass `baseline` is in `failures`."""
-    path = Path(engine)
+    path = artefact_at(engine, backend)
     if decode != "exact" and images is None:
         raise BadInput("Only files are decoded, so `decode` needs `images`.")
     asked = whole_numbers("batch", batch, 1)
     manifest = find_manifest(path) if images is None and model is None and weights is None else read_manifest(path)
     saved = None if baseline is None else read_baseline(Path(baseline))
-    is_deep = bool(manifest and manifest.preprocessing.is_deep)
-    files = None if images is None else find_images([images], arrays=is_deep)
-    with open_model(path, manifest, backend=backend, device=device, decode=decode) as opened:
+    with (
+        given_images(images) as given,
+        open_model(path, manifest, backend=backend, device=device, decode=decode) as opened,
+    ):
+        files = given.images.paths if given.images else None
         sizes = _batch_sizes(asked or ([timing.batch for timing in saved.batches] if saved else []), opened.max_batch)
         if saved:
             check_comparable(saved, opened.backend, opened.device_name, sizes)

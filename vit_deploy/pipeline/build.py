@@ -6,6 +6,7 @@ from pathlib import Path
 from time import perf_counter
 
 from vit_deploy import progress
+from vit_deploy.artefact.locating import locate
 from vit_deploy.artefact.manifest import Manifest, PlanInfo, find_manifest, manifest_path, write_manifest
 from vit_deploy.artefact.precisions import PRECISIONS, PrecisionName
 from vit_deploy.artefact.spec import BatchProfile
@@ -17,12 +18,15 @@ from vit_deploy.pipeline import options
 from vit_deploy.pipeline.plans import compile_plan, run_plan
 from vit_deploy.runtime.choice import choose_target
 from vit_deploy.runtime.loading import is_graph, quantized_for_cpu
+from vit_deploy.summaries.export import build_summary
+from vit_deploy.summaries.text import as_text
+from vit_deploy.system.arguments import checked_arguments
 from vit_deploy.system.files import StrPath, protect_inputs, publish, staging
 
 _PLAN_SUFFIXES = (".plan", ".engine", ".trt")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Built:
     plan: Path
     manifest: Path | None  # None, like `precision`, for a graph from another tool
@@ -33,7 +37,11 @@ class Built:
     size: int
     seconds: float
 
+    def __repr__(self) -> str:
+        return as_text(build_summary(self))
 
+
+@checked_arguments
 def build(
     onnx: StrPath,
     *,
@@ -45,7 +53,7 @@ def build(
 ) -> Built:
     """Build a TensorRT plan at `out`, by default beside the graph. Batch sizes default to those of the export."""
     start = perf_counter()
-    graph = Path(onnx)
+    graph = locate(Path(onnx), prefers_plan=lambda: False)
     if not is_graph(graph):
         raise BadInput(f"{graph} is not an .onnx file, and only those can be built.")
     plan = _plan_path(graph, out)

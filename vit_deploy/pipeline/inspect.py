@@ -15,7 +15,7 @@ from vit_deploy.errors import MachineLacks
 from vit_deploy.runtime.backend import Backend
 from vit_deploy.runtime.backends.ort import CpuBackend
 from vit_deploy.runtime.backends.tensorrt import TensorRtBackend
-from vit_deploy.runtime.loading import is_graph
+from vit_deploy.runtime.loading import artefact_at, is_graph
 from vit_deploy.runtime.model import Model
 from vit_deploy.system.files import StrPath
 
@@ -35,7 +35,7 @@ class Inspection:
 
 
 def inspect(engine: StrPath) -> Inspection:
-    path = Path(engine)
+    path = artefact_at(engine)
     manifest = find_manifest(path)
     found = _from_manifest(path, manifest)
     try:

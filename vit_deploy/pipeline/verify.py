@@ -1,16 +1,16 @@
 """`verify`: proves an artefact on this machine, by its self-check and against the original model."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
-from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vit_deploy import progress
 from vit_deploy.accuracy.comparison import Comparison
+from vit_deploy.accuracy.given import Given, given_images
 from vit_deploy.accuracy.images import ImageSet
-from vit_deploy.accuracy.labels import labelled_folder, read_labels
+from vit_deploy.accuracy.top1 import Estimate
 from vit_deploy.artefact.manifest import Manifest, SourceCheck, read_manifest
 from vit_deploy.artefact.metrics import BlockDrift, Parity
 from vit_deploy.artefact.spec import Outputs
@@ -18,11 +18,16 @@ from vit_deploy.artefact.targets import TARGETS
 from vit_deploy.engine.plans import graph_beside
 from vit_deploy.errors import BadInput, CheckFailed, MachineLacks, naming_lack_of_memory
 from vit_deploy.photos import BUILT_IN
+from vit_deploy.pipeline import gates
+from vit_deploy.pipeline.arguments import Images
 from vit_deploy.pipeline.options import Weights, load_reference, require_export_extra
 from vit_deploy.runtime import selfcheck
-from vit_deploy.runtime.loading import backend_named, open_model
+from vit_deploy.runtime.loading import artefact_at, backend_named, open_model
 from vit_deploy.runtime.model import Model
-from vit_deploy.system.files import StrPath, printable
+from vit_deploy.summaries.text import as_text
+from vit_deploy.summaries.verify import verify_summary
+from vit_deploy.system.arguments import checked_arguments
+from vit_deploy.system.files import StrPath
 
 if TYPE_CHECKING:
     from vit_deploy.reference.checkpoint import Checkpoint
@@ -38,7 +43,7 @@ class ChangedAnswer:
     artefact: str
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Verified:
     """True if every check passed."""
 
@@ -53,6 +58,11 @@ class Verified:
     source_check: SourceCheck | None = None
     blocks: tuple[BlockDrift, ...] = ()
     changed: tuple[ChangedAnswer, ...] = ()  # with `labels`
+    top1: Estimate | None = None  # likewise
+    baseline: gates.BaselineComparison | None = None
+
+    def __repr__(self) -> str:
+        return as_text([*verify_summary(self), *self.failures])
 
     def __bool__(self) -> bool:
         return self.passed
@@ -62,15 +72,18 @@ class Verified:
         """With no original to compare with, the self-check shows only that the artefact answers as it did at export."""
         if not self.passed:
             return "FAILED"
-        return "self-check only" if self.parity_not_measured else "passed"
+        if not self.parity_not_measured:
+            return "passed"
+        return "passed, without the original" if self.top1 or self.baseline else "self-check only"
 
 
+@checked_arguments
 @naming_lack_of_memory()
 def verify(
     engine: StrPath,
     *,
-    images: StrPath | None = None,
-    labels: StrPath | None = None,
+    images: Images = None,
+    labels: Images = None,
     per_block: bool = False,
     model: Any = None,
     weights: Weights = None,
@@ -78,42 +91,58 @@ def verify(
     device: int = 0,
     max_top1_drop: float | None = None,
     preprocessing: Any = None,
+    min_top1: float | None = None,
+    baseline: StrPath | None = None,
 ) -> Verified:
     """Check `engine` against the budget that it was exported with. A miss is reported in the result, not raised.
 
-    With `labels`, it also fails if its top-1 accuracy is more than `max_top1_drop` points under the original's.
+    With `labels`, it also fails if its top-1 accuracy is under `min_top1` percent, or more than `max_top1_drop` points
+    under that of the `baseline`, an earlier artefact, or with none under the original's. Those need no PyTorch.
     `preprocessing` is the transform that the export was given, to compare with that itself and not with its record.
     """
-    if max_top1_drop is not None and labels is None:
-        raise BadInput("`max_top1_drop` compares accuracies, which needs `labels`.")
-    if max_top1_drop is not None and not (isinstance(max_top1_drop, Real) and 0 <= max_top1_drop <= 100):
-        raise BadInput(f"`max_top1_drop` is in percentage points, from 0 to 100, not {max_top1_drop!r}.")
-    path = Path(engine)
-    manifest = read_manifest(path)
-    table = None if labels is None else Path(labels)
-    folder = labelled_folder(table, None if images is None else Path(images))
-    paths = () if folder is None else ImageSet.of(folder).paths
-    classes = None if table is None else read_labels(table, paths, manifest.labels)
-    with _open(path, manifest, backend, device) as opened:
+    gates.check_gates(min_top1, max_top1_drop)
+    gate = "`max_top1_drop`" if max_top1_drop is not None else "`min_top1`" if min_top1 is not None else None
+    path, earlier = artefact_at(engine, backend), None if baseline is None else artefact_at(baseline, backend)
+    manifest, old = read_manifest(path), read_manifest(earlier) if earlier else None
+    if earlier and earlier.samefile(path):
+        raise BadInput(f"The `baseline` is {path} itself. Name the artefact that it is to replace.")
+    with ExitStack() as stack:
+        given = stack.enter_context(given_images(images, labels, needs_labels=bool(gate)))
+        if gate and given.labels is None:
+            raise BadInput(f"{gate} measures accuracy, which needs `labels`.")
+        classes = gates.true_classes(given, manifest, old)
+        opened = stack.enter_context(_open(path, manifest, backend, device))
         result = _self_checked(path, opened)
+        # Images with nothing else to be compared with, and a drop with no baseline, are for the original too.
+        has_no_other = not earlier and given.images and (classes is None or max_top1_drop is not None)
+        needs_original = per_block or has_no_other or any(each is not None for each in (model, weights, preprocessing))
         try:
             checkpoint = load_reference(manifest, model, weights, preprocessing)
         except MachineLacks as error:
-            if per_block or any(option is not None for option in (folder, model, weights, preprocessing)):
+            if needs_original:
                 raise
-            return replace(result, parity_not_measured=str(error))
-        result = _compared(result, opened, manifest, checkpoint, folder, classes, per_block)
-    return result if max_top1_drop is None else _held_to_accuracy(result, max_top1_drop)
+            result = replace(result, parity_not_measured=str(error))
+        else:
+            result = _compared(result, opened, manifest, checkpoint, given, None if earlier else classes, per_block)
+        if result.self_check_error is None:  # it may answer with NaN, and has failed whatever its accuracy
+            return result
+        other = stack.enter_context(_open(earlier, old, backend, device)) if earlier and old else None
+        if other:
+            selfcheck.check(other)
+        top1, compared = gates.measure(opened, other, given, classes)
+    return _held_to_accuracy(replace(result, top1=top1, baseline=compared), min_top1, max_top1_drop)
 
 
-def _held_to_accuracy(result: Verified, max_drop: float) -> Verified:
-    for parity in result.parity:
-        if parity.accuracy is not None and parity.reference_accuracy is not None:
-            drop = 100 * (parity.reference_accuracy - parity.accuracy)
-            if drop > max_drop + 1e-9:
-                failure = f"top-1 accuracy is {drop:.2f} points under the original's, and {max_drop:g} are allowed"
-                return replace(result, passed=False, failures=(*result.failures, failure))
-    return result
+def _held_to_accuracy(result: Verified, min_top1: float | None, max_drop: float | None) -> Verified:
+    if result.top1 is None:
+        return result
+    reference = None
+    if result.baseline and result.baseline.top1:
+        reference = "baseline", result.baseline.top1.value
+    elif result.parity and result.parity[0].reference_accuracy is not None:
+        reference = "original", result.parity[0].reference_accuracy
+    failures = (*result.failures, *gates.gate_failures(result.top1.value, min_top1, max_drop, reference))
+    return replace(result, passed=not failures, failures=failures)
 
 
 def _open(path: Path, manifest: Manifest, backend: str | None, device: int) -> AbstractContextManager[Model]:
@@ -150,7 +179,7 @@ def _compared(
     model: Model,
     manifest: Manifest,
     checkpoint: "Checkpoint",
-    folder: Path | None,
+    given: Given,
     classes: list[int] | None,
     per_block: bool,
 ) -> Verified:
@@ -161,10 +190,10 @@ def _compared(
     from vit_deploy.graph import storage
     from vit_deploy.graph.narrow import with_rounding
 
-    outputs = manifest.outputs if folder else _outputs_for_the_photographs(manifest)
-    images = ImageSet.of(folder)
+    outputs = manifest.outputs if given.images else _outputs_for_the_photographs(manifest)
+    images = given.images or ImageSet.of(None)
     check = AccuracyCheck(checkpoint, manifest.input, outputs, images, manifest.min_agreement, manifest.specs)
-    budget = manifest.min_cosine if folder else _budget_for_the_photographs(manifest)
+    budget = manifest.min_cosine if given.images else _budget_for_the_photographs(manifest)
     if per_block and not manifest.architecture.depth:
         raise BadInput("This model was traced whole, so it has no blocks for `per_block` to compare. Leave it out.")
     parity, failures = [], list(result.failures)
@@ -176,7 +205,7 @@ def _compared(
         comparisons = check.new_comparisons()
         parity.append(measure_parity(model, check, budget, classes, comparisons=comparisons))
         if classes:
-            result = replace(result, changed=_changed(check.images, classes, comparisons["logits"], manifest.labels))
+            result = replace(result, changed=_changed(given, classes, comparisons["logits"], manifest.labels))
     except CheckFailed as failure:  # the runtime refuses to return NaN
         failures.append(str(failure))
     hides_rounding = (
@@ -194,11 +223,12 @@ def _compared(
 
 
 def _changed(
-    images: ImageSet, classes: Sequence[int], logits: Comparison, names: Sequence[str]
+    given: Given, classes: Sequence[int], logits: Comparison, names: Sequence[str]
 ) -> tuple[ChangedAnswer, ...]:
+    assert given.images
     return tuple(
-        ChangedAnswer(image=printable(str(path)), label=names[label], original=names[was], artefact=names[now])
-        for path, label, was, now in zip(images.paths, classes, logits.expected_top1, logits.top1, strict=True)
+        ChangedAnswer(image=given.title_of(path), label=names[label], original=names[was], artefact=names[now])
+        for path, label, was, now in zip(given.images.paths, classes, logits.expected_top1, logits.top1, strict=True)
         if was != now
     )
 

@@ -20,7 +20,7 @@ from vit_deploy.sources.repository import NotFound
 from vit_deploy.sources.request import Request
 from vit_deploy.sources.source import Source
 from vit_deploy.sources.weights.state_dicts import AVERAGED
-from vit_deploy.system.files import StrPath
+from vit_deploy.system.files import with_home, StrPath
 
 _READS = {"cls": {"cls", "raw_cls"}, "mean": {"mean", "raw_mean"}}
 
@@ -48,6 +48,7 @@ def reload_checkpoint(
 ) -> Checkpoint:
     """Returns the model that an artefact was exported from. `model` and `weights` say where it is, if it has moved."""
     recorded = manifest.source
+    recorded = replace(recorded, model=with_home(recorded.model), weights_file=with_home(recorded.weights_file))
     cure = "Say where it is with `model`, and `weights` if it had its own."
     if model is None and names_code(recorded.model):
         raise MachineLacks(
@@ -62,7 +63,9 @@ def reload_checkpoint(
         raise MachineLacks(f"The original weights, {recorded.weights_file}, are not here.\nGive them with `weights`.")
     if model is None and recorded.model is None:
         raise MachineLacks(f"This artefact was exported from a model in memory.\n{cure}")
-    request = _request_for(manifest, str(recorded.model) if model is None else model, weights, preprocessing)
+    request = _request_for(
+        manifest, str(recorded.model) if model is None else model, weights, preprocessing
+    )
     try:
         with progress.muted():  # the export has said all that there is to say
             checkpoint = _load(request)

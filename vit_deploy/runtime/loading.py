@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from vit_deploy import progress
+from vit_deploy.artefact.locating import locate
 from vit_deploy.artefact.manifest import Manifest, find_manifest, manifest_path, parse_manifest, read_manifest
 from vit_deploy.artefact.precisions import PRECISIONS
 from vit_deploy.artefact.spec import BatchProfile
@@ -25,6 +26,7 @@ from vit_deploy.runtime.backends.ort_cuda import CudaBackend
 from vit_deploy.runtime.backends.tensorrt import TensorRtBackend
 from vit_deploy.runtime.model import Model, require_count
 from vit_deploy.runtime.preprocessor import require_decoder
+from vit_deploy.system.arguments import checked_arguments
 from vit_deploy.system.files import StrPath, Watch, publishing_lock
 
 _ATTEMPTS = 5
@@ -34,6 +36,7 @@ class _FilesChanged(Exception):
     """What was opened may not be what was verified."""
 
 
+@checked_arguments
 def load(
     path: StrPath,
     *,
@@ -43,7 +46,7 @@ def load(
     check: bool | None = None,
     decode: str = "exact",
 ) -> Model:
-    """Load a `.plan` or an `.onnx` file, after verifying its checksums.
+    """Load a `.plan` or an `.onnx` file, a link to one, or a folder with one export, after verifying checksums.
 
     If the files are replaced meanwhile, it starts again. Replacing them afterwards never changes the model's answers.
 
@@ -56,11 +59,9 @@ def load(
         tool has no manifest, and needs `check=False`.
     decode: `exact` gives the source model's pixels. `fast` is within a few levels of them. `gpu` decodes JPEGs there.
     """
-    try:
-        path = Path(path)
-    except TypeError as error:
-        raise BadInput(f"load takes the path of a .plan or an .onnx file, not {type(path).__name__}.") from error
+    named = path
     for _ in range(_ATTEMPTS):
+        path = artefact_at(named, backend)
         watch = _watch(path)
         try:
             manifest = read_manifest(path) if check or check is None else find_manifest(path)
@@ -73,9 +74,13 @@ def load(
     raise BadInput(f"{path} kept changing while it was being loaded.\nLoad it when the export or the copy has ended.")
 
 
+def artefact_at(named: StrPath, backend: str | None = None) -> Path:
+    """Of a folder's graph and plan, this takes the plan where the `backend`, or else the machine, can run plans."""
+    target = backend_named(backend)
+    return locate(Path(named), prefers_plan=lambda: bool(target.builder if target else gpu_status().gpus))
+
+
 def _watch(path: Path) -> Watch:
-    if not path.name:  # such as ".", which reading the manifest refuses
-        return Watch()
     watch = Watch([path, manifest_path(path)])
     with suppress(BadInput):  # verifying the files will say what is wrong
         manifest = parse_manifest(manifest_path(path))

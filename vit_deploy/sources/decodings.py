@@ -30,6 +30,7 @@ DECODED_KINDS = tuple(_METHODS)
 
 _TRIAL_SIZE = (45, 70)  # of the photograph that a trial's answers are for
 _LONGEST_TRIAL_SIDE = 12  # of a map
+_NEAR_TIES = 1e-3  # the share of a mask's pixels
 _MASK2FORMER_SIZE = (384, 384)
 
 
@@ -57,7 +58,8 @@ def librarys_decoding(
     except Exception:  # it needs more than the outputs and the photograph's size
         return None
     rules = _detectors(spec, specs, method, len(theirs["scores"])) if is_detector else _maps(spec, specs)
-    return next(((rule, decoder) for rule in rules if _agrees(rule, row, theirs)), None)
+    whole = Placement.whole(*_TRIAL_SIZE)
+    return next(((rule, decoder) for rule in rules if is_same_answer(decoded(row, rule, whole, 0), theirs)), None)
 
 
 def declared_decoding(
@@ -106,19 +108,29 @@ def _maps(spec: OutputSpec, specs: Mapping[str, OutputSpec]) -> Iterator[OutputS
             yield replace(spec, decoding=Decoding(paired=paired, mask_size=_MASK2FORMER_SIZE))
 
 
-def _agrees(spec: OutputSpec, row: Mapping[str, Any], theirs: Any) -> bool:
-    placement = Placement.whole(*_TRIAL_SIZE)
+def decoded(row: Mapping[str, Any], spec: OutputSpec, placement: Placement, threshold: float | None) -> Any:
+    """Returns the runtime's answer for one image's outputs."""
     if spec.kind == "depth":
-        return theirs.shape == _TRIAL_SIZE and np.allclose(maps.depth(row, spec, placement), theirs, atol=1e-3)
+        return maps.depth(row, spec, placement)
     if spec.kind == "segmentation":
-        return bool(np.mean(maps.segmentation(row, spec, placement).class_id != theirs.numpy()) < 1e-3)  # near ties
-    ours = boxes.detections(row, spec, placement, threshold=0)
+        return maps.segmentation(row, spec, placement)
+    return boxes.detections(row, spec, placement, threshold)
+
+
+def is_same_answer(ours: Any, theirs: Any) -> bool:
+    """`theirs` is in the form that transformers gives. Only rounding may differ, and the near ties that it decides."""
+    if isinstance(ours, maps.Segmentation):
+        return ours.class_id.shape == theirs.shape and bool(np.mean(ours.class_id != theirs.numpy()) < _NEAR_TIES)
+    if not isinstance(ours, boxes.Detections):
+        return ours.shape == theirs.shape and np.allclose(ours, theirs, atol=1e-4 * float(theirs.abs().max()))
     found = np.column_stack([ours.class_id, ours.xyxy, ours.confidence])
     wanted = np.column_stack([theirs["labels"], theirs["boxes"], theirs["scores"]])
-    if found.shape != wanted.shape:
-        return False
-    found, wanted = (rows[np.lexsort((rows[:, 1].round(1), rows[:, 0]))] for rows in (found, wanted))
-    return np.allclose(found, wanted, rtol=1e-4, atol=1e-3)
+    is_same = np.isclose(found[:, None], wanted, rtol=1e-4, atol=1e-3).all(2)
+    lacking = np.concatenate([found[~is_same.any(1), -1], wanted[~is_same.any(0), -1]])
+    if len(found) != len(wanted) or not len(lacking):
+        return len(found) == len(wanted)
+    # Where the best few are kept, each side may keep another of those that tie for the last place.
+    return bool(is_same.any()) and np.allclose(lacking, found[-1, -1], rtol=1e-6, atol=0)
 
 
 def _by_library(method: Callable[..., Any], outputs: Mapping[str, Tensor], size: Size, threshold: float | None) -> Any:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import stat
 import sys
@@ -237,3 +238,16 @@ def _keep_earlier(current: Path, backup: Path) -> None:
         os.link(current, backup)  # leaves the name in place for readers
     except OSError:
         current.replace(backup)
+
+
+def with_tilde(text: str) -> str:
+    """Writes ~ for the home folder in a path, which may follow a name as in OUTPUT=FILE."""
+    homes = [home for home in {Path.home(), Path.home().resolve()} if home.name]
+    for home in homes:
+        text = re.sub(rf"(?:^|(?<==)){re.escape(str(home))}(?![^/\\])", "~", text)
+    return text
+
+
+def with_home(text: str | None) -> str | None:
+    """Undoes `with_tilde`, for this machine's user."""
+    return str(Path(text).expanduser()) if text and text[:2] in ("~/", "~\\") else text

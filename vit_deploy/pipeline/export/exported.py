@@ -9,9 +9,11 @@ from vit_deploy.artefact.precisions import PrecisionName
 from vit_deploy.artefact.spec import Preprocessing
 from vit_deploy.artefact.targets import TargetName
 from vit_deploy.engine.layers import EngineLayers
+from vit_deploy.summaries.export import export_summary
+from vit_deploy.summaries.text import as_text
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Exported:
     onnx: Path
     plan: Path | None
@@ -34,3 +36,6 @@ class Exported:
     fastest_backend: TargetName | None = None  # of those for a CPU; `load` takes it
     text: Path | None = None  # the text tower's graph
     repair: Repair | None = None  # what was changed because the first plan was wrong on the GPU
+
+    def __repr__(self) -> str:
+        return as_text(export_summary(self))

@@ -1,15 +1,16 @@
 """The start of `export` and `tune`: checks everything that can be checked before any long step."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, NamedTuple
 
 from vit_deploy import progress
 from vit_deploy.accuracy.agreement import agreement_spec, images_needed
+from vit_deploy.accuracy.given import Given, given_images
 from vit_deploy.accuracy.images import MIN_IMAGES, ImageSet, Split, check_count, split_images
-from vit_deploy.accuracy.labels import labelled_folder, read_labels
+from vit_deploy.accuracy.labels import Labels, read_labels
 from vit_deploy.artefact.precisions import FLOAT32, PRECISIONS, Precision
 from vit_deploy.artefact.spec import BatchProfile, Outputs, Preprocessing, names_graph
 from vit_deploy.artefact.targets import Target
@@ -34,6 +35,7 @@ _WRITTEN = (
     ".plan",
     ".plan.json",
     ".html",
+    ".worst.jpg",
     ".bug-report.zip",
     ".text.onnx",
     ".text.onnx.data",
@@ -57,7 +59,7 @@ class _Settings(NamedTuple):
 class _Images(NamedTuple):
     judge: ImageSet | None
     calibration: ImageSet | None
-    labels: Path | None
+    labels: Labels | None
     to_judge: int  # the fewest that the budget needs
     to_search: int
 
@@ -71,8 +73,10 @@ def prepare(options: ExportArguments, *, search_images: int | None = None) -> It
     from vit_deploy.pipeline.export.job import ExportJob
     from vit_deploy.pipeline.export.outputs import outputs_for
 
-    images, destination = _images(options, settings, search_images), _destination(options)
-    with staging(destination) as staged:
+    with ExitStack() as stack:
+        given = stack.enter_context(given_images(options.images, options.labels, options.calibration))
+        images, destination = _images(given, settings, search_images), _destination(options)
+        staged = stack.enter_context(staging(destination))
         checkpoint = _load(options, images)
         outputs = outputs_for(checkpoint, parse.listed(options.outputs), options.pool, options.token_block)
         _check_outputs(options, checkpoint, outputs)
@@ -126,16 +130,14 @@ def _settings(options: ExportArguments, search_images: int | None) -> _Settings:
     return _Settings(target, precision, min_cosine, min_agreement, counts, normalised(capabilities), has_fp32)
 
 
-def _images(options: ExportArguments, settings: _Settings, search_images: int | None) -> _Images:
-    labels, least = None if options.labels is None else Path(options.labels), search_images or MIN_IMAGES
-    folder = labelled_folder(labels, None if options.images is None else Path(options.images))
-    judge = ImageSet.of(folder) if folder else None
-    calibration = None if options.calibration is None else check_count(ImageSet.of(Path(options.calibration)), least)
-    given, min_agreement = judge or calibration, settings.min_agreement
+def _images(given: Given, settings: _Settings, search_images: int | None) -> _Images:
+    least, min_agreement = search_images or MIN_IMAGES, settings.min_agreement
+    calibration = given.calibration and check_count(given.calibration, least)
+    judging = given.images or calibration
     to_judge = max(images_needed(min_agreement), MIN_IMAGES) if min_agreement else 0
-    is_shared = calibration and given and given.paths == calibration.paths
-    _require_enough(len(given.paths) if given else 0, to_judge, least if is_shared else 0, min_agreement)
-    return _Images(judge, calibration, labels, to_judge, least)
+    is_shared = calibration and judging and judging.paths == calibration.paths
+    _require_enough(len(judging.paths) if judging else 0, to_judge, least if is_shared else 0, min_agreement)
+    return _Images(given.images, calibration, given.labels, to_judge, least)
 
 
 def _destination(options: ExportArguments) -> Path:

@@ -1,6 +1,7 @@
 """The steps that hold a saved graph, and its plan, to the accuracy budget."""
 
 from collections.abc import Sequence
+import io
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -14,7 +15,9 @@ from vit_deploy.artefact.manifest import Manifest, SelfCheck, SourceCheck, write
 from vit_deploy.artefact.metrics import Parity, allowed_relative_error
 from vit_deploy.artefact.precisions import MERGED_MIN_COSINE
 from vit_deploy.artefact.targets import CPU, TARGETS, Target
-from vit_deploy.errors import CheckFailed
+from vit_deploy.errors import CheckFailed, VitDeployError
+from vit_deploy.accuracy.worst import draw_worst
+from vit_deploy.system.files import write_atomically
 from vit_deploy.graph import storage
 from vit_deploy.graph.narrow import with_rounding
 from vit_deploy.images.sizes import Size, corners
@@ -108,7 +111,7 @@ def _prove_on(saved: Saved, backend: Target) -> tuple[list[Parity], list[list[st
         with storage.reopened(saved.path, job.folder) as (graph, scratch):
             run = RecordedRun(scratch.open(with_rounding(graph, job.float_type)), wanted)
             rounded = measure_rounded_parity(run, job.float_type, job.check(job.split.judge), job.min_cosine)
-            parity.append(_passing(rounded, job))
+            parity.append(_passing(rounded, job, model, run))
             answers.append(run.answers())
     return parity, answers
 
@@ -139,7 +142,7 @@ def _parity(model: Model, job: ExportJob, run: Run, saved: Saved) -> Parity:
         first = next((each.block for each in blocks if each.mean_cosine < job.min_cosine), None)
         where = f"it first differs at {first}" if first else "every block agrees, so it differs after them"
         parity = replace(parity, failures=(*parity.failures, where))
-    return _passing(parity, job)
+    return _passing(parity, job, model, run)
 
 
 def _tolerance(runs: list[list[storage.Arrays]], expected: list[storage.Arrays], job: ExportJob) -> float:
@@ -154,7 +157,7 @@ def _tolerance(runs: list[list[storage.Arrays]], expected: list[storage.Arrays],
     return round(min(max(2 * own_error, usual_error), _MAX_TOLERANCE), 4)
 
 
-def _passing(parity: Parity, job: ExportJob) -> Parity:
+def _passing(parity: Parity, job: ExportJob, model: Model, run: Run) -> Parity:
     if parity.failures:
         cures = ["less `merge_tokens`"] if job.schedule else []
         if job.precision.quantized_type:
@@ -166,7 +169,21 @@ def _passing(parity: Parity, job: ExportJob) -> Parity:
         if job.checkpoint.preprocessing.sizes:
             cures.append("one `size` or a narrower range")
         raise CheckFailed(
-            f"The export missed its accuracy budget on {parity.image_set} ({parity.backend}), so nothing was written: "
+            f"The export missed its accuracy budget on {parity.image_set} ({parity.backend}), so no artefact was written: "
             f"{'; '.join(parity.failures)}.\nTry {', '.join([*cures, f'a lower {job.budget_options}'])}."
+            + _picture_of_worst(parity, job, model, run)
         )
     return parity
+
+
+def _picture_of_worst(parity: Parity, job: ExportJob, model: Model, run: Run) -> str:
+    """Returns what to add to the error. A picture that cannot be made must not hide the failure."""
+    destination = job.destination.with_suffix(".worst.jpg")
+    try:
+        if (worst := draw_worst(model, run, job.checkpoint, job.split.judge.paths, parity)) is None:
+            return ""
+        worst[1].save(file := io.BytesIO(), "JPEG", quality=90)
+        write_atomically(destination, file.getvalue())
+    except VitDeployError as error:
+        return f"\nThe worst image could not be drawn. {error}"
+    return f"\n{destination} shows both answers for the worst image, {worst[0].name}."

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vit_deploy import progress
-from vit_deploy.accuracy.labels import labelled_folder
+from vit_deploy.accuracy.given import brings_images
 from vit_deploy.artefact.manifest import manifest_path, parse_manifest
 from vit_deploy.artefact.precisions import MERGED_MIN_COSINE, PRECISIONS, Precision
 from vit_deploy.artefact.targets import TARGETS, Target
@@ -19,11 +19,13 @@ from vit_deploy.engine.gpus import RTX_PORTABLE, gpu_for
 from vit_deploy.errors import BadInput, VitDeployError, naming_lack_of_memory
 from vit_deploy.measure.candidates import Candidate
 from vit_deploy.measure.estimate import Card, card_for
-from vit_deploy.measure.report import tune_page
+from vit_deploy.measure.report import candidate_table, tune_page
 from vit_deploy.pipeline.arguments import ExportArguments, TuneArguments, called_with, export_command
 from vit_deploy.pipeline.export.exported import Exported
 from vit_deploy.pipeline.export.prepare import prepare
 from vit_deploy.pipeline.memory import collecting_rarely
+from vit_deploy.summaries.export import tune_summary
+from vit_deploy.summaries.text import Table, as_text
 from vit_deploy.system.files import write_atomically
 from vit_deploy.system.packages import require
 
@@ -33,7 +35,7 @@ if TYPE_CHECKING:
 MIN_IMAGES = 32
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Tuned:
     verdict: str
     choice: Candidate
@@ -44,6 +46,13 @@ class Tuned:
     command: str  # the export that reproduces the choice
     report: Path
     exported: Exported
+
+    @property
+    def table(self) -> Table:
+        return Table(*candidate_table(self.candidates))
+
+    def __repr__(self) -> str:
+        return as_text(tune_summary(self))
 
 
 @called_with(TuneArguments)
@@ -83,14 +92,15 @@ def tune(arguments: TuneArguments) -> Tuned:
 
 def _as_export(arguments: TuneArguments) -> ExportArguments:
     """Returns the export that every candidate starts from. A separate folder of labelled images judges it."""
-    labels = None if arguments.labels is None else Path(arguments.labels)
-    images = labelled_folder(labels, None if arguments.images is None else Path(arguments.images))
+    labels = arguments.labels
+    are_apart = labels is not None and brings_images(labels)
+    images = labels if are_apart and arguments.images is None else arguments.images
     if images is None:
         raise BadInput("tune needs images like those that the model will see. Add `images`, a folder of them.")
     return replace(
         arguments.for_export(),
         calibration=images,
-        images=images if labels and not labels.is_dir() else None,
+        images=None if labels is None or are_apart else images,
         min_cosine=MERGED_MIN_COSINE if arguments.min_cosine is None else arguments.min_cosine,
         opt_batch=arguments.batch,
     )

@@ -1,23 +1,24 @@
-"""How the results that several commands share are printed."""
+"""The summaries of `export`, `tune` and `build`, and the rows that `inspect` shares with them."""
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from vit_deploy.artefact.layer_names import by_block
-from vit_deploy.cli.common import print_table
-from vit_deploy.cli.output import echo
+from vit_deploy.summaries.text import Prose, Summary, Table
 
 if TYPE_CHECKING:
-    from vit_deploy.artefact.manifest import Manifest, SourceCheck
+    from vit_deploy.artefact.manifest import Manifest, PlanInfo, SourceCheck
     from vit_deploy.artefact.metrics import OutputParity, Parity
     from vit_deploy.artefact.spec import Preprocessing
     from vit_deploy.engine.layers import EngineLayers
+    from vit_deploy.pipeline.build import Built
     from vit_deploy.pipeline.export.exported import Exported
+    from vit_deploy.pipeline.tune.command import Tuned
 
 
-def show_export(result: "Exported") -> None:
-    show_parity(result.parity)
+def export_summary(result: "Exported") -> Summary:
+    yield from parity_summary(result.parity)
     rows = [
         ("Source", str(result.source_check)),
         *meaning_rows(result.preprocessing, result.source_check, result.outputs),
@@ -37,12 +38,41 @@ def show_export(result: "Exported") -> None:
         rows.append(("", f"{result.text}, with its tokenizer"))
     if info := result.plan_info:
         rows.append(("", f"{result.plan} ({f'verified on {info.ran_on}' if info.ran_on else 'not yet run on a GPU'})"))
-    print_table(("", ""), rows)
+    yield Table(("", ""), rows)
     engine = shlex.quote(str(result.plan or result.onnx))
     if info and not info.ran_on:
-        echo(f"\nNext, on the GPU that will serve it: vit-deploy verify --engine {engine}")
+        yield f"\nNext, on the GPU that will serve it: vit-deploy verify --engine {engine}"
     else:
-        echo(f"\nNext, time it: vit-deploy bench --engine {engine}")
+        yield f"\nNext, time it: vit-deploy bench --engine {engine}"
+
+
+def tune_summary(result: "Tuned") -> Summary:
+    yield result.table
+    yield Prose(f"\n{result.verdict}")
+    yield f"Report: {result.report}\nTo write the same graph again: {result.command}\n"
+    yield from export_summary(result.exported)
+
+
+def build_summary(built: "Built") -> Summary:
+    rows = [
+        ("Plan", f"{built.plan} ({built.size / 1e6:,.1f} MB, built in {built.seconds:.1f} s)"),
+        ("Precision", built.precision or "as in the graph"),
+    ]
+    if built.manifest:
+        rows.append(("Batch", f"1 to {built.batch.max}, tuned for {built.batch.opt}"))
+    yield Table(("", ""), [*rows, *plan_rows(built.info), *kernel_rows(built.layers)])
+
+
+def plan_rows(info: "PlanInfo") -> Iterator[tuple[str, str]]:
+    from vit_deploy.artefact.targets import TARGETS
+    from vit_deploy.engine.gpus import RTX_PORTABLE
+
+    yield (
+        "Built by",
+        f"{TARGETS[info.library].title} {info.version}, " + (f"on {info.gpu}" if info.gpu else "without a GPU"),
+    )
+    yield "Built for", f"compute capability {', '.join(info.compute_capabilities or RTX_PORTABLE)}"
+    yield "Checked on", info.ran_on or "not yet run on a GPU"
 
 
 def meaning_rows(
@@ -70,12 +100,12 @@ def work_rows(made: "Exported | Manifest") -> Iterator[tuple[str, str]]:
         yield "Work", f"{ours:.3g} G multiply-adds for each image; the original takes {original:.3g} G"
 
 
-def show_parity(reports: Sequence["Parity"]) -> None:
+def parity_summary(reports: Sequence["Parity"]) -> Summary:
     for parity in reports:
         how = f"{parity.backend} ({parity.device})" + (", rounding simulated" if parity.simulated_fp16 else "")
-        echo(f"Parity with the original on {how}: {'FAILED' if parity.failures else 'passed'}")
-        echo(f"{parity.image_set}: {parity.images} images, at batch {', '.join(map(str, parity.batch_sizes))}")
-        print_table(
+        yield f"Parity with the original on {how}: {'FAILED' if parity.failures else 'passed'}"
+        yield f"{parity.image_set}: {parity.images} images, at batch {', '.join(map(str, parity.batch_sizes))}"
+        yield Table(
             ("output", "budget", "mean cosine", "worst cosine", "relative error", "max error", "same answers"),
             [
                 (
@@ -91,8 +121,8 @@ def show_parity(reports: Sequence["Parity"]) -> None:
             ],
         )
         if parity.accuracy is not None and parity.reference_accuracy is not None:
-            echo(f"Top-1 accuracy: {parity.accuracy:.1%}; the original's: {parity.reference_accuracy:.1%}")
-        echo()
+            yield f"Top-1 accuracy: {parity.accuracy:.1%}; the original's: {parity.reference_accuracy:.1%}"
+        yield ""
 
 
 def _same_answers(output: "OutputParity") -> str:

@@ -1,0 +1,1 @@
+"""How each result is printed: by its command, and when Python or a notebook shows it."""
