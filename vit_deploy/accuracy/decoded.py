@@ -14,7 +14,7 @@ from vit_deploy.artefact.outputs import OutputSpec
 from vit_deploy.errors import BadInput
 from vit_deploy.images import ImageLike
 from vit_deploy.images.decode import name_of
-from vit_deploy.images.resize import read_image
+from vit_deploy.images.batches import read_image
 from vit_deploy.runtime.answers.boxes import Detections
 from vit_deploy.runtime.answers.choice import METHODS
 from vit_deploy.runtime.answers.placement import Placement

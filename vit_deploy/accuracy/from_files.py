@@ -4,7 +4,7 @@ The two share nothing that could hide a fault. The source has its own transform,
 """
 
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,12 +15,10 @@ from torch import Tensor
 from vit_deploy import progress
 from vit_deploy.accuracy.comparison import TAIL_FACTOR
 from vit_deploy.accuracy.decoded import ANSWERS, Mismatch, compare_decoded, compare_scores
-from vit_deploy.runtime.answers.choice import METHODS
 from vit_deploy.accuracy.images import ImageSet
 from vit_deploy.accuracy.kinds import comparisons_for
 from vit_deploy.artefact.manifest import SourceCheck
 from vit_deploy.artefact.metrics import cosines
-from vit_deploy.artefact.outputs import OutputSpec
 from vit_deploy.artefact.spec import Outputs
 from vit_deploy.errors import BadInput
 from vit_deploy.graph.storage import Arrays
@@ -28,6 +26,7 @@ from vit_deploy.images import ImageLike
 from vit_deploy.images.decode import Named, name_of
 from vit_deploy.photos import BUILT_IN, PHOTOS
 from vit_deploy.reference.checkpoint import Checkpoint
+from vit_deploy.runtime.answers.choice import METHODS
 from vit_deploy.runtime.model import Model
 from vit_deploy.sources.blame import blaming, quietly
 from vit_deploy.sources.source import Source

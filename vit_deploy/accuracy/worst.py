@@ -9,7 +9,7 @@ from vit_deploy.accuracy.check import Run
 from vit_deploy.accuracy.kinds import comparisons_for
 from vit_deploy.artefact.metrics import Parity
 from vit_deploy.artefact.outputs import OutputSpec
-from vit_deploy.images.resize import read_image
+from vit_deploy.images.batches import read_image
 from vit_deploy.pictures.plot import Drawable, side_by_side
 from vit_deploy.reference.checkpoint import Checkpoint
 from vit_deploy.runtime.answers.choice import METHODS, ImageOutputs

@@ -20,7 +20,7 @@ from vit_deploy.sources.repository import NotFound
 from vit_deploy.sources.request import Request
 from vit_deploy.sources.source import Source
 from vit_deploy.sources.weights.state_dicts import AVERAGED
-from vit_deploy.system.files import with_home, StrPath
+from vit_deploy.system.files import StrPath, with_home
 
 _READS = {"cls": {"cls", "raw_cls"}, "mean": {"mean", "raw_mean"}}
 
@@ -63,9 +63,7 @@ def reload_checkpoint(
         raise MachineLacks(f"The original weights, {recorded.weights_file}, are not here.\nGive them with `weights`.")
     if model is None and recorded.model is None:
         raise MachineLacks(f"This artefact was exported from a model in memory.\n{cure}")
-    request = _request_for(
-        manifest, str(recorded.model) if model is None else model, weights, preprocessing
-    )
+    request = _request_for(manifest, str(recorded.model) if model is None else model, weights, preprocessing)
     try:
         with progress.muted():  # the export has said all that there is to say
             checkpoint = _load(request)

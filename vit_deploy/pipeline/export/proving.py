@@ -11,13 +11,12 @@ from vit_deploy.accuracy.from_files import compare_from_files, cost_of_changes
 from vit_deploy.accuracy.images import ImageSet
 from vit_deploy.accuracy.parity import measure_parity, measure_rounded_parity
 from vit_deploy.accuracy.simulated import simulated_model
+from vit_deploy.accuracy.worst import draw_worst
 from vit_deploy.artefact.manifest import Manifest, SelfCheck, SourceCheck, write_manifest
 from vit_deploy.artefact.metrics import Parity, allowed_relative_error
 from vit_deploy.artefact.precisions import MERGED_MIN_COSINE
 from vit_deploy.artefact.targets import CPU, TARGETS, Target
 from vit_deploy.errors import CheckFailed, VitDeployError
-from vit_deploy.accuracy.worst import draw_worst
-from vit_deploy.system.files import write_atomically
 from vit_deploy.graph import storage
 from vit_deploy.graph.narrow import with_rounding
 from vit_deploy.images.sizes import Size, corners
@@ -30,6 +29,7 @@ from vit_deploy.runtime import selfcheck
 from vit_deploy.runtime.loading import load, open_model
 from vit_deploy.runtime.model import Model
 from vit_deploy.sources.sizes import unseen_sizes
+from vit_deploy.system.files import write_atomically
 
 _MAX_TOLERANCE = 0.7  # an unrelated answer has a relative error of about 1.4
 
@@ -169,8 +169,9 @@ def _passing(parity: Parity, job: ExportJob, model: Model, run: Run) -> Parity:
         if job.checkpoint.preprocessing.sizes:
             cures.append("one `size` or a narrower range")
         raise CheckFailed(
-            f"The export missed its accuracy budget on {parity.image_set} ({parity.backend}), so no artefact was written: "
-            f"{'; '.join(parity.failures)}.\nTry {', '.join([*cures, f'a lower {job.budget_options}'])}."
+            f"The export missed its accuracy budget on {parity.image_set} ({parity.backend}), "
+            f"so no artefact was written: {'; '.join(parity.failures)}.\n"
+            f"Try {', '.join([*cures, f'a lower {job.budget_options}'])}."
             + _picture_of_worst(parity, job, model, run)
         )
     return parity
