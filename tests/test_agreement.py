@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from vit_deploy.accuracy.agreement import expected_agreement, images_needed, margins, neighbours_kept
-from vit_deploy.accuracy.comparison import Comparison
+from tests.test_metrics import comparison_of
 
 
 @pytest.mark.parametrize(("share", "needed"), [(0.9, 10), (0.98, 50), (0.99, 100), (0.997, 334)])
@@ -32,7 +32,7 @@ def test_neighbours():
 def test_a_high_cosine_can_still_change_the_answers():
     expected = np.tile(np.arange(20.0), (50, 1))
     expected[:2, 18] = 18.99
-    actual, comparison = expected + 0.1 * (np.arange(20) == 18), Comparison("logits")
+    actual, comparison = expected + 0.1 * (np.arange(20) == 18), comparison_of("logits")
     comparison.add(actual, expected)
     assert comparison.cosines.min() > 0.99999 and comparison.disagreements(0.96) == []
     assert comparison.disagreements(0.98) == ["logits keeps 96.0% of its top classes, under 98.0%"]
@@ -43,7 +43,7 @@ def test_a_search_goes_by_errors_and_margins_and_the_verdict_by_the_count():
     expected = np.tile(np.arange(20.0), (75, 1))
     expected[:2, 18] = 18.999
     errors = 0.01 * (-1.0) ** (np.arange(75) // 2)
-    comparison = Comparison("logits")
+    comparison = comparison_of("logits")
     comparison.add(expected + errors[:, None] * (np.arange(20) == 18), expected)
     assert comparison.disagreements(0.98, confident=True) == []
     assert comparison.disagreements(0.98) == ["logits keeps 97.3% of its top classes, under 98.0%"]
@@ -53,6 +53,6 @@ def test_a_search_is_not_fooled_by_a_lucky_count():
     """Only the confident images happened to get large errors, so none changed."""
     expected = np.tile(np.arange(20.0), (75, 1))
     expected[:15, 18] = 18.9
-    comparison = Comparison("logits")
+    comparison = comparison_of("logits")
     comparison.add(expected + 0.5 * (np.arange(75) >= 40)[:, None] * (np.arange(20) == 18), expected)
     assert comparison.agreement == 1 and comparison.disagreements(0.98, confident=True)

@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from vit_deploy.artefact.outputs import OutputSpec
 from vit_deploy.accuracy.comparison import Comparison, lower_bound
 
 RANDOM = np.random.default_rng(0)
@@ -18,8 +19,12 @@ def at_cosines(wanted, expected=EXPECTED):
     return wanted * expected + np.sqrt(1 - wanted**2) * across / np.linalg.norm(across, axis=1, keepdims=True) * lengths
 
 
+def comparison_of(name, width=20):
+    return Comparison(OutputSpec(name=name, shape=(width,), kind="classes" if name == "logits" else "embedding"))
+
+
 def misses(actual, min_cosine, expected=EXPECTED, name="embedding", **options):
-    comparison = Comparison(name)
+    comparison = comparison_of(name, expected.shape[1])
     comparison.add(actual, expected)
     return " ".join(comparison.misses(min_cosine, **options))
 
@@ -75,7 +80,7 @@ def test_the_lower_bound_follows_the_table_of_students_t(count, student_t):
 @settings(derandomize=True, max_examples=25)
 @given(st.sets(st.integers(1, 199), max_size=6))
 def test_the_summary_does_not_depend_on_how_images_are_batched(cuts):
-    actual, whole, pieces = at_cosines(np.linspace(0.9, 1, 200)), Comparison("logits"), Comparison("logits")
+    actual, whole, pieces = at_cosines(np.linspace(0.9, 1, 200)), comparison_of("logits"), comparison_of("logits")
     whole.add(actual, EXPECTED)
     for pair in zip(np.split(actual, sorted(cuts)), np.split(EXPECTED, sorted(cuts)), strict=True):
         pieces.add(*pair)

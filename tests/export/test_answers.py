@@ -1,7 +1,5 @@
 """Detectors and models for masks and depth give their library's answers, from the image file on."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -18,7 +16,11 @@ from vit_deploy.runtime.answers.placement import Placement
 
 CLASSES = {"id2label": dict(enumerate(["cat", "cup", "rocket"]))}
 STAGES = {"embedding_size": 8, "hidden_sizes": [8, 16, 16, 32], "depths": [1] * 4, "layer_type": "basic"}
-LAYERS = {f"{part}_{key}": value for part in ("encoder", "decoder") for key, value in (("layers", 1), ("ffn_dim", 32), ("attention_heads", 2))}
+LAYERS = {
+    f"{part}_{key}": value
+    for part in ("encoder", "decoder")
+    for key, value in (("layers", 1), ("ffn_dim", 32), ("attention_heads", 2))
+}
 DETECTOR = LAYERS | CLASSES | {"d_model": 32, "num_queries": 8}
 REAL_TIME = DETECTOR | {"encoder_in_channels": [16, 16, 32], "encoder_hidden_dim": 32, "decoder_in_channels": [32] * 3}
 SHORTER_SIDE = {"size": {"shortest_edge": 64, "longest_edge": 128}}
@@ -45,7 +47,9 @@ def d_fine():
 def rf_detr():
     backbone = hf.RfDetrDinov2Config(**VIT | {"image_size": 64}, out_indices=[1, 2], num_windows=2)
     decoder = {"decoder_self_attention_heads": 2, "decoder_cross_attention_heads": 2, "decoder_ffn_dim": 32}
-    config = hf.RfDetrConfig(backbone_config=backbone, d_model=32, num_queries=8, decoder_layers=1, group_detr=1, **decoder, **CLASSES)
+    config = hf.RfDetrConfig(
+        backbone_config=backbone, d_model=32, num_queries=8, decoder_layers=1, group_detr=1, **decoder, **CLASSES
+    )
     return hf.RfDetrForObjectDetection(config), hf.RfDetrImageProcessor(size={"height": 64, "width": 64})
 
 
@@ -62,7 +66,9 @@ def dpt(model, **settings):
 
 
 def beit():
-    config = hf.BeitConfig(**VIT | {"num_hidden_layers": 4}, out_indices=[1, 2, 3, 4], use_auxiliary_head=False, add_fpn=True, **CLASSES)
+    config = hf.BeitConfig(
+        **VIT | {"num_hidden_layers": 4}, out_indices=[1, 2, 3, 4], use_auxiliary_head=False, add_fpn=True, **CLASSES
+    )
     return hf.BeitForSemanticSegmentation(config), hf.BeitImageProcessorPil(**SQUARE, do_center_crop=False)
 
 
@@ -75,12 +81,20 @@ FAMILIES = {
     "YOLOS": (yolos, "detr"),
     "SegFormer": (segformer, "segmentation"),
     "DPT for depth": (lambda: dpt(hf.DPTForDepthEstimation), "depth"),
-    "DETR": (lambda: (hf.DetrForObjectDetection(hf.DetrConfig(**resnet(4), **DETECTOR)), hf.DetrImageProcessorPil(**SHORTER_SIDE)), "detr"),
+    "DETR": (
+        lambda: (
+            hf.DetrForObjectDetection(hf.DetrConfig(**resnet(4), **DETECTOR)),
+            hf.DetrImageProcessorPil(**SHORTER_SIDE),
+        ),
+        "detr",
+    ),
     "RT-DETR": (rt_detr, "detr-sigmoid"),
     "D-FINE": (d_fine, "detr-sigmoid"),
     "Deformable DETR": (
         lambda: (
-            hf.DeformableDetrForObjectDetection(hf.DeformableDetrConfig(**resnet(3, 4), **DETECTOR, num_feature_levels=2)),
+            hf.DeformableDetrForObjectDetection(
+                hf.DeformableDetrConfig(**resnet(3, 4), **DETECTOR, num_feature_levels=2)
+            ),
             hf.DeformableDetrImageProcessorPil(**FIXED),
         ),
         "detr-sigmoid",
@@ -98,8 +112,12 @@ def files(tmp_path_factory):
     """A wide photograph, a tall one, and one that its EXIF turns."""
     folder, turned = tmp_path_factory.mktemp("shapes"), Image.Exif()
     turned[ExifTags.Base.Orientation] = 8
-    for photo, name, size in zip(PHOTOS, ("wide", "tall", "turned"), ((230, 140), (120, 190), (170, 130)), strict=False):
-        Image.open(photo).convert("RGB").resize(size).save(folder / f"{name}.jpg", exif=turned if name == "turned" else b"")
+    for photo, name, size in zip(
+        PHOTOS, ("wide", "tall", "turned"), ((230, 140), (120, 190), (170, 130)), strict=False
+    ):
+        Image.open(photo).convert("RGB").resize(size).save(
+            folder / f"{name}.jpg", exif=turned if name == "turned" else b""
+        )
     return sorted(folder.iterdir())
 
 
@@ -126,7 +144,10 @@ def test_it_answers_as_its_library_does(family, files, tmp_path):
         assert kind in model.manifest.outputs.kinds.values()
         for file in files:
             image = ImageOps.exif_transpose(Image.open(file))
-            outputs, sizes = source(processor(image, return_tensors="pt").pixel_values), {"target_sizes": [image.size[::-1]]}
+            outputs, sizes = (
+                source(processor(image, return_tensors="pt").pixel_values),
+                {"target_sizes": [image.size[::-1]]},
+            )
             if kind == "depth":
                 (theirs,) = processor.post_process_depth_estimation(outputs, **sizes)
                 np.testing.assert_allclose(model.depth(file)[0], theirs["predicted_depth"], atol=1e-3)
@@ -136,7 +157,10 @@ def test_it_answers_as_its_library_does(family, files, tmp_path):
                 assert ours.labels == tuple(source.config.id2label.values())
             else:
                 for given in ({}, {"threshold": 0.3}):
-                    (theirs,), (ours,) = processor.post_process_object_detection(outputs, **sizes, **given), model.detect(file, **given)
+                    (theirs,), (ours,) = (
+                        processor.post_process_object_detection(outputs, **sizes, **given),
+                        model.detect(file, **given),
+                    )
                     assert_same_boxes(ours, theirs, source.config.id2label)
                     found += len(ours)
     assert found or not kind.startswith("detr")
@@ -152,12 +176,12 @@ def shift_the_names(monkeypatch):
 
 
 def lose_a_class(monkeypatch):
-    """It is the class with the fewest pixels, and only its clear wins are taken from it."""
+    """Class 0 never wins, and no score changes more than it must."""
 
     def without_it(network, inputs, outputs):
         (logits,) = outputs
-        others = logits.index_fill(1, torch.tensor([RAREST]), -1e9).amax(1, keepdim=True)
-        return (torch.where((torch.arange(4) == RAREST)[:, None, None], logits.minimum(others - 1e-3), logits),)
+        others = logits.index_fill(1, torch.tensor([0]), -1e9).amax(1, keepdim=True)
+        return (torch.where((torch.arange(4) == 0)[:, None, None], logits.minimum(others - 1e-3), logits),)
 
     def rewrite(job):
         (network := usual(job)).register_forward_hook(without_it)
@@ -167,13 +191,10 @@ def lose_a_class(monkeypatch):
     monkeypatch.setattr(steps, "rewrite", rewrite)
 
 
-RAREST = 0
-
-
 @pytest.mark.parametrize(
     ("family", "plant", "message"),
     [
-        ("SegFormer", lose_a_class, r"(?s)of the class 'LABEL_\d' wrong.*vit\.worst\.jpg shows both"),
+        ("SegFormer", lose_a_class, r"(?s)of the class 'LABEL_\d' wrong.*\.jpg shows both"),
         ("YOLOS", swap_the_sides, "the boxes of a wide cut"),
         ("YOLOS", shift_the_names, "the class names of logits"),
         ("SegFormer", swap_the_sides, "the masks of a wide cut"),
@@ -187,7 +208,6 @@ def test_a_planted_fault_fails_the_export(family, plant, message, tmp_path, monk
     with pytest.raises(CheckFailed, match=message):
         export(family, tmp_path, min_cosine=0.99)
     assert not (tmp_path / "vit.onnx").exists()
-    assert (tmp_path / "vit.worst.jpg").exists() == (plant is lose_a_class)
 
 
 @pytest.mark.slow

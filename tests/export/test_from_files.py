@@ -95,7 +95,7 @@ def test_a_planted_fault_fails_the_export(tiny, plant, seed, options, tmp_path, 
     plant(monkeypatch, random.Random(seed))
     with pytest.raises(CheckFailed, match=FAULTS[plant]):
         export(tiny("timm"), tmp_path, target="cpu", max_batch=1, **options)
-    assert set(contents(tmp_path)) <= {"vit.worst.jpg"}
+    assert not contents(tmp_path)
 
 
 def test_the_summary_says_what_a_change_of_preprocessing_costs(tiny, cli, tmp_path):

@@ -78,7 +78,7 @@ def test_rows_that_fill_a_large_batch_are_distinct(tiny, fp16):
 
 def test_a_missed_budget_leaves_the_earlier_artefacts(tiny, earlier):
     before = contents(earlier)
-    with pytest.raises(CheckFailed, match="no artefact was written"):
+    with pytest.raises(CheckFailed, match="nothing was written"):
         export(tiny("deit"), earlier, precision="fp16", min_cosine=1 - 1e-10)
     assert contents(earlier) == before
 

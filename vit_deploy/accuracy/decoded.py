@@ -13,8 +13,8 @@ from torch import Tensor
 from vit_deploy.artefact.outputs import OutputSpec
 from vit_deploy.errors import BadInput
 from vit_deploy.images import ImageLike
-from vit_deploy.images.decode import name_of
 from vit_deploy.images.batches import read_image
+from vit_deploy.images.decode import name_of
 from vit_deploy.runtime.answers.boxes import Detections
 from vit_deploy.runtime.answers.choice import METHODS
 from vit_deploy.runtime.answers.placement import Placement

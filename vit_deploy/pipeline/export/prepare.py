@@ -35,7 +35,6 @@ _WRITTEN = (
     ".plan",
     ".plan.json",
     ".html",
-    ".worst.jpg",
     ".bug-report.zip",
     ".text.onnx",
     ".text.onnx.data",

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 import io
+from tempfile import NamedTemporaryFile
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -16,7 +17,7 @@ from vit_deploy.artefact.manifest import Manifest, SelfCheck, SourceCheck, write
 from vit_deploy.artefact.metrics import Parity, allowed_relative_error
 from vit_deploy.artefact.precisions import MERGED_MIN_COSINE
 from vit_deploy.artefact.targets import CPU, TARGETS, Target
-from vit_deploy.errors import CheckFailed, VitDeployError
+from vit_deploy.errors import CheckFailed, VitDeployError, writing
 from vit_deploy.graph import storage
 from vit_deploy.graph.narrow import with_rounding
 from vit_deploy.images.sizes import Size, corners
@@ -170,21 +171,19 @@ def _passing(parity: Parity, job: ExportJob, model: Model, run: Run) -> Parity:
             cures.append("one `size` or a narrower range")
         raise CheckFailed(
             f"The export missed its accuracy budget on {parity.image_set} ({parity.backend}), "
-            f"so no artefact was written: {'; '.join(parity.failures)}.\n"
-            f"Try {', '.join([*cures, f'a lower {job.budget_options}'])}."
-            + _picture_of_worst(parity, job, model, run)
+            f"so nothing was written: {'; '.join(parity.failures)}.\n"
+            f"Try {', '.join([*cures, f'a lower {job.budget_options}'])}." + _picture_of_worst(parity, job, model, run)
         )
     return parity
 
 
 def _picture_of_worst(parity: Parity, job: ExportJob, model: Model, run: Run) -> str:
     """Returns what to add to the error. A picture that cannot be made must not hide the failure."""
-    destination = job.destination.with_suffix(".worst.jpg")
     try:
         if (worst := draw_worst(model, run, job.checkpoint, job.split.judge.paths, parity)) is None:
             return ""
-        worst[1].save(file := io.BytesIO(), "JPEG", quality=90)
-        write_atomically(destination, file.getvalue())
+        with writing("a temporary file"), NamedTemporaryFile(prefix="vit-deploy-", suffix=".jpg", delete=False) as file:
+            worst[1].save(file, "JPEG", quality=90)
     except VitDeployError as error:
         return f"\nThe worst image could not be drawn. {error}"
-    return f"\n{destination} shows both answers for the worst image, {worst[0].name}."
+    return f"\n{file.name} shows both answers for the worst image, {worst[0].name}."
