@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from vit_deploy.accuracy.agreement import expected_agreement, images_needed, margins, neighbours_kept
 from tests.test_metrics import comparison_of
+from vit_deploy.accuracy.agreement import expected_agreement, images_needed, margins, neighbours_kept
 
 
 @pytest.mark.parametrize(("share", "needed"), [(0.9, 10), (0.98, 50), (0.99, 100), (0.997, 334)])

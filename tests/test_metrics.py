@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vit_deploy.artefact.outputs import OutputSpec
 from vit_deploy.accuracy.comparison import Comparison, lower_bound
+from vit_deploy.artefact.outputs import OutputSpec
 
 RANDOM = np.random.default_rng(0)
 EXPECTED = RANDOM.normal(size=(200, 64))

@@ -29,7 +29,7 @@ OPTIONS = {
     "export": f"{MODEL} out precision target calibration images labels min-cosine keep-float keep-fp32 input "
     f"outputs pool token-block merge-tokens attention projector text serving-cpu {BUILD}",
     "build": f"onnx out target {BUILD}",
-    "verify": f"engine images labels per-block max-top1-drop min-top1 baseline preprocessing preprocessing {REFERENCE} {RUN}",
+    "verify": f"engine images labels per-block max-top1-drop min-top1 baseline preprocessing {REFERENCE} {RUN}",
     "bench": f"engine batch images baseline compare decode {REFERENCE} {RUN}",
     "predict": f"engine images top-k out skip-bad ray decode column outputs normalize update {RUN}",
     "serve": f"engine host port max-queue decode workers no-api-key {RUN}",

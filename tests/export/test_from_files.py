@@ -59,7 +59,7 @@ def wrong_mean(monkeypatch, rng):
 
 def wrong_head_input(monkeypatch, rng):
     def rewrite(job):
-        job.checkpoint.model.arch = replace(job.checkpoint.model.arch, head_input="mean")
+        job.checkpoint.model.arch = replace(job.checkpoint.model.arch, head_pools=("mean",))
         return usual(job)
 
     usual = steps.rewrite

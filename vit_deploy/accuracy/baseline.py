@@ -31,7 +31,7 @@ class OutputChange:
 
 
 def top_classes(model: Model, paths: Sequence[Path], output: str = "logits") -> list[int]:
-    ranked = model.stream(paths, "classify", top_k=1, output=output)
+    ranked = model.stream(paths, method="classify", top_k=1, output=output)
     return [best[0].index for _, best in zip(progress.track(paths, "Classifying the images"), ranked, strict=True)]
 
 
@@ -75,7 +75,7 @@ def _change(
     model: Model, baseline: Model, paths: Sequence[Path], spec: OutputSpec, old: OutputSpec, least: float
 ) -> OutputChange:
     def answers(method: str, **options: Any) -> Iterator[tuple[Any, Any]]:
-        streams = [each.stream(paths, method, **options) for each in (model, baseline)]
+        streams = [each.stream(paths, method=method, **options) for each in (model, baseline)]
         for _, ours, theirs in zip(progress.track(paths, f"Comparing {spec.name}"), *streams, strict=True):
             yield ours, theirs
 

@@ -63,10 +63,12 @@ def as_file(image: Any, stem: Path, index: int) -> Path:
             f"Image {index} is a {type(image).__name__}, which a transform has probably prepared already.\n"
             "Give the dataset with no transform: images are prepared as the export says."
         )
+    if isinstance(image, np.ndarray) and (image.dtype.kind not in "uif" or image.ndim not in (2, 3)):
+        raise BadInput(f"Image {index} is an array of {image.dtype} and shape {image.shape}, which is no image.")
     if not isinstance(image, bytes | bytearray | memoryview | np.ndarray | Image.Image):
         raise BadInput(f"Image {index} is a {type(image).__name__}, not a path, a PIL image, an array or bytes.")
-    if isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.ndim >= 2 and image.shape[2:] in ((), (3,)):
-        image = Image.fromarray(image)
+    if isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.shape[2:] in ((), (1,), (3,)):
+        image = Image.fromarray(image.reshape(image.shape[:2]) if image.shape[2:] == (1,) else image)
     if isinstance(image, Image.Image):
         with naming_failures(image, index):
             image = ImageOps.exif_transpose(image)

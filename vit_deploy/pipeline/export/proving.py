@@ -1,10 +1,9 @@
 """The steps that hold a saved graph, and its plan, to the accuracy budget."""
 
 from collections.abc import Sequence
-import io
-from tempfile import NamedTemporaryFile
 from dataclasses import dataclass, replace
 from itertools import chain
+from tempfile import NamedTemporaryFile
 
 from vit_deploy.accuracy.check import RecordedRun, Run
 from vit_deploy.accuracy.drift import measure_drift
@@ -30,7 +29,6 @@ from vit_deploy.runtime import selfcheck
 from vit_deploy.runtime.loading import load, open_model
 from vit_deploy.runtime.model import Model
 from vit_deploy.sources.sizes import unseen_sizes
-from vit_deploy.system.files import write_atomically
 
 _MAX_TOLERANCE = 0.7  # an unrelated answer has a relative error of about 1.4
 
