@@ -22,6 +22,10 @@ def _dequantize(codes, scale, zero=None, axis=1, **_):
     return codes.to(scale.dtype) * _along(scale, codes, axis)
 
 
+def _reshape(x, shape, allowzero=0):
+    return x.reshape([side if side or allowzero else x.shape[axis] for axis, side in enumerate(shape)])
+
+
 def _slice(x, starts, ends, axes, steps=None):
     index = [slice(None)] * x.ndim
     for start, end, axis in zip(starts, ends, axes, strict=True):
@@ -54,7 +58,7 @@ OPERATORS = {
     "Tanh": torch.tanh,
     "Identity": lambda x: x,
     "Cast": lambda x, to, **_: x.to(TYPES[to]),
-    "Reshape": lambda x, shape, **_: x.reshape(shape),
+    "Reshape": _reshape,
     "Transpose": lambda x, perm: x.permute(perm),
     "Softmax": lambda x, axis=-1: x.softmax(axis),
     "Gelu": lambda x, approximate=b"none": F.gelu(x, approximate=approximate.decode()),
@@ -84,6 +88,10 @@ OPERATORS = {
     "ReduceMax": _reduce(torch.amax),
     "TopK": lambda x, k, axis=-1, **_: tuple(x.topk(*k, axis)),
     "GatherND": _gather_rows,
+    "AveragePool": lambda x, kernel_shape, strides: F.avg_pool2d(x, kernel_shape, strides),
+    "Greater": torch.gt,
+    "ArgMax": lambda x, axis: x.argmax(axis, keepdim=True),
+    "Shape": lambda x, start: torch.cat([x.new_full((1,), side) for side in x.shape[start:]]),
 }
 
 

@@ -22,7 +22,7 @@ from vit_deploy.artefact.spec import SizeRange
 from vit_deploy.errors import BadInput, CheckFailed
 from vit_deploy.images import read_pixels
 from vit_deploy.images.sizes import corners
-from vit_deploy.runtime.backends import tensorrt
+from vit_deploy.runtime.backends import openvino, tensorrt
 from vit_deploy.runtime.backends.ort import CpuBackend
 from vit_deploy.runtime.shapes import covering_sizes
 from vit_deploy.runtime.timing import timed_run
@@ -218,6 +218,17 @@ def test_many_sizes_take_no_more_memory_and_few_graphs_or_kernels(simulated_rig,
     assert calls["cudaGraphInstantiate"] == (tensorrt.MAX_GRAPHS if model.backend == "tensorrt" else 0)
     assert calls["kernel compilation"] == (tensorrt.MAX_SPECIALIZED + 1 if model.backend == "rtx" else 0)
     assert max(len(content) for content, _ in device.allocations.values()) == model.max_batch * SIZES.most_pixels * 3
+
+
+def test_openvino_is_compiled_anew_before_its_kernels_pile_up(graph, monkeypatch):
+    core, compilations = openvino.require_openvino().Core, []
+    compile_model = core.compile_model
+    monkeypatch.setattr(core, "compile_model", lambda *given: compilations.append(1) or compile_model(*given))
+    monkeypatch.setattr(openvino, "MAX_SHAPES", 2)
+    with vit_deploy.load(graph, backend="openvino", check=False) as model:
+        for size, expected in [(WIDE, 1), (TALL, 1), (WIDE, 1), (SQUARE, 2), (WIDE, 2), (TALL, 3)]:
+            assert_right(model.run(pixels := random_pixels(1, size)), pixels)
+            assert len(compilations) == expected
 
 
 def test_a_gpu_finds_whole_batches_among_mixed_sizes(simulated_rig):

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 from time import perf_counter, thread_time
 from typing import TypeVar
 
+from vit_deploy.images.batches import batched
+
 T = TypeVar("T")
 
 _ALLOWED_S = 0.004  # of waiting for each image, on average: no camera is so fast, and no disk so slow
@@ -18,7 +20,13 @@ def paced_batches(items: Iterable[T], size: int, live: bool | None) -> Iterator[
     on the caller's thread, to which its database cursor or its CUDA stream may be tied. If it fails, what it gave
     before comes first.
     """
-    source, batch = iter(items), []
+    if live is not None:
+        return ((batch, live) for batch in batched(items, 1 if live else size))
+    return _by_its_pace(iter(items), size)
+
+
+def _by_its_pace(source: Iterator[T], size: int) -> Iterator[tuple[list[T], bool]]:
+    batch: list[T] = []
     overdue, prompt = 0.0, 0
     while True:
         start = _idle_time()
@@ -33,8 +41,7 @@ def paced_batches(items: Iterable[T], size: int, live: bool | None) -> Iterator[
         overdue, prompt = max(overdue + _idle_time() - start - _ALLOWED_S, 0), prompt + 1
         if overdue > _SLACK_S:
             overdue, prompt = 0, 0
-        at_once = prompt <= _PROOF if live is None else live
-        if at_once or len(batch) == size:
+        if (at_once := prompt <= _PROOF) or len(batch) == size:
             yield batch, at_once
             batch = []
     if batch:

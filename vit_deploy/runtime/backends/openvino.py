@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,9 +13,11 @@ from vit_deploy.artefact.manifest import Manifest
 from vit_deploy.artefact.targets import OPENVINO, Target
 from vit_deploy.errors import MachineLacks
 from vit_deploy.runtime.backends.openvino_operators import extensions
-from vit_deploy.runtime.backends.ort import CpuBackend, translated
+from vit_deploy.runtime.backends.ort import CpuBackend, has_one_size, translated
 from vit_deploy.system.cpus import available_cores, saturates_8_bit_sums
 from vit_deploy.system.packages import require
+
+MAX_SHAPES = 128  # in a range of sizes, that one compiled model runs
 
 
 def require_openvino() -> Any:
@@ -58,7 +61,7 @@ class OpenVinoBackend(CpuBackend):
             core = openvino.Core()
             core.set_property({"ENABLE_MMAP": not weights})
             core.add_extension(extensions(openvino))
-            return _Session(core.compile_model(core.read_model(path), "CPU", settings))
+            return _Session(partial(core.compile_model, core.read_model(path), "CPU", settings), has_one_size(manifest))
         except RuntimeError as error:
             raise translated(error, f"load {path}", self.title) from error
 
@@ -70,10 +73,16 @@ class _Port(NamedTuple):
 
 
 class _Session:
-    """A compiled model, called as ONNX Runtime's sessions are."""
+    """A compiled model, called as ONNX Runtime's sessions are.
 
-    def __init__(self, compiled: Any) -> None:
-        self._compiled, self._request = compiled, compiled.create_infer_request()
+    It keeps kernels for thousands of shapes, and no public setting limits that. So in a range it is compiled anew.
+    """
+
+    def __init__(self, compile_model: Callable[[], Any], one_size: bool) -> None:
+        self._compiled = compile_model()
+        self._request = self._compiled.create_infer_request()
+        self._compile_again = None if one_size else compile_model
+        self._shapes: set[tuple[int, ...]] = set()
         self._lock = threading.Lock()  # one stream runs one request at a time anyway
 
     def get_inputs(self) -> list[_Port]:
@@ -84,6 +93,13 @@ class _Session:
 
     def run(self, names: list[str] | None, inputs: dict[str, NDArray[Any]]) -> list[NDArray[Any]]:
         with self._lock:
+            if self._compile_again:
+                self._shapes.update(batch.shape for batch in inputs.values())
+                if len(self._shapes) > MAX_SHAPES:
+                    self._compiled = self._request = None  # first, so that there are never two
+                    self._compiled = self._compile_again()
+                    self._request = self._compiled.create_infer_request()
+                    self._shapes = {batch.shape for batch in inputs.values()}
             results = self._request.infer(inputs)
         return [results[name] for name in names] if names else list(results.values())
 
