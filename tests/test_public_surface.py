@@ -31,7 +31,8 @@ OPTIONS = {
     "build": f"onnx out target {BUILD}",
     "verify": f"engine images labels per-block max-top1-drop min-top1 baseline preprocessing {REFERENCE} {RUN}",
     "bench": f"engine batch images baseline compare decode {REFERENCE} {RUN}",
-    "predict": f"engine images top-k out skip-bad ray decode column outputs normalize update {RUN}",
+    "predict": f"engine images top-k out skip-bad ray decode column outputs normalize update "
+    f"size threshold maps plot {RUN}",
     "serve": f"engine host port max-queue decode workers no-api-key {RUN}",
     "tune": f"{MODEL} images labels min-cosine batch out target compute-capability text serving-cpu",
     "triton": "engine out serving-cpu",

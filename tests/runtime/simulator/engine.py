@@ -103,7 +103,7 @@ class IExecutionContext(Base):
                 specialization = self._config().dynamic_shapes_kernel_specialization_strategy
                 if specialization is not DynamicShapesKernelSpecializationStrategy.NONE:
                     self._config()._cache()._compile(str(self._shape))
-            if device.fails("execute_async_v3"):  # with nothing logged, so that only the result tells
+            if self._fails("execute_async_v3"):
                 return False
             if device.logged_by_enqueue:
                 self._refuse(device.logged_by_enqueue)

@@ -160,8 +160,8 @@ class _Context:
         self.shape_outputs()  # first, as it refuses one that would overrun its buffer
         library = self._backend.library
         logged = library.errors_logged()
-        library.checked(self._context.execute_async_v3(self._stream), f"run a batch of {rows}")
-        if library.errors_logged() > logged:  # TensorRT-RTX may skip a kernel, and still report success
+        started = self._context.execute_async_v3(self._stream)
+        if not started or library.errors_logged() > logged:  # TensorRT-RTX may skip a kernel, and still report success
             raise library.failure(f"run a batch of {rows}")
 
     def shape_outputs(self) -> None:
