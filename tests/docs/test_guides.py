@@ -13,13 +13,16 @@ import time
 import urllib.request
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from PIL import Image
 
 import vit_deploy
 from tests.docs.test_pages import ROOT, tokens
 from tests.export.helpers import write_photos
+from tests.export.test_any_model import KINDS, depth_anything, saved, segformer
 from tests.reference.tiny import FAMILIES
 from tests.runtime.rigs import simulator
 from tests.text.conftest import with_text
@@ -35,6 +38,16 @@ GUIDES = {
     "serving": ['{"predictions":', "vit_deploy_workers 2"],
     "a-million-images": ["rows.parquet", "photos/photo000.png"],
     "when-a-check-fails": ["trial.onnx", "blocks.1"],
+    "detection": ["coffee.jpg.jpg", "boxes.csv", "2 <Detections"],
+    "maps": ["cat.jpg.png", "depths.csv", "(256, 385) int32 (256, 385) float32"],
+}
+# The models that only one guide needs. Such guides are slow.
+MODELS = {
+    "detection": {"facebook/detr-resnet-50": KINDS["YOLOS"][0]},
+    "maps": {
+        "nvidia/segformer-b0-finetuned-ade-512-512": segformer,
+        "depth-anything/Depth-Anything-V2-Small-hf": depth_anything,
+    },
 }
 
 
@@ -48,6 +61,7 @@ def files(tmp_path_factory):
     with_text("siglip", folder / "google/siglip-base-patch16-224")
     write_photos(folder / "photos", 48)
     Image.open(PHOTOS[0]).save(folder / "cat.jpg")
+    Image.open(PHOTOS[1]).save(folder / "coffee.jpg")
     graph = vit_deploy.export(folder / "my-model", folder / "classifier", target="cpu").onnx
     with vit_deploy.load(graph) as model:
         for photo in sorted(write_photos(folder / "validation", 24, seed=1).iterdir()):
@@ -57,6 +71,12 @@ def files(tmp_path_factory):
                 shutil.copy(photo, photo.parent / best.label)
             photo.unlink()
     return folder
+
+
+def three_frames(source):
+    """Stands in for OpenCV's reader, which the tests do not install."""
+    reads = iter([*[(True, np.array(Image.open(PHOTOS[0]))[..., ::-1])] * 3, (False, None)])
+    return SimpleNamespace(read=reads.__next__, release=lambda: None)
 
 
 def free_port():
@@ -106,9 +126,12 @@ def test_no_guide_is_left_out():
 
 
 @pytest.mark.parametrize("guide", GUIDES)
+@pytest.mark.slow(after=len(GUIDES) - len(MODELS))
 def test_the_commands_run(guide, files, cli, tmp_path, monkeypatch, capsys, brief_timing):
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "work"))
     monkeypatch.syspath_prepend(Path.cwd())
+    for name, make in MODELS.get(guide, {}).items():
+        saved(Path(name), *make())
     blocks = [token for token in tokens(ROOT / f"docs/guides/{guide}.md") if token.type == "fence"]
     assert {block.info for block in blocks} <= {"bash", "python", "text"}
     names, port = {}, free_port()
@@ -122,6 +145,9 @@ def test_the_commands_run(guide, files, cli, tmp_path, monkeypatch, capsys, brie
             elif block.info == "python" and (file := re.match(r"# (\w+\.py)\n", block.content)):
                 Path(file[1]).write_text(block.content, encoding="utf-8")
             elif block.info == "python":
-                exec(block.content, names)
+                with monkeypatch.context() as patch:
+                    if "import cv2" in block.content:
+                        patch.setitem(sys.modules, "cv2", SimpleNamespace(VideoCapture=three_frames))
+                    exec(block.content, names)
     printed = capsys.readouterr().out
     assert [text for text in GUIDES[guide] if text not in printed] == [], printed

@@ -212,4 +212,5 @@ def test_the_key(model):
 
 def test_info_keeps_what_is_not_a_local_path():
     found = {"model": "google/vit", "labels": ["/dev"], "path": "a/b.onnx", "any": ["C:\\a\\b"], "warning": "see /a"}
+    assert pipeline.without_paths({"command": "vit-deploy export --model /home/me/model"}) == {"command": None}
     assert pipeline.without_paths(found) == found | {"path": "b.onnx", "any": ["b"], "warning": None}

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _KEY = "VIT_DEPLOY_API_KEY"
 _FILE_FIELDS = ("path", "weights_file", "graph_file", "image_set", "worst_image")
-_PROSE_FIELDS = ("warning", "not_opened", "not_checked")  # they may name a path in mid-sentence
+_PROSE_FIELDS = ("warning", "not_opened", "not_checked", "command")  # they may name a path in mid-sentence
 _NO_PATHS_IN = ("labels", "output_labels", "kernels", "self_check")
 _LOCAL_PATH = re.compile(r"[/~.\\]|[A-Za-z]:[/\\]")  # how one starts; a Hugging Face id has a slash too
 
