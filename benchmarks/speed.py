@@ -2,7 +2,7 @@
 
     python -m benchmarks.speed --calibration A --validation B --labels labels.csv
 
-With --update-docs it rewrites the tables in docs/benchmarks.md and the README, and the README's plot. Each ratio is
+With --update-docs it rewrites the tables in docs/benchmarks.md, and the plot. Each ratio is
 that of two times in the table. It exits 1 if a target is missed, or if the machine was too busy to tell.
 """
 
@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 import vit_deploy
+from benchmarks import detection
 from benchmarks.support import peers
 from benchmarks.support.report import conclude, percent, replace_section, table, this_cpu
 from benchmarks.support.study import Study, parser
@@ -141,7 +142,7 @@ def fastest_peer(times):
     return min((name for name in times if "vit-deploy" not in name), key=times.get)
 
 
-def with_no_flags(row, names):
+def by_default(row, names):
     return next(name for name in names if name.startswith(OURS[row]) and name.endswith(DEFAULT))
 
 
@@ -164,18 +165,20 @@ def against_the_fastest_peer(row, times, scores):
     """Returns a sentence on this row's lead, and its targets."""
     leads, targets = [], []
     for batch, ms in times.items():
-        name, peer = with_no_flags(row, ms), fastest_peer(ms)
+        name, peer = by_default(row, ms), fastest_peer(ms)
         lead, (least, figure, floor) = ms[peer] / ms[name], TARGETS_ON_A_CPU[row]
         leads.append(f"{lead:.2f}x at batch {batch} (against {peer})")
         targets.append((f"{name}, batch {batch}: {lead:.2f}x {peer} (target {least})", lead >= least))
         if (found := scores[name].get(figure)) is not None:
             targets.append((f"{name}: {figure} of {found:.4f} (target {floor})", found >= floor))
-    return f"With no flags, {OURS[row]} leads the fastest peer by {', and '.join(leads)}.", list(dict.fromkeys(targets))
+    return f"On its default backend, {OURS[row]} leads the fastest peer by {', and '.join(leads)}.", list(
+        dict.fromkeys(targets)
+    )
 
 
 def from_files(study, contenders, times):
     """Returns a sentence on `predict` against a plain script around the fastest peer, and its target."""
-    files, names = study.files[:FILES], (with_no_flags("int8", times), fastest_peer(times))
+    files, names = study.files[:FILES], (by_default("int8", times), fastest_peer(times))
     runs = {name: wall_ms(partial(contenders[name].from_files, files)) for name in names}
     ours, theirs = time_in_turns(runs, "Timing from files", seconds=0, rounds=2).comparable_latencies().values()
     lead = (
@@ -186,13 +189,9 @@ def from_files(study, contenders, times):
 
 
 def update_docs(section, heading, leads, times, scores, stock, machine):
-    def text(names):
-        return "\n\n".join([heading, speed_table(names, times, scores, stock), *leads])
-
-    shown = {stock, *map(fastest_peer, times.values())}
-    replace_section(DOCS / "benchmarks.md", section, text(scores))
+    text = "\n\n".join([heading, speed_table(scores, times, scores, stock), *leads])
+    replace_section(DOCS / "benchmarks.md", section, text)
     if section == "cpu-speed":
-        replace_section(DOCS.parent / "README.md", section, text(n for n in scores if n in shown or "vit-deploy" in n))
         points = [
             Point(name, score["mean_cosine"], times[1][stock] / times[1][name], BLUE if "vit-deploy" in name else GREY)
             for name, score in scores.items()
@@ -203,12 +202,18 @@ def update_docs(section, heading, leads, times, scores, stock, machine):
 
 def main():
     options = parser(__doc__)
-    options.add_argument("--rows", default="int8", help=f"which of ours: {', '.join(OURS)}")
+    options.add_argument("--rows", default="int8", help=f"which of ours: {', '.join(OURS)}; or detection alone")
     options.add_argument("--cpu", action="store_true", help="the CPU rows, even if there is a GPU")
     options.add_argument("--rounds", type=int, default=16, help="at batch 1; half as many at batch 8")
     options.add_argument("--update-docs", action="store_true")
     options = options.parse_args()
     study, rows = Study(options), options.rows.split(",")
+    if rows == ["detection"]:
+        text, targets = detection.measure(study.files, options.calibration, options.work, options.rounds // 2)
+        print(text)
+        if options.update_docs:
+            replace_section(DOCS / "benchmarks.md", "detection", text)
+        conclude(targets)
     if gpu := None if options.cpu else gpu_for(TARGETS["tensorrt"]):
         contenders = gpu_rows(study, choose_target("auto", plan_only=True).name, rows)
         stock, machine, packages = STOCK_PLAN, gpu.name, ["torch"]

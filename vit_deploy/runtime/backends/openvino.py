@@ -1,4 +1,4 @@
-"""The OpenVINO backend. It runs the same ONNX files as the cpu backend, and is often faster on large batches."""
+"""The OpenVINO backend. It runs the same ONNX files as the cpu backend, and is faster on some CPUs."""
 
 import os
 import threading
