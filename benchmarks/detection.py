@@ -107,6 +107,7 @@ def measure(files: list[Path], calibration: Path, work: Path, rounds: int):
     paragraphs = [
         f"`{MODEL}` on {this_cpu()}. transformers finds {count} boxes in {len(files)} images.",
         table(["Export", "Boxes that come back", "Extra boxes"], rows),
-        f"From files to boxes in FP32, an image takes {ours:.0f} ms, and {theirs:.0f} ms in transformers' pipeline: {theirs / ours:.2f}x.",
+        f"From files to boxes, our FP32 graph is {theirs / ours:.2f}x as fast as transformers' pipeline: "
+        f"{ours:.0f} ms for an image, against {theirs:.0f} ms.",
     ]
     return "\n\n".join(paragraphs), targets

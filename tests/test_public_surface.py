@@ -34,7 +34,7 @@ OPTIONS = {
     "predict": f"engine images top-k out skip-bad ray decode column outputs normalize update "
     f"size threshold maps plot {RUN}",
     "serve": f"engine host port max-queue decode workers no-api-key {RUN}",
-    "tune": f"{MODEL} images labels min-cosine batch out target compute-capability text serving-cpu",
+    "tune": f"{MODEL} images labels min-cosine batch out target compute-capability text serving-cpu outputs",
     "triton": "engine out serving-cpu",
     "inspect": "engine",
     "models": "",

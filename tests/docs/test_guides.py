@@ -34,8 +34,9 @@ GUIDES = {
     "int8-cpu": ["top-1", '{"predictions":'],
     "checkpoint": ["stretch", '{"predictions":', "passed"],
     "photo-search": ["photos/photo", '"object":"embedding"'],
-    "own-module": ["'mask': (1, ", "masks.parquet"],
+    "own-module": ["<Segmentation of ", "masks.parquet"],
     "serving": ['{"predictions":', "vit_deploy_workers 2"],
+    "retraining": ["under the floor of 80%", "passed, without the original [[Prediction("],
     "a-million-images": ["rows.parquet", "photos/photo000.png"],
     "when-a-check-fails": ["trial.onnx", "blocks.1"],
     "detection": ["coffee.jpg.jpg", "boxes.csv", "2 <Detections"],
@@ -133,7 +134,7 @@ def test_the_commands_run(guide, files, cli, tmp_path, monkeypatch, capsys, brie
     for name, make in MODELS.get(guide, {}).items():
         saved(Path(name), *make())
     blocks = [token for token in tokens(ROOT / f"docs/guides/{guide}.md") if token.type == "fence"]
-    assert {block.info for block in blocks} <= {"bash", "python", "text"}
+    assert {block.info for block in blocks} <= {"bash", "python", "sh", "text"}
     names, port = {}, free_port()
     with ExitStack() as stack:
         if guide == "tensorrt":

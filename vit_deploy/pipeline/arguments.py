@@ -198,6 +198,7 @@ class TuneArguments:
     serving_cpu: str | None = None
     kind: Kinds = None
     weights_key: str | None = None
+    outputs: Listed = None
 
     def for_export(self) -> ExportArguments:
         """Returns the options that `export` has too."""

@@ -6,6 +6,8 @@ from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
+from vit_deploy import progress
+from vit_deploy.artefact.outputs import FEW_CLASSES
 from vit_deploy.accuracy.check import AccuracyCheck, Comparisons, in_torch
 from vit_deploy.errors import CheckFailed
 from vit_deploy.network.work import layer_work
@@ -44,8 +46,14 @@ def least_to_keep_float(
         return check.misses(compared(kept), budget, confident=True)
 
     kept, aim = calibration.in_float(keep_float), 1 - _MARGIN * (1 - min_cosine)
-    if not misses(kept, min_cosine):
+    if not (found := misses(kept, min_cosine)):
         return kept
+    can_do_without = (network.arch.classes or 0) >= FEW_CLASSES and not network.arch.zero_shot
+    if can_do_without and "logits" in network.outputs.names and all(miss.startswith("embedding ") for miss in found):
+        progress.note(
+            "Some layers stay in float for the embedding's sake. If you need only the classes, `outputs='logits'` "
+            "puts them all in 8 bits."
+        )
     sensitivity = layer_sensitivities(calibration, ranking_images[:_RANKING_IMAGES])
 
     def moving_with(name: str) -> frozenset[str]:
