@@ -28,6 +28,7 @@ from vit_deploy.images.sizes import parse_size, with_size
 from vit_deploy.runtime.answers.choice import Answers
 from vit_deploy.runtime.loading import backend_named
 from vit_deploy.runtime.preprocessor import require_decoder
+from vit_deploy.system.arguments import checked_arguments
 from vit_deploy.system.files import StrPath, protect_inputs
 
 
@@ -43,6 +44,7 @@ class PredictReport:
     rows: list[dict[str, Any]] | None  # None when they went to `out`
 
 
+@checked_arguments
 def predict(
     engine: StrPath,
     images: StrPath | Iterable[StrPath],
@@ -100,6 +102,8 @@ def predict_as(
     started = time.perf_counter()
     engine, table = Path(engine), None if out is None else Path(out)
     paths = [images] if isinstance(images, str | os.PathLike) else list(images)
+    if wrong := [path for path in paths if not isinstance(path, str | os.PathLike)]:
+        raise BadInput(f"`images` takes paths, not {wrong[0]!r:.60}.\nFor images in memory, use `vit_deploy.load`.")
     require_decoder(decode)
     if table:
         check_destination(table)

@@ -19,11 +19,13 @@ from vit_deploy.pictures.photo import Photo, open_photo
 from vit_deploy.runtime.answers.boxes import Detections
 from vit_deploy.runtime.answers.classes import Prediction
 from vit_deploy.runtime.answers.maps import Segmentation
+from vit_deploy.system.arguments import checked_arguments
 
 Drawable: TypeAlias = Detections | Segmentation | NDArray[Any] | Sequence[Prediction]
 
 
-def plot(image: ImageLike, answer: Drawable | Sequence[Drawable], *, order: str = "rgb") -> Image.Image:
+@checked_arguments
+def plot(image: ImageLike, answer: Any, *, order: str = "rgb") -> Image.Image:
     """Draws what `detect`, `segment`, `depth`, `patches` or `classify` gave for one image, and returns an RGB picture.
 
     The picture is upright, and the image's longer side is brought to between 640 and 2048 pixels.
