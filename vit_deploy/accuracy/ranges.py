@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 from vit_deploy import progress
-from vit_deploy.accuracy.boxes import BoxComparison
-from vit_deploy.accuracy.check import AccuracyCheck, Run
+from vit_deploy.accuracy.check import AccuracyCheck, Comparisons, Run
 from vit_deploy.accuracy.comparison import TAIL_FACTOR
-from vit_deploy.artefact.metrics import allowed_relative_error
+from vit_deploy.artefact.metrics import Floats, allowed_relative_error
 from vit_deploy.artefact.outputs import query_outputs
 from vit_deploy.errors import BadInput
 from vit_deploy.images.sizes import Size, corners
@@ -32,13 +31,15 @@ def range_probes(check: AccuracyCheck, max_batch: int, *, on_gpu: bool) -> list[
 
 
 def misses_in_range(run: Run, check: AccuracyCheck, probes: Sequence[Probe], min_cosine: float) -> list[str]:
-    """One image cannot show a mean, so each size is held to what the budget allows its worst images.
+    """A few images cannot show a mean, so they are held to what the budget allows its worst images.
 
-    One image has too few boxes to count. A detector's tensors are held at each size, and its boxes over all of them.
+    Each size is held to that error by itself. What takes more than one image, such as counting boxes, takes them all.
     """
-    least, misses = 1 - TAIL_FACTOR * (1 - min_cosine), []
-    boxes = {name: each for name, each in check.new_comparisons().items() if isinstance(each, BoxComparison)}
-    for rows, size in progress.track(probes, "Comparing across the range of sizes") if probes else ():
+    if not probes:
+        return []
+    least, comparisons = 1 - TAIL_FACTOR * (1 - min_cosine), check.new_comparisons()
+    allowed = allowed_relative_error(least)
+    for rows, size in progress.track(probes, "Comparing across the range of sizes"):
         pixels, where = check.pixels(rows, size), f"at {spelt(size)}" + (f" and batch {len(rows)}" if rows[1:] else "")
         expected = check.expected(rows, pixels)
         try:
@@ -47,24 +48,24 @@ def misses_in_range(run: Run, check: AccuracyCheck, probes: Sequence[Probe], min
             return [f"{where} it does not run ({error})"]
         if misshapen := [name for name in expected if actual[name].shape != expected[name].shape]:
             return [f"{where}, {misshapen[0]} has another shape than the original's"]
-        misses += [f"{where}, {miss}" for miss in _misses_at_a_size(actual, expected, check, least)]
-        for comparison in boxes.values() if len(rows) == 1 else ():
+        for name, errors in _errors(actual, expected, check, comparisons).items():
+            if name in check.outputs.judged and not errors.max() <= allowed:
+                return [f"{where}, {name} has relative error {errors.max():.4f}, over {allowed:.4f}"]
+        for comparison in comparisons.values() if len(rows) == 1 else ():
             comparison.add_outputs(actual, expected)
-    if probes and not misses:
-        return [f"across the range, {miss}" for comparison in boxes.values() for miss in comparison.misses(least)]
-    return misses[:1]
+    return [
+        f"across the range, {miss}"
+        for name, comparison in comparisons.items()
+        if not comparison.few_classes
+        for miss in (comparison.misses(least) if name in check.outputs.judged else comparison.defects())
+    ]
 
 
-def _misses_at_a_size(actual: Arrays, expected: Arrays, check: AccuracyCheck, least: float) -> list[str]:
-    allowed, errors, misses = allowed_relative_error(least), errors_by_output(check.specs, actual, expected), []
-    as_numbers = list(query_outputs(check.specs))
-    for name, comparison in check.new_comparisons().items():
-        if name not in as_numbers and comparison.few_classes:  # one image has no spread to judge them by
-            as_numbers.append(name)
-        elif name not in as_numbers:
-            comparison.add_outputs(actual, expected)
-            misses += comparison.misses(least) if name in check.outputs.judged else comparison.defects()
-    for name in as_numbers:
-        if name in check.outputs.judged and not (error := errors[name].max()) <= allowed:
-            misses.append(f"{name} has relative error {error:.4f}, over {allowed:.4f}")
-    return misses
+def _errors(actual: Arrays, expected: Arrays, check: AccuracyCheck, comparisons: Comparisons) -> dict[str, Floats]:
+    """A detector may find nothing in one image, and a few logits may all be near zero. Both are allowed for."""
+    plain, queries = errors_by_output(check.specs, actual, expected), query_outputs(check.specs)
+    errors = {name: plain[name] for name in queries}
+    for name, comparison in comparisons.items():
+        if name not in queries:
+            errors[name] = plain[name] if comparison.few_classes else comparison.errors_in(actual, expected)
+    return errors

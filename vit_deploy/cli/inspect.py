@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from vit_deploy.cli.common import Reply, command, engine_option, print_table
 from vit_deploy.cli.flags import with_flags
-from vit_deploy.summaries.export import by_precision, kernel_rows, meaning_rows, plan_rows, work_rows
+from vit_deploy.summaries.export import at_typical_size, by_precision, kernel_rows, meaning_rows, plan_rows, work_rows
 
 if TYPE_CHECKING:
     from vit_deploy.artefact.manifest import Manifest
@@ -50,7 +50,8 @@ def _rows(found: Inspection) -> Rows:
 
 
 def _tensor(tensor: TensorSpec) -> str:
-    return f"{tensor.name}: {tensor.dtype} [{', '.join(['batch', *map(str, tensor.shape)])}]"
+    sides = (str(side) if side >= 0 else "any" for side in tensor.shape)
+    return f"{tensor.name}: {tensor.dtype} [{', '.join(['batch', *sides])}]"
 
 
 def _model_rows(manifest: Manifest) -> Rows:
@@ -62,7 +63,9 @@ def _model_rows(manifest: Manifest) -> Rows:
     )
     yield "Source check", str(manifest.source_check or "not made by the release that exported it")
     shape = f"{model.depth} blocks, width {model.width}, {model.heads} heads, patch {model.patch_size}"
-    shape = f"{shape}, {model.tokens} tokens" if model.depth else "traced whole"
+    shape = (
+        f"{shape}, {model.tokens} tokens{at_typical_size(manifest.preprocessing)}" if model.depth else "traced whole"
+    )
     yield "Model", shape + (f", {model.classes} classes" if model.classes else "")
     yield from meaning_rows(manifest.preprocessing, manifest.source_check, manifest.specs)
 

@@ -21,7 +21,7 @@ from vit_deploy.engine.gpus import Gpu, gpu_for, require_gpu
 from vit_deploy.engine.library import Library, load_library
 from vit_deploy.engine.plans import refuse_wrong_graph
 from vit_deploy.engine.scales import split_channel_scales
-from vit_deploy.engine.shapes import image_shape, require_one_input, with_sides
+from vit_deploy.engine.shapes import image_shape, profile_shapes, require_one_input
 from vit_deploy.errors import BadInput, MachineLacks, VitDeployError, writing
 
 _BATCH_LIMIT = 65536
@@ -211,10 +211,7 @@ def _add_profile(
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     require_one_input(path, [tensor.name for tensor in inputs])
     name, dims = inputs[0].name, tuple(inputs[0].shape)
-    if preprocessing and (ends := preprocessing.sizes) and min(dims[1:]) < 0:
-        images = [with_sides(dims[1:], size) for size in (ends.smallest, preprocessing.size, ends.largest)]
-    else:
-        images = [image_shape(path, name, dims)] * 3
+    images = profile_shapes(dims[1:], preprocessing) if preprocessing else [image_shape(path, name, dims)] * 3
     if dims[0] >= 0:
         progress.note(f"{path} has a fixed batch of {dims[0]}, so the plan has too.")
     sizes = (1, batch.opt, batch.max) if dims[0] < 0 else (dims[0],) * 3

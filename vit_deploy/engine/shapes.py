@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vit_deploy import progress
+from vit_deploy.artefact.spec import Preprocessing
 from vit_deploy.errors import BadInput
 
 # What ViTs are trained at: the commonest first, then every multiple of a usual patch.
@@ -36,6 +37,13 @@ def with_sides(shape: Sequence[int], size: Sequence[int]) -> tuple[int, ...]:
     """Returns the shape of one of our inputs, whose free sides are its height and its width, at this size."""
     sides = iter(size)
     return tuple(next(sides) if side < 0 else side for side in shape)
+
+
+def profile_shapes(shape: Sequence[int], preprocessing: Preprocessing) -> list[tuple[int, ...]]:
+    """Returns the smallest, the typical and the largest shape of one image."""
+    typical, sizes = preprocessing.size, preprocessing.sizes
+    ends = (sizes.smallest, typical, sizes.largest) if sizes else (typical, typical, typical)
+    return [with_sides(shape, size) for size in ends]
 
 
 def filled(shape: Sequence[int], side: int) -> tuple[int, ...]:

@@ -26,12 +26,20 @@ def spell_out_fp32_products(model: ir.Model) -> list[str]:
     for node in [node for node in model.graph if node.op_type in _PRODUCTS]:
         if node.outputs[0].dtype != ir.DataType.FLOAT:
             continue
-        if all(len(_sizes(value)) > 1 for value in node.inputs[:2]) and _multiply_adds(node) <= SMALL_PRODUCT:
+        is_small = _multiply_adds(node) <= SMALL_PRODUCT and not _grows_with_the_image(node, model.graph.inputs[0])
+        if all(len(_sizes(value)) > 1 for value in node.inputs[:2]) and is_small:
             _spell_out(model.graph, node)
         else:
             large.append(layer_of(node))
     name_nodes(model)
     return list(dict.fromkeys(large))
+
+
+def _grows_with_the_image(node: ir.Node, pixels: ir.Value) -> bool:
+    batch, *image = pixels.shape or (1,)
+    sides = [side for value in (*node.inputs[:2], *node.outputs) for side in (value and value.shape) or ()]
+    has_free_sides = not all(isinstance(side, int) for side in image)
+    return has_free_sides and any(not isinstance(side, int) and side != batch for side in sides)
 
 
 def _spell_out(graph: ir.Graph, node: ir.Node) -> None:

@@ -4,13 +4,16 @@ import copy
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
 import torch
 
 from vit_deploy.accuracy.check import Pixels
 from vit_deploy.artefact.spec import Outputs
 from vit_deploy.errors import MachineLacks
+from vit_deploy.images import read_batch
+from vit_deploy.images.sizes import Size
+from vit_deploy.photos import PHOTOS
 from vit_deploy.reference.checkpoint import Checkpoint, torch_device
+from vit_deploy.sources.any_size import plain_module_at
 from vit_deploy.sources.blame import quietly, summary
 
 
@@ -25,23 +28,24 @@ def placement(gpu: int | None) -> tuple[torch.device, torch.dtype]:
 class Original:
     """The source's own forward pass. What the judge adds to it, such as another pooling, is not timed."""
 
-    def __init__(self, checkpoint: Checkpoint, outputs: Outputs, gpu: int | None) -> None:
+    def __init__(self, checkpoint: Checkpoint, outputs: Outputs, gpu: int | None, size: Size | None = None) -> None:
+        size = size or checkpoint.preprocessing.size
         self._device, self._dtype = placement(gpu)
         self._preprocessing = checkpoint.preprocessing
         # The module's own tokens stand for a block's, so that as much is copied to the host.
         self._names = ["tokens" if name in outputs.tapped.values() else name for name in outputs.names]
         self.description = f"PyTorch {torch.__version__}, {'FP32 on the CPU' if gpu is None else 'FP16 on the GPU'}"
-        module = checkpoint.source.module if checkpoint.source else checkpoint.model
         try:
             with quietly():  # a library warns on its first call
+                module = plain_module_at(checkpoint.source.module, size) if checkpoint.source else checkpoint.model
                 module = module if gpu is None else copy.deepcopy(module).to(self._device, self._dtype)
                 self._forward = module if checkpoint.source else partial(module, outputs=outputs)
-                self.on(np.zeros((1, *self._preprocessing.size, 3), np.uint8))()
+                self.on(read_batch(PHOTOS[0], self._preprocessing.at(size)))()
         except Exception as error:  # the user's own code may raise anything
             raise MachineLacks(f"The original does not run in {self.description}. {summary(error)}") from error
 
     def on(self, pixels: Pixels) -> Callable[[], object]:
-        """Like the artefact's run, it starts from uint8 pixels in ordinary memory and ends with outputs on the host."""
+        """Like the artefact's run, it starts from pixels in ordinary memory and ends with outputs on the host."""
         batch = torch.from_numpy(pixels)
         pinned = batch.pin_memory() if self._device.type == "cuda" else None
         mean, std = (

@@ -65,6 +65,7 @@ class Benchmark:
     device: str
     precision: str | None
     batches: tuple[BatchTiming, ...]
+    size: tuple[int, int] | None = None  # the height and width that were timed, of an export with a range
     pytorch: str | None = None  # the precision and device of the original that was timed
     speedup_not_measured: str | None = None
     baseline: tuple[BaselineCheck, ...] = ()

@@ -126,7 +126,9 @@ class ExportArguments:
     merge_tokens: Annotated[
         Listed, Flag("Tokens to merge away in each block: one number, or one for each block.", metavar="R")
     ] = None
-    max_batch: Annotated[int | None, Flag("Largest batch that runs at once.", int, default="32")] = None
+    max_batch: Annotated[
+        int | None, Flag("Largest batch that runs at once.", int, default="32, or fewer large images")
+    ] = None
     opt_batch: Annotated[int | None, Flag("Batch size that kernels are tuned for.", int, default="8")] = None
     compute_capability: Annotated[
         Listed, Flag("TensorRT-RTX only: GPUs to build for, such as 8.9.", metavar="LIST")

@@ -118,7 +118,7 @@ def _best_clip(reach: Tensor, importance: Tensor, seen: Statistics) -> tuple[flo
 
 
 def _clip_weight(seen: Statistics) -> float:
-    return _CLIP_CAUTION / (seen.images * seen.tokens)
+    return _CLIP_CAUTION / seen.tokens
 
 
 def _fp8_balance(seen: Statistics, centre: Tensor, format: Format) -> Balance:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from vit_deploy import progress
-from vit_deploy.artefact.outputs import FEW_CLASSES
 from vit_deploy.accuracy.check import AccuracyCheck, Comparisons, in_torch
+from vit_deploy.artefact.outputs import FEW_CLASSES
 from vit_deploy.errors import CheckFailed
 from vit_deploy.network.work import layer_work
 from vit_deploy.quantize.calibration import Calibration, layer_sensitivities, projection_after, quantized

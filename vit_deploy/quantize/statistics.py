@@ -4,9 +4,11 @@
 squared change of the output estimates 1 - cosine, so every estimate here is in the units of the accuracy budget.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain, cycle
 from pathlib import Path
 
 import torch
@@ -14,14 +16,18 @@ from torch import Tensor, nn
 
 from vit_deploy import progress
 from vit_deploy.accuracy.check import full_fp32
-from vit_deploy.images import stream_batches, to_model_input
+from vit_deploy.accuracy.images import Pixels
+from vit_deploy.images import read_batch, stream_batches, to_model_input
+from vit_deploy.images.sizes import Size
 from vit_deploy.network.vit import Network
 from vit_deploy.network.work import stock_work
+from vit_deploy.sources.sizes import proof_sizes, size_in_turn
 
 # Gets a layer's input, output and output gradient, each [image, token, channel], and then its other inputs.
 Observer = Callable[..., None]
 
 _GRADIENT_IMAGES = 48  # moments settle soon and cost three times as much as extremes, which keep growing
+_IMAGES_AT_EACH_SIZE = 2
 _TAIL = 16  # images whose extremes are kept, for each channel
 _AT_REST = 0.005  # an input this close to zero is not changed by rounding in any way that matters
 _ACTIVATION_BYTES = 1 << 30
@@ -33,7 +39,7 @@ class Statistics:
     """One layer's running sums. Their size does not depend on the number of images."""
 
     def __init__(self, inputs: int, outputs: int, device: torch.device) -> None:
-        self.images = self.tokens = 0
+        self.images = self.tokens = 0  # the second in all those images
         # [channel, tail]: each image's own extreme, the most extreme first.
         self.highest = self.lowest = torch.empty(inputs, 0, device=device)
         self.sensitivity = torch.zeros(outputs, device=device)  # the error from unit noise in an output of every token
@@ -44,7 +50,7 @@ class Statistics:
         self._products = torch.zeros(inputs, inputs, device=device)
 
     def add_extremes(self, x: Tensor) -> None:
-        self.images, self.tokens = self.images + len(x), x.shape[1]
+        self.images, self.tokens = self.images + len(x), self.tokens + len(x) * x.shape[1]
         tail = min(_TAIL, self.images)
         self.highest = torch.cat([self.highest, x.amax(1).T], dim=1).topk(tail).values
         self.lowest = torch.cat([self.lowest, x.amin(1).T], dim=1).topk(tail, largest=False).values
@@ -98,7 +104,8 @@ def gather(network: Network, layers: Mapping[str, nn.Module], paths: Sequence[Pa
     with ExitStack() as hooks, torch.no_grad(), full_fp32():
         for name, found in statistics.items():
             hooks.enter_context(layers[name].register_forward_pre_hook(partial(see_extremes, found)))
-        for batch in _batches(network, paths[_GRADIENT_IMAGES:], "Calibrating on the remaining images"):
+        remaining = _batches(network, paths[_GRADIENT_IMAGES:], "Calibrating on the remaining images")
+        for batch in chain(remaining, _across_the_range(network, paths)):
             network(batch)
     return statistics
 
@@ -134,15 +141,40 @@ def _by_image(values: Tensor, images: int) -> Tensor:
 def _batches(network: Network, paths: Sequence[Path], description: str) -> Iterator[Tensor]:
     if not paths:
         return
-    arch, device = network.arch, network.device
-    bytes_per_image = 4 * arch.depth * arch.tokens * (30 * arch.width + 2 * arch.heads * arch.tokens)
-    bytes_per_image = bytes_per_image or stock_work(arch) // _WORK_PER_BYTE + 1
+    preprocessing = network.preprocessing
+    at_once = (
+        1
+        if preprocessing.sizes
+        else max(1, min(4, _ACTIVATION_BYTES // _activation_bytes(network, preprocessing.size)))
+    )
+    sizes = [size for size in proof_sizes(preprocessing) if _activation_bytes(network, size) <= _ACTIVATION_BYTES]
     with progress.task(description, len(paths)) as advance:
-        for pixels in stream_batches(
-            paths, network.preprocessing, max(1, min(4, _ACTIVATION_BYTES // bytes_per_image))
-        ):
-            yield torch.from_numpy(to_model_input(pixels, network.preprocessing, network.input)).to(device)
+        for index, pixels in enumerate(stream_batches(paths, preprocessing, at_once)):
+            size = size_in_turn(index, sizes)
+            yield _as_input(network, read_batch(paths[index], preprocessing.at(size)) if size else pixels)
             advance(len(pixels))
+
+
+def _across_the_range(network: Network, paths: Sequence[Path]) -> Iterator[Tensor]:
+    """Extremes need no gradients, so they are also taken at the sizes that are too large for those."""
+    sizes = proof_sizes(network.preprocessing) * _IMAGES_AT_EACH_SIZE
+    for size, path in zip(
+        progress.track(sizes, "Calibrating across the range of sizes") if sizes else (), cycle(paths)
+    ):
+        yield _as_input(network, read_batch(path, network.preprocessing.at(size)))
+
+
+def _as_input(network: Network, pixels: Pixels) -> Tensor:
+    return torch.from_numpy(to_model_input(pixels, network.preprocessing, network.input)).to(network.device)
+
+
+def _activation_bytes(network: Network, size: Size) -> int:
+    """Returns about what one image's backward pass holds."""
+    arch = network.arch
+    growth = math.prod(size) / math.prod(arch.image_size)
+    tokens = arch.tokens * growth
+    in_blocks = 4 * arch.depth * tokens * (30 * arch.width + 2 * arch.heads * tokens)
+    return int(in_blocks or growth * stock_work(arch) / _WORK_PER_BYTE + 1)
 
 
 def _probe(output: Tensor, generator: torch.Generator) -> Tensor:

@@ -4,12 +4,11 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from vit_deploy.sources.source import LibraryModel, Run, Size, Source, SourceModule
+from vit_deploy.sources.source import LibraryModel, Run, Size, Source, SourceModule, sharing_weights
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,14 @@ def module_at(module: SourceModule, size: Size) -> SourceModule:
     return sized
 
 
+def plain_module_at(module: SourceModule, size: Size) -> SourceModule:
+    """Returns a copy that runs at this size with nothing of ours around it, to be timed."""
+    sized = module_at(module, size)
+    if isinstance(sized.run, AnySize):
+        sized.module, sized.run = sharing_weights(sized.module), sized.run.run
+    return sized
+
+
 def source_at(source: Source, size: Size) -> Source:
     """Returns a source with a range of sizes as one of this size alone."""
     transform = replace(source.transform, preprocessing=source.preprocessing.at(size))
@@ -56,11 +63,14 @@ def source_at(source: Source, size: Size) -> Source:
 @contextmanager
 def keeping_attributes(module: nn.Module) -> Iterator[None]:
     """Undoes what a run leaves behind. After one small image, transformers' Swin would never shift a window again."""
-    before: list[tuple[dict[str, Any], dict[str, Any]]] = [(vars(each), dict(vars(each))) for each in module.modules()]
+    attributes = [vars(layer) for layer in module.modules()]
+    # Hooks are among these. They must go along with the flag that says that they are installed.
+    tables = [value for each in attributes for value in each.values() if isinstance(value, dict)]
+    before = [(table, dict(table)) for table in (*attributes, *tables)]
     try:
         yield
     finally:
-        for attributes, values in before:
-            for name in attributes.keys() - values.keys():
-                del attributes[name]
-            attributes.update(values)
+        for table, values in before:
+            for name in table.keys() - values.keys():
+                del table[name]
+            table.update(values)

@@ -23,7 +23,8 @@ _COLUMNS: dict[str, Callable[["BatchTiming"], float | None]] = {
 
 def bench_summary(result: "Benchmark") -> Summary:
     precision = f" ({result.precision})" if result.precision else ""
-    yield (f"{result.engine}{precision} on {result.backend} ({result.device})")
+    size = " at {}x{}".format(*result.size) if result.size else ""
+    yield (f"{result.engine}{precision}{size} on {result.backend} ({result.device})")
     columns = {title: value for title, value in _COLUMNS.items() if value(result.batches[0]) is not None}
     yield Table(
         ("batch", *columns, "speed-up (95% interval)" if result.pytorch else ""),

@@ -97,7 +97,12 @@ def work_rows(made: "Exported | Manifest") -> Iterator[tuple[str, str]]:
         yield "Merged tokens", f"{sum(made.merge_schedule)}, by block: {','.join(map(str, made.merge_schedule))}"
     ours, original = made.multiply_adds / 1e9, made.stock_multiply_adds / 1e9
     if original:  # it is not counted in another tool's graph
-        yield "Work", f"{ours:.3g} G multiply-adds for each image; the original takes {original:.3g} G"
+        image = f"each image{at_typical_size(made.preprocessing)}"
+        yield "Work", f"{ours:.3g} G multiply-adds for {image}; the original takes {original:.3g} G"
+
+
+def at_typical_size(preprocessing: "Preprocessing") -> str:
+    return " at {}x{}".format(*preprocessing.size) if preprocessing.sizes else ""
 
 
 def parity_summary(reports: Sequence["Parity"]) -> Summary:
@@ -105,6 +110,8 @@ def parity_summary(reports: Sequence["Parity"]) -> Summary:
         how = f"{parity.backend} ({parity.device})" + (", rounding simulated" if parity.simulated_fp16 else "")
         yield f"Parity with the original on {how}: {'FAILED' if parity.failures else 'passed'}"
         yield f"{parity.image_set}: {parity.images} images, at batch {', '.join(map(str, parity.batch_sizes))}"
+        if parity.sizes:
+            yield f"Across the range: at {', '.join(f'{height}x{width}' for height, width in parity.sizes)}"
         yield Table(
             ("output", "budget", "mean cosine", "worst cosine", "relative error", "max error", "same answers"),
             [

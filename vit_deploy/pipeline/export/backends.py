@@ -11,6 +11,7 @@ from vit_deploy.artefact.manifest import Manifest
 from vit_deploy.artefact.targets import OPENVINO, TARGETS, Target
 from vit_deploy.engine.gpus import gpu_for
 from vit_deploy.errors import MachineLacks, VitDeployError
+from vit_deploy.images.sizes import Size
 from vit_deploy.measure import timing
 from vit_deploy.pipeline.export.job import ExportJob
 from vit_deploy.runtime.backend import backend_of
@@ -48,10 +49,19 @@ def with_bf16_if_accurate(path: Path, manifest: Manifest, backends: Sequence[Tar
 
 
 def time_on_backends(
-    artefacts: Sequence[tuple[Path, Manifest]], backends: Sequence[Target], job: ExportJob, batch: int, seconds: float
+    artefacts: Sequence[tuple[Path, Manifest]],
+    backends: Sequence[Target],
+    job: ExportJob,
+    batch: int,
+    seconds: float,
+    size: Size | None = None,
 ) -> list[tuple[float, Target]]:
-    """Returns each artefact's fastest backend, with its milliseconds. Each pair gets about so many `seconds`."""
-    inputs, gpu, contenders = job.check(job.split.search).inputs(range(batch)), gpu_for(job.target), {}
+    """Returns each artefact's fastest backend, with its milliseconds. Each pair gets about so many `seconds`.
+
+    A range is timed at `size`, or at its typical one.
+    """
+    size = size or job.checkpoint.preprocessing.size
+    inputs, gpu, contenders = job.check(job.split.search).inputs(range(batch), size), gpu_for(job.target), {}
     with ExitStack() as stack:
         for index, (path, manifest) in enumerate(artefacts):
             for backend in backends:

@@ -5,6 +5,7 @@ import shutil
 import zipfile
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import chain, starmap
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
@@ -16,11 +17,14 @@ from numpy.typing import NDArray
 from vit_deploy import __version__, progress
 from vit_deploy.accuracy.images import ImageSet
 from vit_deploy.accuracy.parity import proof_batches
+from vit_deploy.accuracy.ranges import range_probes
 from vit_deploy.artefact.metrics import allowed_relative_error, relative_errors
+from vit_deploy.artefact.spec import FREE
 from vit_deploy.engine.builder import build_plan
 from vit_deploy.engine.cuda import Cuda
 from vit_deploy.engine.gpus import Gpu, cuda_version
 from vit_deploy.engine.library import load_library
+from vit_deploy.engine.shapes import profile_shapes
 from vit_deploy.errors import BadInput, writing
 from vit_deploy.graph import storage
 from vit_deploy.graph.narrow import with_rounding
@@ -98,7 +102,9 @@ class _Reduction:
         job, on_cpu, worst = self._job, self._on_cpu(self._graph), None
         with self._opened(plan.path) as backend:
             for check in map(job.check, dict.fromkeys((ImageSet.of(None), job.split.judge))):
-                for batch in map(check.inputs, proof_batches(len(check), job.batch.max)):
+                batches = map(check.inputs, proof_batches(len(check), job.batch.max))
+                probes = starmap(check.inputs, range_probes(check, job.batch.max, on_gpu=True))
+                for batch in chain(batches, probes):
                     case = _Case(self._graph, batch, on_cpu(batch), backend.run(batch))
                     if case.error > self._allowed:
                         return case
@@ -123,6 +129,7 @@ class _Reduction:
                     compute_capabilities=job.capabilities,
                     graph_hash="",
                     gpu=self._gpu,
+                    preprocessing=job.checkpoint.preprocessing,
                 )
             with self._opened(path.with_suffix(".plan")) as backend:
                 actual = backend.run(batch)
@@ -142,7 +149,9 @@ class _Reduction:
 
 def _description(case: _Case, saved: Saved, plan: Plan, gpu: Gpu, failure: str) -> str:
     job, nodes = saved.job, case.graph.graph
-    sizes = ", ".join(str([size, *case.input.shape[1:]]) for size in (1, job.batch.opt, job.batch.max))
+    dims = [side if isinstance(side, int) else FREE for side in nodes.inputs[0].shape or ()]
+    images = zip((1, job.batch.opt, job.batch.max), profile_shapes(dims[1:], job.checkpoint.preprocessing), strict=True)
+    sizes = ", ".join(str([batch, *image]) for batch, image in images)
     return f"""{job.target.title} {plan.info.version} gives wrong answers for graph.onnx.
 
 Before you share this file: graph.onnx holds some or all of the model's weights, and input.npy holds images or values

@@ -43,6 +43,7 @@ from vit_deploy.quantize.search import least_to_keep_float
 from vit_deploy.reference.capture import CANNOT_TRACE
 from vit_deploy.reference.checkpoint import torch_device
 from vit_deploy.sources.blame import blaming
+from vit_deploy.sources.sizes import small_size
 from vit_deploy.system.files import printable
 
 
@@ -233,14 +234,15 @@ def add_text(saved: Saved) -> Saved:
 
 
 def choose_backend(saved: Saved) -> Saved:
-    """Records which of the CPU's backends is the fastest here. At batch 1 that is quick to tell."""
+    """Records which of the CPU's backends is the fastest here. On one small image that is quick to tell."""
     job = saved.job
     if not job.target.integer_operators:
         return saved
     fastest, *others = backends = backends_to_time(job.target) if job.target is CPU else [job.target]
     manifest = with_bf16_if_accurate(saved.path, saved.manifest, backends, job)
     if others:
-        ((_, fastest),) = time_on_backends([(saved.path, manifest)], backends, job, batch=1, seconds=0)
+        size = small_size(job.checkpoint.preprocessing)
+        ((_, fastest),) = time_on_backends([(saved.path, manifest)], backends, job, batch=1, seconds=0, size=size)
     return on_backend(replace(saved, manifest=manifest), fastest)
 
 

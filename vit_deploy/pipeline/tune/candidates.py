@@ -110,5 +110,6 @@ def _top1(network: Network, job: ExportJob) -> float | None:
     """Returns the accuracy on the labelled images. It is only reported, since they are among those that judge."""
     if not job.classes:
         return None
-    logits = job.check(job.split.judge).compare(in_torch(network.merged(job.schedule)), "Measuring top-1")["logits"]
+    run = in_torch(network.merged(job.schedule))
+    logits = job.check(job.split.judge).compare(run, "Measuring top-1", own_sizes=True)["logits"]
     return float(np.equal(logits.top1, job.classes).mean())
