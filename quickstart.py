@@ -42,7 +42,6 @@ def requirements(cuda: int | None, *, for_tests: bool) -> tuple[list[str], list[
             *project(*extras, *([] if find_spec("onnxruntime") else ["cpu"])),
             f"cuda-bindings=={cuda}.*",
             "cuda-core<1.3",
-            "scipy>=1.13",  # the system's may be built for NumPy 1, and transformers imports any that it finds
         ], []
     on_a_pc = (platform.system(), platform.machine()) in RTX_PLATFORMS  # onnxruntime-gpu has no other builds either
     extras += ["cuda" if cuda else "cpu", "rtx"] if on_a_pc else ["cpu"]

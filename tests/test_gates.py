@@ -134,6 +134,30 @@ def test_images_and_labels_may_come_from_python(week, with_torch):
         vit_deploy.verify(week / "old", images=[torch.zeros(3, 8, 8)])
 
 
+def test_predict_and_bench_take_images_in_memory(week, tmp_path, brief_timing):
+    paths = sorted((week / "photos").iterdir())[:3]
+    images = [Image.open(paths[0]), np.asarray(Image.open(paths[1])), paths[2]]
+    report, from_files = (
+        vit_deploy.predict(week / "old", images, plot=tmp_path),
+        vit_deploy.predict(week / "old", paths),
+    )
+    assert [row["path"] for row in report.rows] == ["image 0", "image 1", str(paths[2])]
+    assert [row["predictions"] for row in report.rows] == [row["predictions"] for row in from_files.rows]
+    assert "image 1" in repr(report) and len(list(tmp_path.glob("image ?.*"))) == 2
+    assert "From file to answer" in repr(vit_deploy.bench(week / "old", images=images, batch=1))
+
+
+def test_a_manifest_does_not_name_the_home_folder(tiny, with_torch, tmp_path, monkeypatch):
+    home = tmp_path / "ada lovelace"
+    monkeypatch.setenv("HOME", str(home))
+    model = shutil.copytree(tiny("vit").load_args["model"], home / "my runs")
+    options = {"weights": model / "model.safetensors", "images": write_photos(home / "photos", 2)}
+    result = vit_deploy.export(model, home / "out" / "vit", target="cpu", max_batch=1, **options)
+    assert not any(b"lovelace" in file.read_bytes() for file in result.onnx.parent.iterdir())
+    assert vit_deploy.verify(result.onnx).verdict == "passed"
+    assert repr(result).startswith("Parity with the original on cpu") and "Preprocessing" in repr(result)
+
+
 def test_the_intervals_hold_the_truth_95_times_in_100():
     rng = np.random.default_rng(0)
     old = rng.random((1000, 150)) < 0.9

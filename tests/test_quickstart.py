@@ -50,9 +50,9 @@ def set_up(monkeypatch):
         (
             12,
             {"machine": "aarch64", "system_tensorrt": True},
-            [".[export-cu12,cpu] cuda-bindings==12.* cuda-core<1.3 scipy>=1.13"],
+            [".[export-cu12,cpu] cuda-bindings==12.* cuda-core<1.3"],
         ),
-        (13, {"system_tensorrt": True}, [".[export,cpu] cuda-bindings==13.* cuda-core<1.3 scipy>=1.13"]),
+        (13, {"system_tensorrt": True}, [".[export,cpu] cuda-bindings==13.* cuda-core<1.3"]),
     ],
 )
 def test_the_driver_chooses_the_builds(set_up, cuda, machine, expected, capsys):

@@ -131,6 +131,8 @@ def test_no_guide_is_left_out():
 def test_the_commands_run(guide, files, cli, tmp_path, monkeypatch, capsys, brief_timing):
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "work"))
     monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
     for name, make in MODELS.get(guide, {}).items():
         saved(Path(name), *make())
     blocks = [token for token in tokens(ROOT / f"docs/guides/{guide}.md") if token.type == "fence"]

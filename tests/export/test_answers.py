@@ -22,6 +22,7 @@ LAYERS = {
     for key, value in (("layers", 1), ("ffn_dim", 32), ("attention_heads", 2))
 }
 DETECTOR = LAYERS | CLASSES | {"d_model": 32, "num_queries": 8}
+TWO_LAYERS = {"decoder_layers": 2}  # which these tie their heads across
 REAL_TIME = DETECTOR | {"encoder_in_channels": [16, 16, 32], "encoder_hidden_dim": 32, "decoder_in_channels": [32] * 3}
 SHORTER_SIDE = {"size": {"shortest_edge": 64, "longest_edge": 128}}
 FIXED = {"size": {"height": 64, "width": 96}}
@@ -40,7 +41,7 @@ def d_fine():
     stages = {"stage_in_channels": [8, 8, 16, 16], "stage_mid_channels": [8] * 4, "stage_out_channels": [8, 16, 16, 32]}
     stages |= {"stem_channels": [3, 8, 8], "hidden_sizes": [8, 16, 16, 32], "stage_num_blocks": [1] * 4}
     backbone = hf.HGNetV2Config(**stages, stage_numb_of_layers=[1] * 4, out_indices=[2, 3, 4])
-    config = hf.DFineConfig(backbone_config=backbone, **REAL_TIME)
+    config = hf.DFineConfig(backbone_config=backbone, **REAL_TIME | TWO_LAYERS)
     return hf.DFineForObjectDetection(config), hf.RTDetrImageProcessorPil(**FIXED)
 
 
@@ -93,7 +94,7 @@ FAMILIES = {
     "Deformable DETR": (
         lambda: (
             hf.DeformableDetrForObjectDetection(
-                hf.DeformableDetrConfig(**resnet(3, 4), **DETECTOR, num_feature_levels=2)
+                hf.DeformableDetrConfig(**resnet(3, 4), **DETECTOR | TWO_LAYERS, num_feature_levels=2)
             ),
             hf.DeformableDetrImageProcessorPil(**FIXED),
         ),
@@ -180,8 +181,7 @@ def lose_a_class(monkeypatch):
 
     def without_it(network, inputs, outputs):
         (logits,) = outputs
-        others = logits.index_fill(1, torch.tensor([0]), -1e9).amax(1, keepdim=True)
-        return (torch.where((torch.arange(4) == 0)[:, None, None], logits.minimum(others - 1e-3), logits),)
+        return (torch.cat([logits[:, :1].minimum(logits[:, 1:].amax(1, keepdim=True) - 1e-3), logits[:, 1:]], 1),)
 
     def rewrite(job):
         (network := usual(job)).register_forward_hook(without_it)

@@ -59,6 +59,7 @@ EXACT = {
 }
 ROUNDED = {
     "SAM": lambda: hf.SamImageProcessorPil(size={"longest_edge": 40}, pad_size=SQUARE),
+    "RF-DETR, with no antialiasing": lambda: hf.RfDetrImageProcessor(size=SQUARE),
     "resized as floats": lambda: T.Compose([*TENSOR, T.Resize((40, 40))]),
     "resized as bytes": lambda: v2.Compose(
         [v2.ToImage(), v2.Resize(44), v2.CenterCrop(40), v2.ToDtype(torch.float32, True)]
@@ -93,7 +94,10 @@ def test_a_transform_is_reproduced(name):
         ([T.Resize((32, 32)), ImageOps.autocontrast, *TENSOR], "differs from it by|upright"),
         ([T.Resize((32, 32)), T.ToTensor(), lambda x: (x - x.mean()) / x.std()], "black and white"),
         ([T.Resize((32, 32)), T.ToTensor(), torch.sqrt], "not RGB, BGR or grey"),
-        ([*TENSOR, T.Resize((32, 32), antialias=False)], r"differs from it by \d+\.\d grey levels"),
+        (
+            [*TENSOR, T.Resize((32, 32), T.InterpolationMode.BICUBIC, antialias=False)],
+            r"differs from it by \d+\.\d grey levels",
+        ),
         ([T.Resize(32), T.Pad(8, padding_mode="reflect"), T.CenterCrop(40), *TENSOR], "differs from it by|upright"),
         ([T.Resize((32, 32)), T.FiveCrop(24), lambda crops: torch.stack([*map(T.ToTensor(), crops)])], "not one image"),
     ],
@@ -117,10 +121,10 @@ def opened(model, **options):
     return open_source(Request(model=model, **options))
 
 
-def test_a_size_that_varies_needs_a_size():
+def test_a_size_that_varies_gives_a_range_unless_one_size_is_asked_for():
     transform = T.Compose([T.Resize(32, T.InterpolationMode.BICUBIC), *TENSOR])
-    with pytest.raises(BadInput, match=r"a size of its own.*\nChoose it with `size`"):
-        opened(net(), preprocessing=transform)
+    sizes = opened(nn.Conv2d(3, 4, 1), preprocessing=transform).preprocessing.sizes
+    assert (sizes.smallest, sizes.largest, sizes.rule) == ((32, 32), (128, 128), "shorter_side")
     found = opened(net(), preprocessing=transform, size=(24, 40)).preprocessing
     assert (found.resize_to, found.keep_aspect, found.interpolation, found.mean) == ((24, 40), False, "bicubic", MEAN)
 

@@ -79,6 +79,7 @@ def viewed(rig, values, take):
     [
         {},
         {"interpolation": "bicubic", "keep_aspect": True, "resize_to": (19, 19), "crop_rounding": "round"},
+        {"interpolation": "linear"},
         {"interpolation": "lanczos", "keep_aspect": True, "resize_to": (11, 11)},  # padded
         {"interpolation": "nearest", "resize_to": (18, 40)},
         {"interpolation": "box", "keep_aspect": True, "resize_to": (24, 20)},

@@ -12,7 +12,7 @@ from vit_deploy import progress
 from vit_deploy.accuracy.images import ImageSet
 from vit_deploy.accuracy.labels import Labels, ListedLabels
 from vit_deploy.errors import BadInput
-from vit_deploy.images.datasets import as_dataset, as_file, is_path
+from vit_deploy.images.datasets import as_dataset, as_files, is_path
 from vit_deploy.system.files import printable
 
 
@@ -86,8 +86,8 @@ def _read(given: Any, option: str, scratch: Path) -> _Read:
     folder.mkdir()
     paths, labels = [], []
     with progress.task("Reading the images"):
-        for index, (image, label) in enumerate(dataset.items):
-            paths.append(as_file(image, folder / f"image {index}", index))
+        for path, label in as_files(dataset, folder):
+            paths.append(Path(path))
             labels.append(_plain(label))
     if not paths:
         raise BadInput(f"`{option}` holds no images.")

@@ -21,7 +21,8 @@ GATED: dict[Activation, Activation] = {
     "reglu": "relu",
     "glu": "sigmoid",
 }
-Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
+# Pillow's filters, and then bilinear with no antialiasing, under OpenCV's name for it.
+Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming", "linear"]
 CropRounding = Literal["floor", "round", "ceil"]
 # Of the side that follows from the scale. "truncate" is int(side * scale), which can leave both sides a pixel short.
 SizeRounding = Literal["floor", "round", "half_up", "ceil", "truncate"]

@@ -98,6 +98,8 @@ def _stored(column: FileColumn, scratch: Path, file: Written) -> Written:
 def _name_in(folder: Path, file: File) -> str:
     """Returns the image's path from the folder's parent. It keeps its suffix, as cat.jpg and cat.png may both exist."""
     parent, name = os.path.split(file.location)
+    if not file.part and not os.path.lexists(file.name):  # it was in memory, and its file is a temporary one
+        return _plain(Path(file.name).name)
     parts = [*_way(folder.parent, parent), _plain(name)]
     if file.part:  # a tar file may have several members of one name, and their offsets tell them apart
         inside = file.name.rpartition("#" if file.part.column else "/")[2].rpartition("#")[2].replace("\\", "_")

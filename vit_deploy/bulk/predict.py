@@ -1,6 +1,6 @@
 """Prediction for files and folders: in this process or on Ray, to a table or to the caller."""
 
-import os
+import tempfile
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -24,15 +24,20 @@ from vit_deploy.bulk.tables import Origin, check_destination, check_row_size, is
 from vit_deploy.bulk.update import Update
 from vit_deploy.bulk.worker import AnsweredBatch, PredictJob, Worker
 from vit_deploy.errors import BadInput, MachineLacks
+from vit_deploy.images.datasets import as_dataset, as_files, is_path
 from vit_deploy.images.sizes import parse_size, with_size
 from vit_deploy.runtime.answers.choice import Answers
-from vit_deploy.runtime.loading import backend_named
+from vit_deploy.runtime.loading import artefact_at, backend_named
 from vit_deploy.runtime.preprocessor import require_decoder
+from vit_deploy.summaries.predict import predicted_rows, predicted_totals
+from vit_deploy.summaries.text import as_text
 from vit_deploy.system.arguments import checked_arguments
 from vit_deploy.system.files import StrPath, protect_inputs
 
+_MOST_SHOWN = 20  # rows, when Python prints a report
 
-@dataclass(frozen=True, kw_only=True)
+
+@dataclass(frozen=True, kw_only=True, repr=False)
 class PredictReport:
     files: int
     failed: int  # rows that hold an error
@@ -43,11 +48,14 @@ class PredictReport:
     out: Path | None
     rows: list[dict[str, Any]] | None  # None when they went to `out`
 
+    def __repr__(self) -> str:
+        return as_text([*predicted_rows(self, _MOST_SHOWN), predicted_totals(self)])
+
 
 @checked_arguments
 def predict(
     engine: StrPath,
-    images: StrPath | Iterable[StrPath],
+    images: Any,
     *,
     top_k: int = 5,
     out: StrPath | None = None,
@@ -74,13 +82,18 @@ def predict(
     Each image gets its mask or depth map as a file in the folder `maps`, and a picture of its answer in `plot`.
     Finished work is kept beside `out`, and the same call carries on after any interruption.
     """
-    return predict_as(None, **locals())
+    options = {name: value for name, value in locals().items() if name != "images"}
+    if is_path(images):
+        return predict_as(None, images=[images], **options)
+    with tempfile.TemporaryDirectory(prefix="vit-deploy-") as folder:
+        paths = [path for path, _ in as_files(as_dataset(images, "images"), Path(folder))]
+        return predict_as(None, images=paths, scratch=Path(folder) if any(Path(folder).iterdir()) else None, **options)
 
 
 def predict_as(
     convert: Callable[[np.ndarray], Any] | None,
     engine: StrPath,
-    images: StrPath | Iterable[StrPath],
+    images: Sequence[StrPath],
     *,
     top_k: int,
     out: StrPath | None,
@@ -97,13 +110,17 @@ def predict_as(
     size: int | Sequence[int] | str | None,
     maps: StrPath | None,
     plot: StrPath | None,
+    scratch: Path | None = None,
 ) -> PredictReport:
-    """Does what `predict` does. With `convert`, the report's rows hold only what that makes of each array."""
+    """Does what `predict` does. With `convert`, the report's rows hold only what that makes of each array.
+
+    `scratch` holds the images that were in memory. No later call could know them again, so nothing is kept for one.
+    """
     started = time.perf_counter()
-    engine, table = Path(engine), None if out is None else Path(out)
-    paths = [images] if isinstance(images, str | os.PathLike) else list(images)
-    if wrong := [path for path in paths if not isinstance(path, str | os.PathLike)]:
-        raise BadInput(f"`images` takes paths, not {wrong[0]!r:.60}.\nFor images in memory, use `vit_deploy.load`.")
+    engine, table = artefact_at(engine, backend), None if out is None else Path(out)
+    paths = list(images)
+    if update and scratch:
+        raise BadInput("`update` knows an image by its file, and these are in memory. Leave it out.")
     require_decoder(decode)
     if table:
         check_destination(table)
@@ -136,11 +153,12 @@ def predict_as(
     )
     origin = origin_of(job, column, table)
     beside = table or (columns.files[0].folder / ".predict" if columns.files else None)
+    beside = None if scratch else beside
     with open_journal(beside, journal_settings(job, origin)) as journal, open_folders(columns.files) as folders:
         job = replace(job, folders=folders)
         whole_shards: list[str] = []
         with progress.task("Listing images"):
-            journal.set_files(_entries(job, paths, column, whole_shards))
+            journal.set_files(_titled(entry, scratch) for entry in _entries(job, paths, column, whole_shards))
         _check_names(journal, folders)
         if update and table and table.exists():
             earlier = open_table(table, columns, origin, same_model=released_hash(job))
@@ -213,6 +231,10 @@ def _entries(job: PredictJob, paths: Sequence[StrPath], column: str | None, whol
             yield entry
         if is_whole:
             whole_shards.append(path)
+
+
+def _titled(entry: Entry, scratch: Path | None) -> Entry:
+    return entry._replace(name=Path(entry.path).stem) if scratch and Path(entry.path).parent == scratch else entry
 
 
 def _answers(job: PredictJob, ray: str | None, files: list[File]) -> dict[int, Answer]:

@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import click
 
@@ -9,18 +9,12 @@ from vit_deploy.cli.common import (
     command,
     decode_option,
     engine_option,
-    print_table,
     run_options,
+    show,
     wants_json,
 )
 from vit_deploy.cli.output import echo
-
-_VALUES_SHOWN = 4
-
-
-class _Summary(NamedTuple):
-    shape: tuple[int, ...]
-    text: str
+from vit_deploy.summaries.predict import arrays_in, excerpt, predicted_rows, predicted_totals
 
 
 @command
@@ -45,48 +39,13 @@ def predict(engine: Path, images: tuple[str, ...], **options: Any) -> Reply:
     from vit_deploy.bulk.predict import predict_as
 
     # All the values of a map take 10 MB as lists, so they are kept only where they are printed.
-    report = predict_as(None if wants_json() else _summary, engine, images, **options)
+    report = predict_as(None if wants_json() else excerpt, engine, images, **options)
 
-    def show() -> None:
+    def show_report() -> None:
         if report.rows is not None:
-            header = ["Image", "Score", "Result"]
-            if any(row.get("detections") for row in report.rows):
-                header += ["Left", "Top", "Right", "Bottom"]
-            print_table(header, (line for row in report.rows for line in _lines(row, report.scoring)))
-        summary = f"{report.files:,} {'file' if report.files == 1 else 'files'} in {report.seconds:.1f} s"
-        summary += f", {report.resumed:,} done earlier" if report.resumed else ""
-        summary += f", {report.failed:,} skipped as unreadable" if report.failed else ""
-        summary += f" ({', '.join(report.backends)})" if report.backends else ""
-        echo(f"Wrote {report.out}: {summary}." if report.out else f"{summary}.", err=not report.out)
-        if any(cell.shape for row in report.rows or () for cell in _arrays(row).values()):
+            show(predicted_rows(report))
+        echo(predicted_totals(report), err=not report.out)
+        if any(cell.shape for row in report.rows or () for cell in arrays_in(row).values()):
             echo("For all the values, add --json or --out FILE.", err=True)
 
-    return Reply(report, show)
-
-
-def _lines(row: dict[str, Any], scoring: str) -> list[tuple[str, ...]]:
-    spec = ".6g" if scoring == "raw" else "6.1%"
-    results: list[tuple[str, ...]] = [("", row["error"])] if row["error"] else []
-    results += [(format(guess["score"], spec), guess["label"]) for guess in row["predictions"] or ()]
-    if isinstance(boxes := row.get("detections"), list):
-        results += [_box_line(box) for box in boxes] or [("", "no boxes")]
-    files = {name: cell for name, cell in row.items() if name not in ("path", "error") and isinstance(cell, str)}
-    results += [("", f"{name}: {path}") for name, path in files.items()]
-    results += [("", f"{name}: {cell.text}") for name, cell in _arrays(row).items()]
-    return [("" if line else row["path"], *result) for line, result in enumerate(results)]
-
-
-def _box_line(box: dict[str, Any]) -> tuple[str, ...]:
-    corners = (str(round(box[name])) for name in ("xmin", "ymin", "xmax", "ymax"))
-    return format(box["score"], "6.1%"), box["label"], *corners
-
-
-def _arrays(row: dict[str, Any]) -> dict[str, _Summary]:
-    return {name: cell for name, cell in row.items() if isinstance(cell, _Summary)}
-
-
-def _summary(array: Any) -> _Summary:
-    text = ", ".join(f"{value:.4g}" for value in array.flat[:_VALUES_SHOWN].tolist())
-    if array.size > _VALUES_SHOWN:
-        text = f"[{text}, ...] ({' x '.join(map(str, array.shape))} values)"
-    return _Summary(array.shape, text)
+    return Reply(report, show_report)

@@ -194,7 +194,6 @@ def _with_channels(levels: Levels, channels: int) -> Levels:
 
 def _resized(levels: Levels, preprocessing: Preprocessing) -> Levels:
     rows, columns = axes(levels.shape[0], levels.shape[1], preprocessing)
-    resample = Image.Resampling[preprocessing.interpolation.upper()]
     fill = np.resize(preprocessing.fill, levels.shape[2])
     result = np.full((rows.kept, columns.kept, levels.shape[2]), fill, np.float32)
     top, left = max(-rows.start, 0), max(-columns.start, 0)
@@ -203,7 +202,7 @@ def _resized(levels: Levels, preprocessing: Preprocessing) -> Levels:
         plane = Image.fromarray(np.ascontiguousarray(levels[..., channel]))
         if preprocessing.pad == "before":
             plane = _padded(plane, (columns.length, rows.length), float(fill[channel]), preprocessing)
-        visible[..., channel] = np.asarray(resize_part(plane, rows, columns, resample))
+        visible[..., channel] = np.asarray(resize_part(plane, rows, columns, preprocessing.interpolation))
     return result
 
 

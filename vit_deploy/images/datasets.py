@@ -15,6 +15,7 @@ from PIL import Image, ImageOps
 
 from vit_deploy.errors import BadInput, writing
 from vit_deploy.images.decode import image_in_row, naming_failures
+from vit_deploy.system.files import StrPath
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 _LABEL_COLUMNS = ("label", "labels", "class")
@@ -53,11 +54,14 @@ def as_dataset(given: Any, option: str) -> Dataset:
     return Dataset(option, map(_with_label, _items(given, option)), given_names)
 
 
-def as_file(image: Any, stem: Path, index: int) -> Path:
-    """Returns the image's own file or, if it has none, one that is written at `stem`."""
-    image = image_in_row(image)
-    if is_path(image):
-        return Path(image)
+def as_files(dataset: Dataset, folder: Path) -> Iterator[tuple[StrPath, Any]]:
+    """Yields each image's file and its label. One that has no file is written to `folder`, named by its index."""
+    for index, (item, label) in enumerate(dataset.items):
+        image = image_in_row(item)
+        yield image if is_path(image) else _written(image, folder / f"image {index}", index), label
+
+
+def _written(image: Any, stem: Path, index: int) -> Path:
     if hasattr(image, "__array__") and not isinstance(image, np.ndarray):
         raise BadInput(
             f"Image {index} is a {type(image).__name__}, which a transform has probably prepared already.\n"

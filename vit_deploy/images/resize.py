@@ -3,10 +3,12 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
 import PIL
 from PIL import Image
 
-from vit_deploy.artefact.spec import Colour, Preprocessing
+from vit_deploy.artefact.spec import Colour, Interpolation, Preprocessing
+from vit_deploy.images import linear
 from vit_deploy.images.decode import MAX_PIXELS, Decoded, Transposition
 from vit_deploy.images.sizes import for_image
 
@@ -105,7 +107,7 @@ def fit(image: Decoded, preprocessing: Preprocessing) -> Image.Image:
         return _padded_first(image, preprocessing)
     picture, swap = image.picture, STEPS[image.turn][2]
     rows, columns = axes(*(picture.size if swap else picture.size[::-1]), preprocessing)
-    resample = Image.Resampling[preprocessing.interpolation.upper()]
+    resample = preprocessing.interpolation
     strip = not preprocessing.sizes and rows.resized * columns.resized > _MOST_WASTE * math.prod(
         preprocessing.resize_to
     )
@@ -118,7 +120,7 @@ def fit(image: Decoded, preprocessing: Preprocessing) -> Image.Image:
         visible = resize_part(picture, rows, columns, resample)
         return cropped(visible, rows, columns, preprocessing.fill, only_visible=True)
     if picture.size != (columns.resized, rows.resized):
-        picture = picture.resize((columns.resized, rows.resized), resample)
+        picture = _resize(picture, (columns.resized, rows.resized), resample)
     return cropped(picture, rows, columns, preprocessing.fill)
 
 
@@ -143,19 +145,19 @@ def cropped(
 
 
 def _turned_late(
-    image: Decoded, preprocessing: Preprocessing, resample: Image.Resampling, *, rows_first: bool
+    image: Decoded, preprocessing: Preprocessing, resample: Interpolation, *, rows_first: bool
 ) -> Image.Image:
     """Turning a phone's photograph costs as much as resizing it. The same passes in the same order need no turn."""
     rows, columns = stored_axes(image.size, image.turn, preprocessing)
     half_way = (columns.length, rows.resized) if rows_first else (columns.resized, rows.length)
-    picture = image.picture.resize(half_way, resample).resize((columns.resized, rows.resized), resample)
+    picture = _resize(_resize(image.picture, half_way, resample), (columns.resized, rows.resized), resample)
     return cropped(picture, rows, columns, preprocessing.fill, image.turn)
 
 
 def _padded_first(image: Decoded, preprocessing: Preprocessing) -> Image.Image:
     picture = image.picture if image.turn is None else image.picture.transpose(image.turn)
     rows, columns = axes(picture.height, picture.width, preprocessing)
-    resample = Image.Resampling[preprocessing.interpolation.upper()]
+    resample = preprocessing.interpolation
     top = leading_padding(picture.height, rows.length, preprocessing)
     left = leading_padding(picture.width, columns.length, preprocessing)
     size = columns.length, rows.length
@@ -165,9 +167,9 @@ def _padded_first(image: Decoded, preprocessing: Preprocessing) -> Image.Image:
         size = (columns.resized, rows.length) if is_wide else (columns.length, rows.resized)
         if math.prod(size) > MAX_PIXELS:
             raise ValueError(f"it is {picture.width}x{picture.height}, which is too long to pad. Scale it down first")
-        picture = picture.resize((size[0], picture.height) if is_wide else (picture.width, size[1]), resample)
+        picture = _resize(picture, (size[0], picture.height) if is_wide else (picture.width, size[1]), resample)
     picture = _placed(picture, size, (left, top), preprocessing.fill)
-    return cropped(picture.resize((columns.resized, rows.resized), resample), rows, columns, preprocessing.fill)
+    return cropped(_resize(picture, (columns.resized, rows.resized), resample), rows, columns, preprocessing.fill)
 
 
 def _placed(picture: Image.Image, size: tuple[int, int], corner: tuple[int, int], fill: Colour) -> Image.Image:
@@ -211,10 +213,24 @@ def _offset(length: int, crop: int, preprocessing: Preprocessing) -> int:
     return round(margin / 2) if margin >= 0 and preprocessing.crop_rounding == "round" else -(-margin // 2)
 
 
-def resize_part(picture: Image.Image, rows: Axis, columns: Axis, resample: Image.Resampling) -> Image.Image:
+def _resize(picture: Image.Image, size: tuple[int, int], resample: Interpolation) -> Image.Image:
+    if resample != "linear":
+        return picture.resize(size, Image.Resampling[resample.upper()])
+    columns, rows = (Axis(length, to, 0, to) for length, to in zip(picture.size, size, strict=True))
+    return resize_part(picture, rows, columns, resample)
+
+
+def resize_part(picture: Image.Image, rows: Axis, columns: Axis, resample: Interpolation) -> Image.Image:
     """The visible part of the resized image, without making the rest: a thin strip would grow to gigabytes."""
+    if resample == "linear":
+        values = np.asarray(picture)
+        for axis, each in ((0, rows), (1, columns))[:: 1 if rows_go_first(rows, columns) else -1]:
+            values = linear.along(values, axis, each.resized, each.visible)
+        return Image.fromarray(values)
     left, right, x0, x1 = columns.source_span()
     top, bottom, y0, y1 = rows.source_span()
     # Cutting first keeps the box's coordinates small, and Pillow holds them in single precision.
     size = len(columns.visible), len(rows.visible)
-    return picture.crop((left, top, right, bottom)).resize(size, resample, box=(x0, y0, x1, y1))
+    return picture.crop((left, top, right, bottom)).resize(
+        size, Image.Resampling[resample.upper()], box=(x0, y0, x1, y1)
+    )

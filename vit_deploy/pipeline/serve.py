@@ -14,7 +14,7 @@ import msgspec
 from vit_deploy import progress
 from vit_deploy.errors import BadInput
 from vit_deploy.pipeline.inspect import inspect_loaded
-from vit_deploy.runtime.loading import is_graph, load
+from vit_deploy.runtime.loading import artefact_at, is_graph, load
 from vit_deploy.runtime.model import Model
 from vit_deploy.serving.signals import noting_signals
 from vit_deploy.system.cpus import available_cores, available_cpus
@@ -87,7 +87,9 @@ def _api_key(no_api_key: bool) -> str | None:
 def _loaders(engine: Path, devices: Sequence[int], workers: int, **options: Any) -> list["Loader"]:
     if workers < len(devices):
         raise BadInput(f"Each of the {len(devices)} devices needs a worker. Raise `workers`, or leave it out.")
-    cpus = available_cores() if is_graph(engine) else available_cpus()  # a plan's threads only decode
+    cpus = (
+        available_cores() if is_graph(artefact_at(engine, options["backend"])) else available_cpus()
+    )  # a plan's threads only decode
     threads = max(1, cpus // workers) if workers > 1 else None
     return [
         partial(_load, engine, device=devices[index % len(devices)], threads=threads, **options)

@@ -30,6 +30,7 @@ from vit_deploy.runtime.preprocessor import Preprocessor
 from vit_deploy.runtime.scheduler import Scheduler
 from vit_deploy.runtime.shapes import equal_groups, in_order
 from vit_deploy.runtime.text import TextEncoder, as_texts
+from vit_deploy.system.arguments import require_type
 from vit_deploy.system.threads import Future, ThreadPool
 
 T = TypeVar("T")
@@ -274,6 +275,8 @@ class Model:
         `skip_bad` it gives `{"error": reason}` instead. A `live` source has each image answered before the next is
         read. By default, a source counts as live while it makes the stream wait.
         """
+        require_type("skip_bad", skip_bad, bool)
+        require_type("live", live, bool | None)
         answer = self._one_answer(method, options)
         return _answered(self._each(images, order, size, live), answer, skip_bad)
 
@@ -305,6 +308,7 @@ class Model:
         self, top_k: int, output: str, labels: Iterable[str] | None, template: str | Sequence[str] | None
     ) -> TopK | TopLabels:
         require_count("top_k", top_k)
+        require_type("output", output, str)
         if labels is not None:
             if output != "logits" or isinstance(labels, str):
                 raise BadInputText("`labels` takes a list of texts, which stand in place of a head and its output.")
@@ -333,7 +337,7 @@ class Model:
 
         makers: dict[str, Callable[..., Any]] = {"run": lambda: _own_copies, "classify": classify, "embed": embed}
         makers |= {make.__name__: make for make in (answers.detect, answers.segment, answers.depth, answers.patches)}
-        if method not in tuple(makers):
+        if not isinstance(method, str) or method not in makers:
             raise BadInput(f"method is one of {', '.join(makers)}, not {method!r}.")
         known = signature(makers[method]).parameters
         if unknown := [name for name in options if name not in known]:
@@ -364,6 +368,7 @@ def _as_batch(function: Callable[[Arrays], Any], image: ImageOutputs) -> Any:
 
 
 def _vectors(batches: list[NDArray[Any]], normalize: bool) -> NDArray[np.float32]:
+    require_type("normalize", normalize, bool)
     vectors = np.concatenate(batches)
     return unit_rows(vectors) if normalize else vectors
 

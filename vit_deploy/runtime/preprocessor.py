@@ -85,7 +85,7 @@ class Preprocessor:
 
     def items(self, images: Any, order: str, size: object = None) -> list[Item] | Iterator[Item]:
         """Returns a list, unless the images come lazily. Only on the caller's thread is its CUDA stream current."""
-        if order not in _ORDERS:
+        if not isinstance(order, str) or order not in _ORDERS:
             raise BadInput(f"order is {' or '.join(map(repr, _ORDERS))}, not {order!r}.")
         bgr, listed, preprocessing = order == "bgr", is_listed(images), with_size(self._preprocessing, size)
         if is_on_gpu(images):

@@ -19,6 +19,7 @@ from vit_deploy.artefact.manifest import (
 from vit_deploy.artefact.spec import SizeRange, TensorSpec
 from vit_deploy.artefact.targets import TARGETS, TENSORRT
 from vit_deploy.errors import BadInput, writing
+from vit_deploy.runtime.loading import artefact_at
 from vit_deploy.system.files import StrPath, protect_inputs, staging
 
 _HEADER = "# Written by vit-deploy."
@@ -42,7 +43,7 @@ def write_repository(engine: StrPath, out: StrPath, serving_cpu: str = "any") ->
 
     `serving_cpu` is "vnni" if Triton will run only on CPUs that cannot overflow on full 8-bit weights.
     """
-    engine, out = Path(engine), Path(out)
+    engine, out = artefact_at(engine), Path(out)
     manifest = read_manifest(engine)
     if manifest.plan and manifest.plan.library != TENSORRT.name:
         graph = engine.with_name(manifest.plan.graph_file)

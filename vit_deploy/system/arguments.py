@@ -39,11 +39,15 @@ def checked_arguments(function: Callable[P, Result]) -> Callable[P, Result]:
             raise BadInput(f"{function.__name__} is called wrongly: {error}.") from None
         hints = get_type_hints(function)
         for name, value in given.items():
-            if not _fits(value, hints.get(name, Any)):
-                raise BadInput(f"`{name}` takes {_in_words(hints[name])}, not {value!r:.60}.")
+            require_type(name, value, hints.get(name, Any))
         return function(*args, **kwargs)
 
     return checked
+
+
+def require_type(name: str, value: object, hint: Any) -> None:
+    if type(value) is not hint and not _fits(value, hint):
+        raise BadInput(f"`{name}` takes {_in_words(hint)}, not {value!r:.60}.")
 
 
 def _options(hint: Any) -> tuple[Any, ...]:

@@ -19,6 +19,7 @@ from vit_deploy.images.sizes import Size
 from vit_deploy.runtime.answers import boxes, maps, patches
 from vit_deploy.runtime.answers.placement import Placement
 from vit_deploy.runtime.backend import Arrays
+from vit_deploy.system.arguments import require_type
 
 # The method of `Model` that answers from each kind of output. The other kinds have only `run`.
 METHODS: dict[Kind, str] = {
@@ -87,6 +88,7 @@ class Answers:
 
     def spec(self, method: str, output: str | None) -> OutputSpec:
         """Returns the output that detect, segment, depth or patches reads."""
+        require_type("output", output, str | None)
         specs, fitting = self._manifest.specs, self.outputs_for(method)
         if output is None and len(fitting) > 1:
             raise BadInput(

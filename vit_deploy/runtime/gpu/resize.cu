@@ -16,7 +16,7 @@ struct Pass {
     i64 grey;                  // whether the source's colours are mixed, as in Pillow's mode L
 };
 
-enum Filter { NEAREST, BOX, BILINEAR, HAMMING, BICUBIC, LANCZOS };
+enum Filter { NEAREST, BOX, BILINEAR, HAMMING, BICUBIC, LANCZOS, LINEAR };  // the last is BILINEAR with no antialiasing
 
 constexpr int BITS = 22;
 constexpr double PI = 3.14159265358979323846;
@@ -34,7 +34,7 @@ __device__ double weight(int filter, double x) {
     x = fabs(x);
     if (filter == BICUBIC) return x < 1 ? (1.5 * x - 2.5) * x * x + 1 : x < 2 ? (((x - 5) * x + 8) * x - 4) * -0.5 : 0;
     if (x >= 1) return 0;
-    if (filter == BILINEAR) return 1 - x;
+    if (filter == BILINEAR || filter == LINEAR) return 1 - x;
     return x == 0 ? 1 : sinc(x) * (0.54f + 0.46f * cos(x * PI));
 }
 
@@ -53,7 +53,7 @@ extern "C" __global__ void weigh(i64 passes, int filter, double radius) {
         count = 1;
         at<int>(row + 8) = 1 << BITS;
     } else if (position >= 0 && position < pass.resized) {
-        const double stretch = fmax(scale, 1.0), reach = radius * stretch, shrink = 1 / stretch;
+        const double stretch = filter == LINEAR ? 1 : fmax(scale, 1.0), reach = radius * stretch, shrink = 1 / stretch;
         const double centre = (position + 0.5) * scale;
         first = (i64)fmax(centre - reach + 0.5, 0.0);
         count = (i64)fmin(centre + reach + 0.5, (double)pass.length) - first;

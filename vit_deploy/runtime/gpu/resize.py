@@ -12,7 +12,7 @@ from vit_deploy.runtime.gpu.kernels import BLOCK, Kernels
 from vit_deploy.runtime.gpu.lanes import Buffer, Lane
 
 # As in resize.cu: the filters in their order, with each one's radius, and a pass's fields.
-_RADII = {"nearest": 0.5, "box": 0.5, "bilinear": 1.0, "hamming": 1.0, "bicubic": 2.0, "lanczos": 3.0}
+_RADII = {"nearest": 0.5, "box": 0.5, "bilinear": 1.0, "hamming": 1.0, "bicubic": 2.0, "lanczos": 3.0, "linear": 1.0}
 _PASS = TensorSpec("passes", "int64", (21,))
 
 

@@ -154,8 +154,8 @@ def _best(
     best = min(differences, key=lambda difference: difference.mean)
     if not best.is_rounding():
         raise transform.unreadable(
-            f"on an image {size[1]} wide and {size[0]} high, the nearest way of resizing, cropping and padding with "
-            f"Pillow's filters differs from it {best}"
+            f"on an image {size[1]} wide and {size[0]} high, the nearest way of resizing, cropping and padding that "
+            f"the runtime has differs from it {best}"
         )
     limit = 1.1 * best.mean + 1e-4
     return [each for each, difference in zip(candidates, differences, strict=True) if difference.mean <= limit], best
