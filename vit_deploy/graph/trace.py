@@ -2,6 +2,7 @@
 
 import ast
 import logging
+import operator
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
+from onnxscript import INT64, opset21
 from torch import Tensor, nn
 
 from vit_deploy import __version__
@@ -32,8 +34,9 @@ def trace(network: Network) -> ir.Model:
     free = [axis for axis, side in enumerate(spec.shape, 1) if side == FREE]
     # Of axes that are given by name, PyTorch does not ask that every length would do.
     axes = dict(zip((0, *free), ("batch", "height", "width"), strict=True)) if free else {0: torch.export.Dim("batch")}
+    translations = {operator.floordiv: _floor_divide} if free else None
     with _quiet():
-        program = _export(network, example, spec.name, network.outputs.names, axes)
+        program = _export(network, example, spec.name, network.outputs.names, axes, translations)
         for node in program.model.graph:
             scopes = ast.literal_eval(node.metadata_props.get(_SCOPES, "[]"))
             module = scopes[-2] if len(scopes) > 1 else ""  # scopes end with the node's own name
@@ -55,7 +58,14 @@ def trace_text(tower: nn.Module, ids: Tensor, *, any_length: bool) -> ir.Model:
 
 
 @torch.no_grad()
-def _export(module: nn.Module, example: Tensor, input: str, outputs: Sequence[str], axes: dict[int, Any]) -> Any:
+def _export(
+    module: nn.Module,
+    example: Tensor,
+    input: str,
+    outputs: Sequence[str],
+    axes: dict[int, Any],
+    translations: Any = None,
+) -> Any:
     return torch.onnx.export(
         module,
         (example,),
@@ -64,9 +74,18 @@ def _export(module: nn.Module, example: Tensor, input: str, outputs: Sequence[st
         dynamic_shapes=(axes,),
         opset_version=OPSET,
         dynamo=True,
+        custom_translation_table=translations,
         optimize=False,
         verbose=False,
     )
+
+
+def _floor_divide(side: INT64, divisor: INT64) -> Any:
+    """The exporter's own rounds towards zero, which is wrong for a side that is rounded up as `-(-side // n)`."""
+    op: Any = opset21
+    zero, one = op.Constant(value_int=0), op.Constant(value_int=1)
+    below_zero = op.Min(op.Max(op.Sub(zero, side), zero), one)
+    return op.Div(op.Sub(side, op.Mul(below_zero, op.Sub(divisor, one))), divisor)
 
 
 def _tidied(model: ir.Model) -> ir.Model:

@@ -6,7 +6,7 @@ its bias, and linear layers that read the same tokens, as Q, K and V do, are one
 
 import operator
 from collections.abc import Container, Iterable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from vit_deploy.reference.symbolic import Symbols, is_same_side, symbolic_builtins
+from vit_deploy.reference.symbolic import Symbols, is_same_side, remainders_as_divisions, symbolic_builtins
 from vit_deploy.sources.any_size import keeping_attributes
 from vit_deploy.sources.blame import blaming, quietly
 from vit_deploy.sources.sizes import ONE_SIZE, traced_size
@@ -163,7 +163,9 @@ def _exported(source: Source) -> torch.export.ExportedProgram:
     axes = dict.fromkeys((0, 2, 3) if preprocessing.sizes else (0,), torch.export.Dim.DYNAMIC)
 
     def export() -> torch.export.ExportedProgram:
-        with keeping_attributes(source.module) if preprocessing.sizes else nullcontext():
+        if preprocessing.sizes is None:
+            return torch.export.export(source.module, (example,), dynamic_shapes=(axes,))
+        with keeping_attributes(source.module), remainders_as_divisions():
             return torch.export.export(source.module, (example,), dynamic_shapes=(axes,))
 
     # Code that needs the real `int`, as in `dtype=int`, is traced as it is written. So is the error that is shown.

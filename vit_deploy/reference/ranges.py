@@ -11,7 +11,7 @@ from vit_deploy.images.sizes import corners
 from vit_deploy.reference import taps, vit
 from vit_deploy.reference.calls import Unrecognised, is_close
 from vit_deploy.reference.capture import Capture, Values, capture, size_axes
-from vit_deploy.reference.exportable import difference_when_traced, require_exportable
+from vit_deploy.reference.exportable import difference_when_traced, require_exportable, require_one_answer_each
 from vit_deploy.reference.positions import fit_positions
 from vit_deploy.reference.recognise import Recognised, no_vit, read_vit
 from vit_deploy.sources.any_size import source_at
@@ -31,8 +31,8 @@ def recognise_range(source: Source) -> Recognised:
         with suppress(Unrecognised):
             return _plain_vit(source)
     captured = capture(source)
-    require_exportable(source, captured)
     _require_every_size(source, captured)
+    require_exportable(source, captured)
     try:
         found = _with_rotary(source, read_vit(source, captured))
     except Unrecognised as obstacle:
@@ -122,6 +122,7 @@ def _require_every_size(source: Source, captured: Capture) -> None:
         except (RuntimeError, IndexError, ValueError):  # its shapes do not fit this size
             is_same = False
         if not is_same:
+            require_one_answer_each(source)  # dropout would look the same
             raise BadInput(
                 f"{source.name} takes another path through its code at {spelt(size)} than at {traced}, where it was "
                 f"traced, so no one graph serves both.\n{ONE_SIZE}"

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -59,6 +60,22 @@ def symbolic_builtins(module: nn.Module) -> Iterator[None]:
     finally:
         for file, name in added:
             file.pop(name, None)
+
+
+@contextmanager
+def remainders_as_divisions() -> Iterator[None]:
+    """While this is open, `side % n` is traced as `side - n * (side // n)`.
+
+    A side that is padded to whole windows is then plainly a multiple of the window. PyTorch cannot see that through
+    nested remainders, and spends minutes on Swin's.
+    """
+    usual = torch.SymInt.__mod__
+
+    def remainder(side: Any, divisor: Any) -> Any:
+        return side - divisor * (side // divisor) if isinstance(divisor, int) and divisor > 0 else usual(side, divisor)
+
+    with patch.object(torch.SymInt, "__mod__", remainder):
+        yield
 
 
 class Symbols:

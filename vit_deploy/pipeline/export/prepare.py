@@ -195,10 +195,10 @@ def _batch(options: ExportArguments, checkpoint: "Checkpoint") -> BatchProfile:
     if checkpoint.source and checkpoint.source.takes_one_image:
         progress.note(f"{options.model} has a fixed batch of 1, and so has this export.")
         return BatchProfile(opt=1, max=1)
-    return batch_profile(options.max_batch, options.opt_batch, _default_batch(checkpoint.preprocessing))
+    return batch_profile(options.max_batch, options.opt_batch, default_batch(checkpoint.preprocessing))
 
 
-def _default_batch(preprocessing: Preprocessing) -> BatchProfile:
+def default_batch(preprocessing: Preprocessing) -> BatchProfile:
     """An engine reserves memory for its largest batch of its largest images, so the batch halves as they grow."""
     height, width = preprocessing.sizes.largest if preprocessing.sizes else preprocessing.size
     usual = BatchProfile()
