@@ -98,6 +98,8 @@ def saved(folder, model, processor):
             layer.running_var.fill_(0.4)
         if name in ("head.head.4", "head.conv3"):  # or the last ReLU would blank the depth
             layer.bias.data.fill_(1)
+        if name in ("model.reference_point_embed", "model.query_feat"):  # RF-DETR's queries then start alike
+            layer.weight.data.zero_()
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return model, processor

@@ -121,9 +121,11 @@ def argument(node: Node, index: int, name: str, default: Any = None) -> Any:
 
 
 def is_linear(node: Node) -> bool:
-    return (
-        op_of(node) == "linear" and varies(node) and all(constant(each) is not None for each in node.args[1:] if each)
-    )
+    """With a vector for its weight, as in D-FINE, it is a weighted sum and no layer."""
+    if op_of(node) != "linear" or not varies(node):
+        return False
+    weight, *bias = (constant(each) for each in node.args[1:] if each)
+    return weight is not None and weight.ndim == 2 and all(each is not None for each in bias)
 
 
 @torch.no_grad()

@@ -1,6 +1,6 @@
 """Refuses a module that no graph could match on every image, though it might on the photographs that judge it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from vit_deploy.artefact.outputs import query_outputs
 from vit_deploy.errors import BadInput
 from vit_deploy.reference.capture import Capture, Values, ancestors, batch_axes, constant, op_of, shape_of, varies
 from vit_deploy.sources.blame import blaming, quietly
+from vit_deploy.sources.outputs import default_outputs
 from vit_deploy.sources.pixels import sample_pixels
 from vit_deploy.sources.sizes import small_size
 from vit_deploy.sources.source import Source
@@ -80,14 +81,18 @@ def _require_narrow_integers(source: Source, captured: Capture) -> None:
 
 
 @torch.no_grad()
-def require_one_answer_each(source: Source) -> None:
+def require_one_answer_each(source: Source, asked: Collection[str] = ()) -> None:
     """Code that is traced may do anything, so it is tried twice on a batch of unlike images, and on each alone."""
     photograph, other = _small_sample(source, 2).split(1)
     fog = other.mean() + (other - other.mean()) / 100  # which has none of the extremes that a photograph has
     batch = torch.cat([photograph, fog])
     with blaming(source.name, "run on two images"), quietly():
         first, again, *alone = (source.module(images.clone()) for images in (batch, batch, photograph, fog))
-    for name, value in first.items():
+    wanted = {
+        *default_outputs(source.outputs, is_own=source.is_own),
+        *asked,
+    }  # an inner state may have its layers first
+    for name, value in ((name, value) for name, value in first.items() if name in wanted):
         if not value.allclose(again[name], rtol=0, atol=0, equal_nan=True):
             raise BadInput(
                 f"{source.name} answers at random, even in evaluation mode.\nTurn off the dropout in its forward."

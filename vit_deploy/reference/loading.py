@@ -103,13 +103,13 @@ def _load(request: Request) -> Checkpoint:
     logits = source.outputs.get("logits")
     head = logits if logits and logits.scoring else None
     if source.graph:
-        require_one_answer_each(source)
+        require_one_answer_each(source, request.outputs)
         model, found, digest = no_vit(source), None, source.module_hash()
     else:
         with progress.task("Recognising the model's blocks"):
             found = recognise_range(source) if source.preprocessing.sizes else recognise(source)
             if not found.has_ends or found.model.arch.traced_patches:
-                require_one_answer_each(source)
+                require_one_answer_each(source, request.outputs)
         model, digest = found.model, weight_hash(source, found)
     if source.preprocessing.sizes:
         source = with_free_sides(source, found)
