@@ -63,7 +63,7 @@ def real_time(name):
         decoder_in_channels=[16] * 3,
         encoder_hidden_dim=16,
         d_model=16,
-        decoder_layers=1,
+        decoder_layers=2,
         num_queries=6,
         num_labels=4,
     )
@@ -99,6 +99,8 @@ def test_a_traced_model_follows_its_library_at_each_shape(make, size, tmp_path):
                 type(source), folder, processor(image, return_tensors="pt", **asked).pixel_values
             )
             for name, values in model.run(pixels).items():
+                if name == "embedding":  # which transformers' classifiers do not return
+                    continue
                 assert values.shape == expected[name].shape
                 assert relative_errors(values, expected[name].numpy()).max() < 1e-3
 
