@@ -210,7 +210,7 @@ def lose_a_class(monkeypatch):
         ("DPT for depth", swap_the_sides, "the depths of a wide cut"),
     ],
 )
-@pytest.mark.slow(after=3)
+@pytest.mark.slow(after=2)
 def test_a_planted_fault_fails_the_export(family, plant, message, tmp_path, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(CheckFailed, match=message):

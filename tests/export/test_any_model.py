@@ -130,6 +130,7 @@ def test_it_matches_transformers(kind, tmp_path):
     assert manifest.outputs.maps == (dict.fromkeys(names, "image") if is_dense else {})
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_timms_cait(tmp_path):
     settings = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 2, "num_heads": 2, "num_classes": 20}
@@ -182,9 +183,9 @@ def vision_language(kind):
     return hf.Idefics3ForConditionalGeneration(config)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 @pytest.mark.parametrize("kind", ["LLaVA", "PaliGemma", "Gemma 3", "Idefics3"])
-@pytest.mark.slow(after=1)
 def test_the_projector_gives_the_tokens_that_the_language_model_reads(kind, tmp_path):
     processor = hf.SiglipImageProcessorPil(**SQUARE, image_mean=MEAN, image_std=STD)
     model, _ = saved(tmp_path, vision_language(kind), processor)

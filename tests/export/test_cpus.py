@@ -116,6 +116,7 @@ def test_an_export_that_changes_the_neighbours_fails(tiny, photos, tmp_path):
 
 
 @pytest.mark.parametrize(("serving_cpu", "here"), [("any", True), ("vnni", False)])
+@pytest.mark.slow(after=1)
 def test_the_serving_cpu_decides_the_weights_and_not_this_one(tiny, photos, tmp_path, monkeypatch, serving_cpu, here):
     monkeypatch.setattr(formats, "has_vnni", lambda: here)
     options = {"precision": "int8", "target": "cpu", "calibration": photos, "min_cosine": 0.9}
@@ -156,6 +157,7 @@ def test_bf16_runs_between_8_bit_layers_only_on_a_cpu_that_has_it(int8_on_openvi
     vit_deploy.load(result.onnx, check=True).close()
 
 
+@pytest.mark.slow
 def test_bf16_is_left_out_if_it_would_miss_the_budget(int8_on_openvino, monkeypatch):
     @contextmanager
     def inaccurate(*arguments, **options):

@@ -43,6 +43,7 @@ def test_last_tokens(tiny, family, tmp_path):
     assert assert_matches(result, tiny(family))["tokens"].shape == (3, 16, WIDTH)
 
 
+@pytest.mark.slow
 def test_tokens_of_an_earlier_block_drop_the_later_ones(tiny, tmp_path):
     result = export(tiny("clip"), tmp_path, precision="fp32", outputs=["tokens"], token_block=-2)
     assert list(assert_matches(result, tiny("clip"), token_block=0)) == ["tokens"]
@@ -73,6 +74,7 @@ def test_non_square_pixels(tiny, tmp_path):
     assert_matches(export(tiny("dinov2"), tmp_path, precision="fp32", size=(5 * PATCH, 3 * PATCH)), tiny("dinov2"))
 
 
+@pytest.mark.slow
 def test_mean_pooling_changes_the_embedding_and_not_the_logits(tiny, tmp_path):
     actual, expected = answers(export(tiny("vit"), tmp_path, precision="fp32", pool="mean").onnx, tiny("vit"), PHOTOS)
     np.testing.assert_allclose(actual["embedding"], expected["tokens"].mean(1), atol=1e-4)
@@ -96,6 +98,7 @@ def test_a_loaded_model_is_exported_and_left_unchanged(tiny, tmp_path):
     assert result.precision == "fp32" and result.plan is None
 
 
+@pytest.mark.slow
 def test_a_graph_with_external_weights_can_be_moved(tiny, photos, tmp_path, monkeypatch):
     monkeypatch.setattr(storage, "SINGLE_FILE_LIMIT", 1000)
     export(tiny("vit"), tmp_path / "here", precision="int8", calibration=photos, min_cosine=0.98)

@@ -90,6 +90,7 @@ def test_overflowing_layers_are_kept_in_fp32_and_named(change, kept, narrow, tmp
         export(source, tmp_path, precision="fp16")
 
 
+@pytest.mark.slow
 def test_a_residual_of_200_000_needs_no_block_in_fp32(tmp_path, monkeypatch):
     source = changed(huge_residual, tmp_path / "source")
     result = export(source, tmp_path, precision="fp16", outputs="embedding,tokens", token_block=0)
@@ -195,6 +196,7 @@ def test_bf16_needs_no_fp32_layers_for_range_and_is_simulated_as_pytorch_rounds(
     assert 0.5 < np.linalg.norm(simulated - expected) / np.linalg.norm(real - expected) < 2
 
 
+@pytest.mark.slow
 def test_keep_fp32_takes_names_and_wildcards(tiny, tmp_path):
     result = export(tiny("vit"), tmp_path, precision="fp16", keep_fp32="blocks.*.attn.scores, blocks.1.mlp")
     asked = {"blocks.0.attn.scores", "blocks.1.attn.scores", "blocks.1.mlp.fc1", "blocks.1.mlp.act", "blocks.1.mlp.fc2"}

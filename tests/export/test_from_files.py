@@ -74,7 +74,11 @@ def wrong_scoring(monkeypatch, rng):
 def wrong_class_order(monkeypatch, rng):
     first, second = rng.sample(range(5), 2)
     swapped = {first: second, second: first}
-    miswritten(monkeypatch, lambda usual: {"labels": tuple(usual.labels[swapped.get(i, i)] for i in range(5))})
+
+    def labels(usual):
+        return {"labels": tuple(usual.labels[swapped.get(index, index)] for index in range(len(usual.labels)))}
+
+    miswritten(monkeypatch, labels)
 
 
 FAULTS = {
@@ -93,11 +97,16 @@ FAULTS = {
 @pytest.mark.slow(after=len(FAULTS))
 def test_a_planted_fault_fails_the_export(tiny, plant, seed, options, tmp_path, monkeypatch):
     plant(monkeypatch, random.Random(seed))
+    model = tiny("timm").load_args
+    if not options and plant is not wrong_head_input:  # a net with no blocks is traced much sooner
+        net = randomise(nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, 20)))
+        model = {"model": net, "preprocessing": tiny("timm").preprocess, "class_names": list("abcdefghijklmnopqrst")}
     with pytest.raises(CheckFailed, match=FAULTS[plant]):
-        export(tiny("timm"), tmp_path, target="cpu", max_batch=1, **options)
+        vit_deploy.export(**model, out=tmp_path / "vit", target="cpu", max_batch=1, **options)
     assert not contents(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_summary_says_what_a_change_of_preprocessing_costs(tiny, cli, tmp_path):
     model = tiny("timm").load_args["model"]
     options = "--preprocessing", '{"mean": 0.1}', "--target", "cpu", "--max-batch", 1, "--out", tmp_path / "vit"

@@ -110,6 +110,7 @@ def test_a_failing_onnxsim_leaves_the_graph_as_it_was(traced, program, reason, t
     assert reason in notes[0] and "keeping the unsimplified graph" in notes[0]
 
 
+@pytest.mark.slow
 def test_an_unsimplified_graph_still_exports_and_compiles(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(simplify, "COMMAND", [sys.executable, "-c", "raise SystemExit(1)"])
     result = export(tiny("vit"), tmp_path, precision="fp16")

@@ -39,6 +39,7 @@ def test_scores_are_those_of_the_transformers_pipeline(tiny, problem_type, funct
     assert [guess.score for guess in actual] == pytest.approx([guess["score"] for guess in expected], abs=1e-4)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_logit_near_zero_does_not_loosen_the_self_check(tiny, tmp_path):
     source = tiny("vit")

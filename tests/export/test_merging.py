@@ -207,6 +207,7 @@ def test_impossible_schedules(tiny, options, message, tmp_path):
 
 
 @needs_rtx
+@pytest.mark.slow
 def test_more_tokens_than_tensorrt_can_rank(tiny, tmp_path):
     options = {"merge_tokens": 4, "max_batch": 1}
     with pytest.raises(BadInput, match=r"3,841 tokens.*3,840 at most"):

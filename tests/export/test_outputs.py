@@ -46,6 +46,7 @@ def test_maps_cover_the_whole_image_and_an_argmax_is_exported(mapper, tmp_path):
     assert result.parity[0].outputs["classes"].pixel_agreement > 0.999
 
 
+@pytest.mark.slow
 def test_a_map_with_the_right_mean_and_wrong_edges_fails(mapper, tmp_path, monkeypatch):
     def rewrite(job):
         network = usual(job)
@@ -91,6 +92,7 @@ class Net(torch.nn.Module):
 """
 
 
+@pytest.mark.slow
 def test_each_head_has_its_own_class_names(tiny, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "two_heads.py").write_text(PROJECT.format(folder=tiny("dinov2").load_args["model"]))

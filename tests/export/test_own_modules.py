@@ -137,6 +137,7 @@ def test_any_way_to_reach_the_backbone(tiny, family, forward, reads):
         np.testing.assert_allclose(actual[name], value, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_library_model_with_a_new_head_left_in_training_mode(tiny, tmp_path):
     model = copy.deepcopy(tiny("timm").model)
     model.head = randomise(mlp(WIDTH, 20))

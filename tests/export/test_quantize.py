@@ -176,6 +176,7 @@ def dead_parts(weights):
         weights[f"encoder.layer.1.{name}"][:8] = 0
 
 
+@pytest.mark.slow
 def test_dead_channels_and_zero_ranges_give_valid_scales(photos, tmp_path):
     result = export(with_weights(tmp_path / "source", dead_parts), tmp_path, precision="int8", calibration=photos)
     stored = constants(result.onnx)

@@ -173,6 +173,7 @@ def test_an_estimated_gain_from_8_bits_must_exceed_the_estimates_error():
     assert (winner(0.85), winner(0.7)) == ("fp16", "int8")
 
 
+@pytest.mark.slow
 def test_a_winner_that_fails_its_check_gives_way_to_a_gentler_schedule(tiny, photos, clock, tmp_path, monkeypatch):
     clock(fp32=1)
     tried, prove = [], proving.prove

@@ -15,7 +15,7 @@ WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "in", "China", "chin
 
 
 @pytest.mark.parametrize("tower", [hf.SiglipVisionConfig, hf.ViTConfig])
-@pytest.mark.slow(after=1)
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_cased_bert_beside_any_image_tower(tower, tmp_path):
     vision, text = tower(**SHAPE, image_size=32, patch_size=8), hf.BertConfig(**SHAPE, vocab_size=len(WORDS))

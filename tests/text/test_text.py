@@ -152,6 +152,7 @@ def test_a_plan_in_another_folder_takes_the_text_tower_along(searchable, tmp_pat
     assert vit_deploy.artefact.manifest.read_manifest(built.plan).text.graph_file == "vit.text.onnx"
 
 
+@pytest.mark.slow
 def test_a_tokenizer_that_differs_fails_the_export(tmp_path, monkeypatch):
     source, convert = with_text("siglip", tmp_path)[0], tokenizers.from_transformers
     monkeypatch.setattr(tokenizers, "from_transformers", lambda *args, **more: (convert(*args, **more)[0], ()))
