@@ -24,9 +24,10 @@ from vit_deploy.system.files import sha256_of
 BATCH, CAPABILITY = 32, "8.9"
 OURS = {
     "fp16": "--precision fp16",
-    "merged": "--precision fp16 --merge-tokens 0,0,45,0,0,72",
+    "merged": "--precision fp16 --merge-tokens 0,0,45,0,0,72 --outputs logits",
     "fp8": "--precision fp8",
     "int8": "--precision int8",
+    "int8-logits": "--precision int8 --outputs logits",
     "int8-linears": "--precision int8 --attention float",
 }
 MODELOPT = {"modelopt": "ModelOpt, defaults", "modelopt-linears": "ModelOpt, linears only, max calibration"}
@@ -53,6 +54,8 @@ def our_row(study, arguments):
     """Returns the row's cells, and whether the export met its budget."""
     if {"int8", "fp8"} & set(arguments):
         arguments = [*arguments, "--calibration", str(study.calibration)]
+    elif "--merge-tokens" in arguments:
+        arguments = [*arguments, "--images", str(study.calibration)]
     result = study.made(f"export-{hashlib.sha256(' '.join(arguments).encode()).hexdigest()[:8]}", "export", *arguments)
     graph = Path(result["onnx"])
     manifest = read_manifest(graph)

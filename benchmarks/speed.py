@@ -64,7 +64,7 @@ def ours(study, name, backends, command, *arguments):
         )
 
     with vit_deploy.load(artefact) as default:
-        return {f"{backend}{DEFAULT * (backend == default.backend)}": on(backend) for backend in backends}
+        return {backend + (DEFAULT if backend == default.backend else ""): on(backend) for backend in backends}
 
 
 def our_rows(study, target, rows):
@@ -225,7 +225,8 @@ def main():
     for batch, rounds in ((1, options.rounds), (8, max(1, options.rounds // 2))):
         times[batch], disturbed = time_at(study, contenders, batch, rounds)
         targets.append((f"batch {batch}: no other work took the cores", not disturbed))
-        leads += [f"Other work took the cores at batch {batch}, so those times are not to be trusted."] * disturbed
+        if disturbed:
+            leads.append(f"Other work took the cores at batch {batch}, so those times are not to be trusted.")
     for row in [] if gpu else [row for row in rows if row in TARGETS_ON_A_CPU]:
         lead, found = against_the_fastest_peer(row, times, scores)
         leads.append(lead)

@@ -8,7 +8,7 @@ from vit_deploy.summaries.text import Prose, Summary, Table
 if TYPE_CHECKING:
     from vit_deploy.measure.results import BatchTiming, Benchmark
 
-_LIMITS = {"decoding": "decoding", "engine": "the engine"}
+_LIMITS = {"decoding": "decoding", "engine": "the model"}
 _COLUMNS: dict[str, Callable[["BatchTiming"], float | None]] = {
     "p50 ms": lambda t: t.latency_ms.p50,
     "p90 ms": lambda t: t.latency_ms.p90,
@@ -40,7 +40,7 @@ def bench_summary(result: "Benchmark") -> Summary:
         yield (
             f"From file to answer: {rates.images_per_second:,.1f} images/s, limited by {_LIMITS[rates.limit]}. "
             f"Alone, {rates.decode} decoding on {rates.threads} {'thread' if rates.threads == 1 else 'threads'} gives "
-            f"{rates.decoding_images_per_second:,.1f}, and the engine at batch {rates.batch} "
+            f"{rates.decoding_images_per_second:,.1f}, and the model at batch {rates.batch} "
             f"gives {rates.engine_images_per_second:,.1f}."
         )
         if rates.limit == "decoding" and rates.decode == "exact":
