@@ -92,7 +92,7 @@ def test_the_rate_from_files_names_the_slower_half(fp16, photos, cli, monkeypatc
     alone = rates["decoding_images_per_second"], rates["engine_images_per_second"]
     assert alone == pytest.approx((1, 1000) if limit == "decoding" else (1000, 1))
     assert rates["images_per_second"] == pytest.approx(alone[1])  # overlapped decoding is not on this clock
-    assert f"limited by {limit.replace('engine', 'the engine')}." in cli(*arguments).stdout
+    assert f"limited by {limit.replace('engine', 'the model')}." in cli(*arguments).stdout
 
 
 def test_on_a_gpu_compute_is_apart_from_copies(earlier, cli):

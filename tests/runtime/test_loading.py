@@ -62,7 +62,7 @@ sys.exit(os.wait()[1] != 0)
     [
         ({"backend": "gpu"}, "Choose from tensorrt, rtx, cuda, cpu"),
         ({"threads": 0}, "threads must be"),
-        ({"device": "cuda:0"}, "device must be"),
+        ({"device": "cuda:0"}, "`device` takes a whole"),
         ({"device": 1, "backend": "cpu"}, "names a GPU"),
     ],
 )

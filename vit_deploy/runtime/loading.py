@@ -179,7 +179,7 @@ def _open_plan(path: Path, manifest: Manifest | None, backend: Target | None, de
         builder = f"{TARGETS[info.library].title}, which built it" if info else "the TensorRT that built it"
         raise BadInput(f"{path} runs only on {builder}. For the {backend.name} backend, use {graph}.")
     if stale := staleness(path, info):
-        warnings.warn(stale, stacklevel=4)
+        warnings.warn(stale, stacklevel=5)
     try:
         gpu = require_gpu(device)
     except MachineLacks as error:
@@ -244,7 +244,7 @@ def _open_graph(
         if not only_for_cpu and ((found := gpu_status()).gpus or found.unusable):
             return CudaBackend(path, manifest, device, threads, weights)
     except VitDeployError as error:
-        warnings.warn(f"Running on the CPU. {error}", stacklevel=4)
+        warnings.warn(f"Running on the CPU. {error}", stacklevel=5)
     return _open_on_cpu(path, manifest, threads, weights)
 
 

@@ -96,7 +96,7 @@ class CudaBackend(GpuBackend):
             warnings.warn(
                 f"onnxruntime-gpu {version} runs this graph's Pad on the CPU, which copies every token out and back.\n"
                 f"Use a TensorRT backend, or 1.25 or later (it needs Python 3.11): {install_command('cuda')}",
-                stacklevel=5,
+                stacklevel=6,
             )
         options = session_options(threads=threads or 1, fuse_qdq=fuses_qdq(manifest), one_size=has_one_size(manifest))
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
