@@ -153,6 +153,7 @@ def opened(between):
 def test_len_and_int_freeze_neither_the_batch_nor_the_size(tmp_path):
     def resized(images, x):
         x = x.flatten(1).reshape(len(images), 16, x.shape[2], x.shape[3])
+        x = x * torch.linspace(0.5, x.shape[3] - 0.5, x.shape[3]) / torch.as_tensor([x.shape[2], x.shape[3]]).sum()
         x = F.pad(x, (0, -x.shape[3] % 5, 0, -(-x.shape[2] // 3) * 3 - x.shape[2]), value=1)
         return F.interpolate(x, (int(x.shape[2] * 2), int(x.shape[3] * 1.5)), mode="bilinear").square()
 

@@ -14,7 +14,13 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from vit_deploy.reference.symbolic import Symbols, is_same_side, remainders_as_divisions, symbolic_builtins
+from vit_deploy.reference.symbolic import (
+    Symbols,
+    is_same_side,
+    remainders_as_divisions,
+    symbolic_builtins,
+    symbolic_factories,
+)
 from vit_deploy.sources.any_size import keeping_attributes
 from vit_deploy.sources.blame import blaming, quietly
 from vit_deploy.sources.sizes import ONE_SIZE, traced_size
@@ -167,7 +173,7 @@ def _exported(source: Source) -> torch.export.ExportedProgram:
     def export() -> torch.export.ExportedProgram:
         if preprocessing.sizes is None:
             return torch.export.export(source.module, (example,), dynamic_shapes=(axes,))
-        with keeping_attributes(source.module), remainders_as_divisions():
+        with keeping_attributes(source.module), remainders_as_divisions(), symbolic_factories():
             return torch.export.export(source.module, (example,), dynamic_shapes=(axes,))
 
     # Code that needs the real `int`, as in `dtype=int`, is traced as it is written. So is the error that is shown.

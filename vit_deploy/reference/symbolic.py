@@ -78,6 +78,29 @@ def remainders_as_divisions() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def symbolic_factories() -> Iterator[None]:
+    """`torch.as_tensor` and `torch.linspace` freeze the sides that they are given, as in deformable attention."""
+    usual_as_tensor, usual_linspace = torch.as_tensor, torch.linspace
+
+    def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
+        return (torch.tensor if _holds_symbols(data) else usual_as_tensor)(data, dtype=dtype, device=device)
+
+    def linspace(start: Any, end: Any, steps: Any, **options: Any) -> Tensor:
+        if not isinstance(steps, torch.SymInt):
+            return usual_linspace(start, end, steps, **options)
+        counts = torch.arange(steps, dtype=torch.float32, device=options.get("device"))
+        values = counts * (end - start) / counts[-1:].clamp(min=1) + start
+        return values.to(options.get("dtype") or values.dtype)
+
+    with patch.object(torch, "as_tensor", as_tensor), patch.object(torch, "linspace", linspace):
+        yield
+
+
+def _holds_symbols(data: Any) -> bool:
+    return any(map(_holds_symbols, data)) if isinstance(data, list | tuple) else isinstance(data, torch.SymInt)
+
+
 class Symbols:
     """The batch, height and width of a trace's input, and the values that other sides have for given ones."""
 
