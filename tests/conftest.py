@@ -3,7 +3,6 @@ import gc
 import logging
 import logging.handlers
 import os
-import tempfile
 from collections import Counter
 
 import pytest
@@ -32,7 +31,6 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tempfile, "tempdir", str(tmp_path_factory.mktemp("tmp")))  # a failed export leaves a picture
         patch.setenv("VIT_DEPLOY_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
 

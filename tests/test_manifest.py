@@ -46,6 +46,12 @@ def test_a_released_text_tower_passes_its_self_check():
         assert model.embed_text("a cat").shape == model.embed(PHOTOS[0]).shape
 
 
+def test_a_released_range_of_sizes_gives_its_masks():
+    with vit_deploy.load(FORMATS / "4/masks.onnx", backend="cpu", check=True) as model:
+        (mask,) = model.segment(PHOTOS[0])
+    assert mask.class_id.shape == (256, 385) and mask.labels == ("road", "sky", "tree")
+
+
 def test_the_built_in_photographs_never_change():
     digest = hashlib.sha256(b"".join(photo.read_bytes() for photo in PHOTOS)).hexdigest()
     assert digest == "19dc97e49af5fd337bdae1839bea94017acbf91a6293c611b7d2027bf7d33e53"

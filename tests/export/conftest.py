@@ -1,8 +1,15 @@
 import shutil
+import tempfile
 
 import pytest
 
 from tests.export.helpers import export, write_photos
+
+
+@pytest.fixture(autouse=True)
+def private_temporary_folder(tmp_path_factory, monkeypatch):
+    """A failed export leaves a picture there."""
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path_factory.mktemp("tmp")))
 
 
 @pytest.fixture(scope="session")
