@@ -30,7 +30,7 @@ OPTIONS = {
     f"outputs pool token-block merge-tokens attention projector text serving-cpu {BUILD}",
     "build": f"onnx out target {BUILD}",
     "verify": f"engine images labels per-block max-top1-drop min-top1 baseline preprocessing {REFERENCE} {RUN}",
-    "bench": f"engine batch images baseline compare decode {REFERENCE} {RUN}",
+    "bench": f"engine batch images baseline compare decode size {REFERENCE} {RUN}",
     "predict": f"engine images top-k out skip-bad ray decode column outputs normalize update "
     f"size threshold maps plot {RUN}",
     "serve": f"engine host port max-queue decode workers no-api-key {RUN}",
