@@ -147,6 +147,7 @@ def test_predict_and_bench_take_images_in_memory(week, tmp_path, brief_timing):
     assert "From file to answer" in repr(vit_deploy.bench(week / "old", images=images, batch=1))
 
 
+@pytest.mark.slow
 def test_a_manifest_does_not_name_the_home_folder(tiny, with_torch, tmp_path, monkeypatch):
     home = tmp_path / "ada lovelace"
     monkeypatch.setenv("HOME", str(home))

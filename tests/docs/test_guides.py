@@ -42,7 +42,8 @@ GUIDES = {
     "detection": ["coffee.jpg.jpg", "boxes.csv", "2 <Detections"],
     "maps": ["cat.jpg.png", "depths.csv", "(256, 385) int32 (256, 385) float32"],
 }
-# The models that only one guide needs. Such guides are slow.
+SLOW = ("photo-search", "own-module", "retraining", "when-a-check-fails", "detection", "maps")
+# The models that only one guide needs.
 MODELS = {
     "detection": {"facebook/detr-resnet-50": KINDS["YOLOS"][0]},
     "maps": {
@@ -126,8 +127,9 @@ def test_no_guide_is_left_out():
     assert {page.stem for page in (ROOT / "docs/guides").iterdir()} == set(GUIDES)
 
 
-@pytest.mark.parametrize("guide", GUIDES)
-@pytest.mark.slow(after=len(GUIDES) - len(MODELS))
+@pytest.mark.parametrize(
+    "guide", [pytest.param(each, marks=pytest.mark.slow) if each in SLOW else each for each in GUIDES]
+)
 def test_the_commands_run(guide, files, cli, tmp_path, monkeypatch, capsys, brief_timing):
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "work"))
     monkeypatch.syspath_prepend(Path.cwd())

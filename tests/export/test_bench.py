@@ -75,9 +75,9 @@ def test_the_rate_from_files_names_the_slower_half(fp16, photos, cli, monkeypatc
     clock = [0.0]
 
     def counting(real):
-        def counted(model, batch):
+        def counted(model, batch, **options):
             clock[0] += len(batch) * (1 if real.__name__ == slow else 0.001)
-            return real(model, batch)
+            return real(model, batch, **options)
 
         return counted
 
