@@ -177,7 +177,7 @@ def test_what_cannot_be_built_is_refused(graph, tmp_path, cli, no_gpu):
         (["--onnx", graph.with_name("vit.onnx.json")], 2, "not an .onnx file"),
         (["--onnx", graph, "--out", graph], 2, "ends in .plan"),
         (["--onnx", graph, "--out", graph / "vit.plan"], 2, "Cannot write"),
-        (["--onnx", graph, "--target", "cpu"], 2, "no plan to build"),
+        (["--onnx", graph, "--target", "cpu"], 2, "not one of 'auto', 'tensorrt', 'rtx'"),
         (["--onnx", graph, "--target", "tensorrt"], 3, "No NVIDIA GPU"),
         (["--onnx", graph, "--max-batch", 2, "--opt-batch", 4], 2, "above --max-batch"),
         (["--onnx", graph, "--compute-capability", "9.0"], 2, "it knows 7.5, 8.0, 8.6, 8.9, 12.0, 12.1"),
