@@ -18,6 +18,7 @@ from torchvision.transforms import v2
 from tests.reference.tiny import MEAN, STD
 from vit_deploy.errors import BadInput
 from vit_deploy.images import read_batch, read_pixels
+from vit_deploy.images.sizes import size_by_rule
 from vit_deploy.photos import PHOTOS
 from vit_deploy.reference.loading import load_checkpoint
 from vit_deploy.sources.opening import open_source
@@ -124,7 +125,7 @@ def opened(model, **options):
 def test_a_size_that_varies_gives_a_range_unless_one_size_is_asked_for():
     transform = T.Compose([T.Resize(32, T.InterpolationMode.BICUBIC), *TENSOR])
     sizes = opened(nn.Conv2d(3, 4, 1), preprocessing=transform).preprocessing.sizes
-    assert (sizes.smallest, sizes.largest, sizes.rule) == ((32, 32), (128, 128), "shorter_side")
+    assert (sizes.smallest, sizes.largest, size_by_rule(100, 255, sizes)) == ((32, 32), (128, 128), (32, 81))
     found = opened(net(), preprocessing=transform, size=(24, 40)).preprocessing
     assert (found.resize_to, found.keep_aspect, found.interpolation, found.mean) == ((24, 40), False, "bicubic", MEAN)
 
