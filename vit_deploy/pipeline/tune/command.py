@@ -1,6 +1,6 @@
 """`tune`: the fastest precision and merge schedule that meets the budget on the user's images.
 
-This module takes the arguments and writes the report. The search itself is in `tuning.py`.
+This module takes the arguments and writes the report. The search itself is in `search.py`.
 """
 
 import os
@@ -63,7 +63,7 @@ def tune(arguments: TuneArguments) -> Tuned:
     """Write the fastest variant within the budget as `export` would, and a report at `out`.html; or raise."""
     with prepare(_as_export(arguments), search_images=MIN_IMAGES) as job:
         require("matplotlib", "export")
-        from vit_deploy.pipeline.tune.tuning import publish_fastest  # only now, as it needs PyTorch
+        from vit_deploy.pipeline.tune.search import publish_fastest  # only now, as it needs PyTorch
 
         timed = _can_time(job.target, job.capabilities)
         card = None if timed else card_for(job.capabilities)

@@ -1,0 +1,66 @@
+"""What a range of sizes costs on a CPU: DINOv2-S against an export of one size, and the stock export with free axes.
+
+    python -m benchmarks.sizes
+
+It exits 1 if a target is missed, or if the machine was too busy to tell.
+"""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import torch
+import transformers
+
+import vit_deploy
+from benchmarks.support.report import conclude, table, this_cpu
+from vit_deploy.measure.timing import time_in_turns, wall_ms
+from vit_deploy.photos import PHOTOS
+
+MODEL, RANGE, SIZE = "facebook/dinov2-small", "224..896", (336, 448)
+FIXED, RANGED, STOCK = "vit-deploy, one size", f"vit-deploy, {RANGE}", "ONNX Runtime, stock export with free axes"
+
+
+def ours(path, size):
+    if not path.exists():
+        vit_deploy.export(MODEL, path, target="cpu", size=size, outputs="embedding,tokens", max_batch=1)
+    model = vit_deploy.load(path)
+    return partial(model.run, model.preprocess(PHOTOS[0], size=SIZE))
+
+
+def stock(path):
+    if not path.exists():
+        model, example = transformers.AutoModel.from_pretrained(MODEL).eval(), torch.zeros(1, 3, *SIZE)
+        axes = {"dynamic_axes": {"pixel_values": {0: "batch", 2: "height", 3: "width"}}}
+        torch.onnx.export(model, (example,), path, input_names=["pixel_values"], dynamo=False, **axes)
+    values = np.random.default_rng(0).normal(size=(1, 3, *SIZE)).astype(np.float32)
+    return partial(onnxruntime.InferenceSession(path).run, None, {"pixel_values": values})
+
+
+def main():
+    options = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    options.add_argument("--work", type=Path, default=Path("out/benchmarks"), help="delete it to measure afresh")
+    (work := options.parse_args().work / "sizes").mkdir(parents=True, exist_ok=True)
+    runs = {
+        FIXED: ours(work / "fixed.onnx", SIZE),
+        RANGED: ours(work / "range.onnx", RANGE),
+        STOCK: stock(work / "stock.onnx"),
+    }
+    timings = time_in_turns({name: wall_ms(run) for name, run in runs.items()}, "Timing")
+    times = timings.comparable_latencies()
+    print(f"`{MODEL}` in FP32 at {SIZE[0]}x{SIZE[1]} and batch 1, on {this_cpu()}.\n")
+    print(table(["", "ms"], [[name, f"{ms:.1f}"] for name, ms in times.items()]))
+    cost, lead = times[RANGED] / times[FIXED], times[STOCK] / times[RANGED]
+    conclude(
+        [
+            (f"the range takes {cost:.2f}x the time of one size (target 1.05)", cost <= 1.05),
+            (f"the range is {lead:.2f}x the stock export (target 1.1)", lead >= 1.1),
+            ("no other work took the cores", not timings.disturbed),
+        ]
+    )
+
+
+if __name__ == "__main__":
+    main()
