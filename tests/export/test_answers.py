@@ -143,7 +143,7 @@ def assert_same_boxes(ours, theirs, names, *, is_exact):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.slow(after=3)
+@pytest.mark.slow(after=2)
 @torch.no_grad()
 def test_it_answers_as_its_library_does(family, files, tmp_path):
     source, processor, result = export(family, tmp_path)
@@ -210,7 +210,7 @@ def lose_a_class(monkeypatch):
         ("DPT for depth", swap_the_sides, "the depths of a wide cut"),
     ],
 )
-@pytest.mark.slow(after=2)
+@pytest.mark.slow(after=1)
 def test_a_planted_fault_fails_the_export(family, plant, message, tmp_path, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(CheckFailed, match=message):

@@ -163,6 +163,7 @@ def test_a_traced_model_takes_every_precision(options, photos, tmp_path):
     assert vit_deploy.verify(result.onnx, backend="cpu")
 
 
+@pytest.mark.slow
 def test_a_traced_model_refuses_merging(tmp_path):
     saved(tmp_path, *swin())
     with pytest.raises(BadInput, match="Leave out `merge_tokens`"):

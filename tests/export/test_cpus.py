@@ -109,6 +109,7 @@ def test_agreement_that_cannot_be_shown_is_refused(tiny, photos, options, messag
         export(tiny("vit"), tmp_path, **{"min_agreement": 0.99} | options)
 
 
+@pytest.mark.slow
 def test_an_export_that_changes_the_neighbours_fails(tiny, photos, tmp_path):
     options = {"precision": "fp32", "target": "cpu", "merge_tokens": 8, "min_cosine": 0.6, "images": photos}
     with pytest.raises(CheckFailed, match=r"embedding keeps \d+\.\d% of its nearest neighbours, under 97.5%"):
@@ -116,7 +117,7 @@ def test_an_export_that_changes_the_neighbours_fails(tiny, photos, tmp_path):
 
 
 @pytest.mark.parametrize(("serving_cpu", "here"), [("any", True), ("vnni", False)])
-@pytest.mark.slow(after=1)
+@pytest.mark.slow
 def test_the_serving_cpu_decides_the_weights_and_not_this_one(tiny, photos, tmp_path, monkeypatch, serving_cpu, here):
     monkeypatch.setattr(formats, "has_vnni", lambda: here)
     options = {"precision": "int8", "target": "cpu", "calibration": photos, "min_cosine": 0.9}
@@ -147,6 +148,7 @@ def int8_on_openvino(tiny, photos, tmp_path, monkeypatch):
     return lambda: export(tiny("vit"), tmp_path, **options)
 
 
+@pytest.mark.slow
 def test_bf16_runs_between_8_bit_layers_only_on_a_cpu_that_has_it(int8_on_openvino, monkeypatch):
     result = int8_on_openvino()
     assert result.quantization.bf16_allowed
@@ -170,6 +172,7 @@ def test_bf16_is_left_out_if_it_would_miss_the_budget(int8_on_openvino, monkeypa
 
 
 @needs_rtx
+@pytest.mark.slow
 def test_a_graph_for_a_gpu_says_once_that_it_is_slow_on_a_cpu(tiny, tmp_path, notes):
     graph = export(tiny("vit"), tmp_path, target="rtx").onnx
     for _ in range(2):

@@ -31,7 +31,7 @@ TRACED += "timm-eva02-clip timm-perception timm-perception-spatial"
 
 
 @pytest.mark.parametrize("family", TRACED.split())
-@pytest.mark.slow(after=2)
+@pytest.mark.slow(after=1)
 def test_family_matches_its_source_and_compiles(tiny, family, tmp_path):
     assert "embedding" in assert_matches(export(tiny(family), tmp_path, precision="fp32"), tiny(family))
 
@@ -50,6 +50,7 @@ def test_tokens_of_an_earlier_block_drop_the_later_ones(tiny, tmp_path):
     assert layers(result.onnx, "Softmax") == ["blocks.0.attn.scores"]
 
 
+@pytest.mark.slow
 def test_tokens_of_several_blocks(tiny, tmp_path):
     source = tiny("timm-dinov3")
     result = export(source, tmp_path, precision="fp32", token_block="0,-1", size=(3 * PATCH, 5 * PATCH))
@@ -88,6 +89,7 @@ def test_fp16_of_the_less_usual_layers(tiny, family, tmp_path):
     assert cosines(actual["embedding"], expected["embedding"]).min() > 0.9999
 
 
+@pytest.mark.slow
 def test_a_loaded_model_is_exported_and_left_unchanged(tiny, tmp_path):
     source = tiny("timm")
     before = {name: value.clone() for name, value in source.model.state_dict().items()}

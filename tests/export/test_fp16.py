@@ -180,6 +180,7 @@ def test_simulated_linear_layers_lose_as_much_as_sums_in_fp16(product, depth, tm
 
 
 @needs_rtx
+@pytest.mark.slow
 def test_bf16_needs_no_fp32_layers_for_range_and_is_simulated_as_pytorch_rounds(tmp_path):
     source = changed(huge_residual, tmp_path / "source")
     result = export(source, tmp_path, precision="bf16", min_cosine=0.99)

@@ -130,6 +130,7 @@ class Barcodes(nn.Module):
         return {"logits": logits, "code": self.codes[logits.argmax(1)]}
 
 
+@pytest.mark.slow
 def test_integers_that_a_float_would_round_pass_the_self_check(tmp_path):
     module = randomise(Barcodes())
     graph = vit_deploy.export(module, tmp_path / "vit", target="cpu", max_batch=2, preprocessing=PLAIN).onnx

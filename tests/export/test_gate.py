@@ -135,6 +135,7 @@ def test_a_plan_is_proved_on_the_gpu_and_fails_verify_once_it_is_wrong(tiny, tmp
         assert "self-check failed" in vit_deploy.verify(result.plan).failures[0]
 
 
+@pytest.mark.slow
 def test_a_plan_within_the_self_check_but_over_the_budget_is_withheld(tiny, tmp_path):
     with simulated_gpu() as device:
         device.distort = lambda outputs: {name: value * 1.02 for name, value in outputs.items()}
@@ -158,6 +159,7 @@ def test_on_a_real_gpu_the_plan_meets_the_budget(tiny, photos, precision, merge_
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs file names that are not UTF-8")
+@pytest.mark.slow
 def test_names_that_are_not_utf8_reach_the_manifest_escaped(tiny, tmp_path):
     folder = tmp_path / os.fsdecode(b"caf\xe9")
     folder.mkdir()
@@ -166,6 +168,7 @@ def test_names_that_are_not_utf8_reach_the_manifest_escaped(tiny, tmp_path):
     assert (parity.image_set, parity.outputs["logits"].worst_image) == (r"caf\xe9", r"\xe9t\xe9.png")
 
 
+@pytest.mark.slow
 def test_a_python_caller_gets_the_notes(tiny, tmp_path):
     state = tiny("vit").model.state_dict()
     torch.save({"model": state, "model_ema": state}, tmp_path / "run.ckpt")

@@ -56,6 +56,7 @@ def test_each_norm_is_one_node_and_attention_is_matmul_softmax_matmul(fp16):
         assert [node.op_type for node in graph if softmax.output[0] in node.input] == ["MatMul"]
 
 
+@pytest.mark.slow
 def test_the_same_inputs_give_the_same_graph(tiny, fp16, tmp_path):
     again = export(tiny("vit"), tmp_path, precision="fp16").onnx.read_bytes()
     assert again == fp16.onnx.read_bytes()

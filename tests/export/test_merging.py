@@ -168,9 +168,10 @@ def test_a_merged_token_keeps_its_place_and_remembers_who_joined_it():
     merge.reversible = True
     merged, state = merge(x, TokenState(rotary=(torch.arange(17.0)[None, :, None],)))
     torch.testing.assert_close(merged, x.gather(1, state.rotary[0].long().expand(-1, -1, 16)), atol=0.01, rtol=0)
-    torch.testing.assert_close(Unmerge(17)(merged, state.assignment), x, atol=0.01, rtol=0)
+    torch.testing.assert_close(Unmerge()(merged, state.assignment, 17), x, atol=0.01, rtol=0)
 
 
+@pytest.mark.slow
 def test_too_much_merging_fails_the_gate(tiny, other_photos, tmp_path):
     with pytest.raises(CheckFailed, match="less `merge_tokens`"):
         export(tiny("vit"), tmp_path, merge_tokens=8, min_cosine=0.9999, images=other_photos)

@@ -35,6 +35,7 @@ def mapper(tiny):
     return Wrapped(tiny("dinov2"), dense, dense=nn.Conv2d(WIDTH, 5, 1))
 
 
+@pytest.mark.slow
 def test_maps_cover_the_whole_image_and_an_argmax_is_exported(mapper, tmp_path):
     result = vit_deploy.export(mapper, tmp_path / "vit", target=COMPILED, precision="fp32", max_batch=4, **MAPS)
     with vit_deploy.load(result.onnx, backend="cpu", check=True) as model:

@@ -133,6 +133,7 @@ def fragile_layer(weights):
     fc2[:, 16:32] = -fc2[:, :16]
 
 
+@pytest.mark.slow
 def test_the_search_keeps_only_the_harmful_layer_and_per_block_finds_it(photos, tmp_path):
     source = with_weights(tmp_path / "source", fragile_layer)
     options = {"precision": "int8", "target": "cpu", "calibration": photos}

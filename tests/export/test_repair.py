@@ -90,8 +90,8 @@ def assert_repaired(result, changes, device):
             assert {manifest.layer_precisions[layer] for layer in changes[form]} == {form}
 
 
-@pytest.mark.slow(after=4)
 @pytest.mark.parametrize("kind", IN_INT8)
+@pytest.mark.slow(after=1)
 def test_each_kind_of_fault_is_repaired_with_the_least_change(finish, source, other_photos, kind):
     with simulated_gpu() as device:
         device.miscompile, changes = IN_INT8[kind]

@@ -31,6 +31,7 @@ def check(tiny, fp16):
 
 
 @pytest.mark.parametrize("distance", [0, 1, 2, 3, 4, 8, 16])
+@pytest.mark.slow
 def test_a_batch_filled_with_repeats_shows_rows_that_are_out_of_place(fp16, check, distance, monkeypatch):
     def shifted(batch):
         return {name: np.roll(rows, distance * (len(batch) == 32), axis=0) for name, rows in run(batch).items()}

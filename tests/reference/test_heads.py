@@ -139,7 +139,7 @@ def test_a_head_input_that_cannot_be_is_refused(tiny, family, head, reads, messa
 
 
 @pytest.mark.parametrize(("family", "reads"), [("vit-headless", "pooler"), ("clip-tower", "cls+mean")])
-@pytest.mark.slow(after=1)
+@pytest.mark.slow
 def test_such_a_head_exports_and_verifies(tiny, family, reads, tmp_path, cli):
     source, head = tiny(family), nn.Linear(WIDTH * (1 + ("+" in reads)), 3)
     torch.save(own(source.model, head), tmp_path / "own.pt")
