@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from vit_deploy.accuracy.check import Run
@@ -35,7 +36,9 @@ def draw_worst(
 
     def both(path: Path) -> tuple[Arrays, Arrays]:
         expected = checkpoint.answers(source.transform.expected(path), manifest.outputs)
-        return run(model.preprocess(path)), {name: values.detach().numpy() for name, values in expected.items()}
+        actual = run(model.preprocess(path))
+        finite = {name: np.nan_to_num(values, posinf=0, neginf=0) for name, values in actual.items()}
+        return finite, {name: values.detach().numpy() for name, values in expected.items()}
 
     named = (path for path in paths if printable(path.name) == parity.outputs[spec.name].worst_image)
     path = max(named, key=lambda each: comparison.errors_in(*both(each))[0])  # several folders may have that name
