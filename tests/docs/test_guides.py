@@ -42,7 +42,7 @@ GUIDES = {
     "detection": ["coffee.jpg.jpg", "boxes.csv", "2 <Detections"],
     "maps": ["cat.jpg.png", "depths.csv", "(256, 385) int32 (256, 385) float32"],
 }
-SLOW = ("checkpoint", "photo-search", "own-module", "retraining", "when-a-check-fails", "detection", "maps")
+SLOW = ("tensorrt", "checkpoint", "photo-search", "own-module", "retraining", "when-a-check-fails", "detection", "maps")
 # The models that only one guide needs.
 MODELS = {
     "detection": {"facebook/detr-resnet-50": KINDS["YOLOS"][0]},

@@ -114,9 +114,9 @@ def answers(graph):
         return model.run(model.preprocess(PHOTOS)), model.manifest
 
 
+@pytest.mark.slow
 @torch.no_grad()
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.slow(after=1)
 def test_it_matches_transformers(kind, tmp_path):
     make, depth, names = KINDS[kind]
     model, processor = saved(tmp_path, *make())

@@ -83,6 +83,7 @@ def test_a_missed_budget_leaves_the_earlier_artefacts(tiny, earlier):
     assert contents(earlier) == before
 
 
+@pytest.mark.slow
 def test_an_interrupt_while_publishing_restores_the_earlier_artefacts(tiny, earlier, monkeypatch):
     before, replace = contents(earlier), Path.replace
 

@@ -66,6 +66,7 @@ def test_the_same_inputs_give_the_same_graph(tiny, fp16, tmp_path):
 @pytest.mark.parametrize(
     ("family", "schedule"), [("vit", ()), ("vit", (6,)), ("siglip", (4, 3)), ("dinov2-swiglu", ()), ("clip", ())]
 )
+@pytest.mark.slow(after=2)
 def test_counted_work_agrees_with_pytorchs_counter(tiny, family, schedule):
     network = network_of(tiny(family), schedule)
     with FlopCounterMode(display=False) as counter:

@@ -25,7 +25,7 @@ def saved_as(source, model, folder):
 @pytest.mark.parametrize(
     ("problem_type", "function"), [(None, None), ("multi_label_classification", None), ("regression", "none")]
 )
-@pytest.mark.slow(after=1)
+@pytest.mark.slow
 def test_scores_are_those_of_the_transformers_pipeline(tiny, problem_type, function, tmp_path):
     model = copy.deepcopy(tiny("vit").model)
     model.config.problem_type = problem_type

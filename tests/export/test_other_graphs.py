@@ -30,7 +30,7 @@ def stock(model, path, batch=None, **options):
     ],
     ids=["today's", "with norms spelt out", "a fixed batch"],
 )
-@pytest.mark.slow(after=1)
+@pytest.mark.slow
 def test_it_is_lowered_judged_and_given_a_manifest(tiny, how, precision, tmp_path):
     model = tiny("vit").model
     theirs = stock(model, tmp_path / "stock.onnx", **how)

@@ -112,6 +112,7 @@ def test_each_head_has_its_own_class_names(tiny, cli, tmp_path, monkeypatch):
     assert "age" in json.dumps(row)
 
 
+@pytest.mark.slow
 def test_verify_fails_on_lost_accuracy_and_lists_the_changed_answers(tiny, photos, cli, tmp_path):
     options = {"target": "cpu", "merge_tokens": 8, "min_cosine": 0.6, "images": photos, "max_batch": 4}
     graph = vit_deploy.export(**tiny("vit").load_args, out=tmp_path / "vit", **options).onnx

@@ -125,6 +125,7 @@ class Pair(NamedTuple):
         ("torchvision", lambda b, p, x: b(x).softmax(1), ((1,), True, False, ("logits",))),
     ],
 )
+@pytest.mark.slow(after=3)
 def test_any_way_to_reach_the_backbone(tiny, family, forward, reads):
     module = Wrapped(tiny(family), forward, head=mlp(WIDTH))
     given = {"size": 32, "mean": MEAN, "std": STD} if family == "torchvision" else "backbone"

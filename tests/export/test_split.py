@@ -63,7 +63,7 @@ def test_every_choice_is_made_with_the_judging_images_gone(command, photos, tmp_
 
     monkeypatch.setattr(prepare, "split_images", split_and_delete)
     monkeypatch.setattr(proving, "prove", stop)
-    monkeypatch.setattr(AccuracyCheck, "pixels", lambda check, rows: read.add(check.images) or pixels(check, rows))
+    monkeypatch.setattr(AccuracyCheck, "pixels", lambda check, *rest: read.add(check.images) or pixels(check, *rest))
     options = {
         "export": {"precision": "int8", "calibration": folder, "target": COMPILED},
         "tune": {"images": folder, "target": "cpu"},

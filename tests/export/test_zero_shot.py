@@ -55,6 +55,7 @@ def test_scores_are_those_of_transformers_pipeline(family, tmp_path):
 
 @pytest.mark.parametrize("family", ["open_clip", "open_clip-timm"])
 @pytest.mark.parametrize("loaded", [False, True])
+@pytest.mark.slow
 def test_templates_are_averaged_as_open_clip_does(tiny, family, loaded):
     source, templates = tiny(family), ["a {}", "{} art"]
     checkpoint = load_checkpoint(

@@ -196,6 +196,7 @@ def test_foreign_configs_are_refused_by_name(edited, family, changes, message):
         ("siglip", {}, ("resample", "image_mean", "image_std")),
     ],
 )
+@pytest.mark.slow(after=3)
 def test_old_and_unusual_processor_configs(edited, family, changes, without):
     folder = edited(family, "preprocessor_config.json", changes, without)
     theirs = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")

@@ -38,6 +38,7 @@ def assert_preprocesses_like(checkpoint, transform):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow(after=10)
 def test_outputs_match_the_source(tiny, loaded, family):
     source, checkpoint = tiny(family), loaded(family)
     for batch in (1, 3):

@@ -22,6 +22,7 @@ from vit_deploy.reference.loading import load_checkpoint
         ("dinov2-swiglu", ".weights_in.", ".gate_proj."),
     ],
 )
+@pytest.mark.slow(after=2)
 def test_key_names_of_transformers_4_and_5(tiny, tmp_path, family, old, new):
     source = tiny(family)
     on_disk, in_memory = load_file(Path(source.load_args["model"], "model.safetensors")), source.model.state_dict()

@@ -34,6 +34,7 @@ def assert_logits(checkpoint, expected):
 
 @pytest.mark.parametrize("reads", READS)
 @pytest.mark.parametrize("family", ["vit-headless", "dinov2", "clip-tower", "siglip"])
+@pytest.mark.slow(after=3)
 def test_what_a_head_reads_can_be_given(tiny, family, reads, notes):
     source, head = tiny(family), nn.Linear(WIDTH * (1 + ("+" in reads)), 3)
     backbone = getattr(source.model, "vision_model", source.model)

@@ -156,6 +156,7 @@ def test_a_rate_limit_is_named_at_once_and_never_waited_out_in_silence(hub, note
     assert_matches(load_checkpoint("me/vit"), source.expected)  # from the cache
 
 
+@pytest.mark.slow
 def test_reloading_takes_the_recorded_revision_size_and_labels(hub):
     source = FAMILIES["vit"](hub.root / "me/vit" / FIRST)
     manifest = manifest_of(load_checkpoint("me/vit", size=(24, 40), class_names=list("abcde")))

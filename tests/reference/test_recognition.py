@@ -37,6 +37,7 @@ def assert_takes_8_bits_and_merging(checkpoint):
 
 
 @pytest.mark.parametrize("kind", HOMEMADE)
+@pytest.mark.slow(after=2)
 def test_a_vit_that_someone_wrote_themselves(kind):
     module = randomise(HOMEMADE[kind]())
     checkpoint = load_checkpoint(module, preprocessing=PREPROCESSING)

@@ -181,9 +181,9 @@ def their_logits(folder, family, images):
     return model(pixels.pixel_values.float())[0]
 
 
+@pytest.mark.slow
 @torch.no_grad()
 @pytest.mark.parametrize("family", ["vit", "dinov2-classifier", "clip-classifier", "timm"])
-@pytest.mark.slow(after=1)
 def test_no_setting_gives_a_model_that_loads_and_differs_from_its_library(tiny, family, tmp_path):
     photos, compared = [Image.open(PHOTOS[index]).convert("RGB").crop((9, 3, 250, 180)) for index in (3, 5)], 0
     for seed in range(12):

@@ -41,6 +41,7 @@ WRAPPINGS = {
 
 
 @pytest.mark.parametrize("wrapping", WRAPPINGS)
+@pytest.mark.slow(after=3)
 def test_wrappers_and_prefixes(base, tuned, tmp_path, wrapping):
     path = saved(tmp_path, WRAPPINGS[wrapping](tuned.state_dict()), "tuned.ckpt")
     checkpoint = fine_tuned(base, weights=path)
@@ -50,6 +51,7 @@ def test_wrappers_and_prefixes(base, tuned, tmp_path, wrapping):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("name", ["w.safetensors", "w.bin", "w.PTH"])
+@pytest.mark.slow(after=1)
 def test_half_precision_is_widened(base, tuned, tmp_path, dtype, name):
     save = (
         save_file if name.endswith("safetensors") else partial(torch.save, _use_new_zipfile_serialization="bin" in name)

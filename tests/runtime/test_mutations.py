@@ -87,6 +87,7 @@ def replace_code(monkeypatch, module, owner, method, position):
     monkeypatch.setattr(function, "__code__", mutated_code(module, owner, method, position))
 
 
+@pytest.mark.slow
 def test_the_suite_passes_when_the_same_methods_are_recompiled_whole(graph, monkeypatch):
     methods = {mutation.values[:3] for mutation in mutations()}
     assert {"call", "checked", "synchronize", "enqueue", "borrow"} <= (names := {each[2] for each in methods})
@@ -100,6 +101,7 @@ def test_the_suite_passes_when_the_same_methods_are_recompiled_whole(graph, monk
 
 @pytest.mark.parametrize(("module", "owner", "method", "position"), list(mutations()))
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.slow
 def test_the_suite_fails_without(module, owner, method, position, graph, monkeypatch):
     simulator()
     from tests.runtime.simulator.device import Violation

@@ -39,9 +39,9 @@ def random_texts(count, seed=0):
     return [chance.choice(["", " "]).join(word() for _ in range(chance.randint(1, 4))) for _ in range(count)]
 
 
+@pytest.mark.slow(after=1)
 @torch.no_grad()
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.slow(after=2)
 def test_texts_get_the_librarys_ids_and_embeddings(searchable, kind):
     graph, _, tokenize, encode = searchable(kind)
     with vit_deploy.load(graph) as model:
@@ -56,6 +56,7 @@ def test_texts_get_the_librarys_ids_and_embeddings(searchable, kind):
 
 
 @pytest.mark.parametrize("kind", ["clip", "siglip2"])
+@pytest.mark.slow(after=1)
 def test_labels_at_run_time_score_as_a_zero_shot_head_does(searchable, kind):
     from tests.export.test_zero_shot import our_logits
     from vit_deploy.artefact.metrics import scores_of
