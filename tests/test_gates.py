@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -180,3 +181,16 @@ def test_a_folder_or_a_link_stands_for_its_export(week, tmp_path, cli):
         vit_deploy.load(tmp_path)
     with pytest.raises(BadInput, match="holds no export"):
         vit_deploy.load(week / "photos")
+
+
+def test_masks_are_compared_with_a_baseline_by_class_name(tmp_path):
+    released = Path(__file__).with_name("formats") / "4"
+    for name in ("masks.onnx", "masks.onnx.json"):
+        shutil.copy(released / name, tmp_path)
+    (same,) = vit_deploy.verify(tmp_path, baseline=released / "masks.onnx").baseline.outputs
+    assert same.agreement == 1 and not same.differences
+    fields = json.loads((tmp_path / "masks.onnx.json").read_text())
+    fields["output_labels"]["mask"] = ["sky", "tree", "road"]
+    (tmp_path / "masks.onnx.json").write_text(json.dumps(fields))
+    (shifted,) = vit_deploy.verify(tmp_path, baseline=released / "masks.onnx").baseline.outputs
+    assert shifted.agreement == 0 and "of the class" in shifted.differences[0]
