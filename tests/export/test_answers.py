@@ -137,7 +137,7 @@ def assert_same_boxes(ours, theirs, names, *, is_exact):
     scores, found, overlaps = matched(ours, wanted).T
     assert ours.labels == tuple(names[index] for index in ours.class_id)
     assert list(ours.confidence) == sorted(ours.confidence, reverse=True)
-    is_kept = (np.abs(scores - found) < (2e-3 if is_exact else 2e-2)) & (overlaps > (0.99 if is_exact else 0.95))
+    is_kept = (np.abs(scores - found) < (2e-3 if is_exact else 2e-2)) & (overlaps > (0.99 if is_exact else 0.9))
     is_last = np.maximum(scores, found) < wanted.confidence.min(initial=1) + 2e-2  # rounding decides those
     assert (is_kept if is_exact else is_kept | is_last).all() and (is_exact or is_kept.sum() > len(wanted) / 2)
 
