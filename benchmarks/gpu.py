@@ -119,7 +119,7 @@ def in_pytorch(job, check, schedules, options):
     expected = check.expected(range(len(check)), pixels)[job.outputs.names[0]]
     pixels, report = torch.from_numpy(pixels).to(device), {}
     for name, network in networks.items():
-        network.to(device, torch.float16)
+        gpu_pytorch.to_fp16(network, device)
         with torch.inference_mode():
             actual = network(pixels[: len(check)])[0].float().cpu().numpy()
         work = stock_work(check.checkpoint.model.arch)

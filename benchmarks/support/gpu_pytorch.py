@@ -13,11 +13,14 @@ from torch import nn
 from torch.nn import functional as F
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from vit_deploy.artefact.layer_names import LINEARS
 from vit_deploy.measure.timing import wall_ms
 from vit_deploy.network.ends import PatchEmbed
 from vit_deploy.network.layers import Linear, Scores, TokenState
 from vit_deploy.network.merging import Merge
 from vit_deploy.network.vit import Network
+from vit_deploy.quantize.balance import FP8_HEADROOM
+from vit_deploy.quantize.formats import FP8
 from vit_deploy.reference import vit
 
 
@@ -35,7 +38,7 @@ class MixedMerge(Merge):
     """Ranks in FP32 and multiplies in FP16, as the exported graph does."""
 
     def forward(self, x, state):
-        scores, features = self.weigh.float()(x.float(), state.sizes), self.describe(x).to(x.dtype)
+        scores, features = self.weigh(x.float(), state.sizes), self.describe(x).to(x.dtype)
         shares, sizes, *_ = self.choose(self.match(features, features.mT).float(), scores, state.sizes)
         return self.blend(shares.to(x.dtype), x), TokenState(sizes)
 
@@ -64,6 +67,47 @@ def ours(job, schedule):
     variants = {Scores: FusedScores, Linear: FusedLinear, Merge: MixedMerge, PatchEmbed: HalfPatchEmbed}
     for module in network.modules():
         module.__class__ = variants.get(type(module), type(module))
+    return network
+
+
+def to_fp16(network, device):
+    network.to(device, torch.float16)
+    for module in network.modules():
+        if isinstance(module, Merge):
+            module.weigh.float()
+
+
+class Fp8Linear(nn.Module):
+    """With one fixed scale for the input and one for the weight, as in a plan."""
+
+    def __init__(self, weight, bias, reach):
+        super().__init__()
+        for name, most in (("input_scale", FP8_HEADROOM * reach), ("weight_scale", weight.abs().max())):
+            self.register_buffer(name, most.float() / FP8.weight_limit)
+        self.register_buffer("weight", (weight / self.weight_scale).to(FP8.dtype).contiguous())  # [out, in]
+        self.register_buffer("bias", bias.detach())
+
+    def forward(self, x):
+        codes = (x.flatten(0, -2) / self.input_scale).clamp(-FP8.weight_limit, FP8.weight_limit).to(FP8.dtype)
+        scales = self.input_scale, F.ScalingType.TensorWise, self.weight_scale, F.ScalingType.TensorWise
+        y = F.scaled_mm(codes, self.weight.T, *scales, bias=self.bias, output_dtype=x.dtype, use_fast_accum=True)
+        return y.unflatten(0, x.shape[:-1])
+
+
+@torch.no_grad()
+def with_fp8_products(network, pixels):
+    """Puts the four linear layers of each block in FP8, with scales from these pixels."""
+    layers = {name: layer for name, layer in network.named_modules() if name.endswith(LINEARS)}
+    reach = {}
+    with ExitStack() as hooks:
+        for layer in layers.values():
+            hooks.enter_context(
+                layer.register_forward_pre_hook(lambda layer, x: reach.update({layer: x[0].abs().max()}))
+            )
+        network(pixels)
+    for name, layer in layers.items():
+        weight = layer.weight.T if isinstance(layer, Linear) else layer.weight
+        network.set_submodule(name, Fp8Linear(weight, layer.bias, reach[layer]))
     return network
 
 

@@ -6,13 +6,19 @@ import pytest
 import torch
 
 import vit_deploy
+from tests.export import test_answers
 from tests.export import test_fp16 as stress
 from tests.export.helpers import answers, cosines, export
 from tests.reference.tiny import FAMILIES
 from tests.runtime.rigs import standin
 from tests.torch_graph import TorchGraph
+from vit_deploy.artefact.manifest import read_manifest
 from vit_deploy.artefact.metrics import relative_errors
+from vit_deploy.images import read_batch
+from vit_deploy.measure.original import Original
+from vit_deploy.photos import PHOTOS
 from vit_deploy.pipeline.export import steps
+from vit_deploy.reference.loading import load_checkpoint
 
 pytestmark = pytest.mark.cuda
 
@@ -109,3 +115,14 @@ def test_bench_and_verify_run_pytorch_on_the_gpu(tiny, tmp_path):
         assert vit_deploy.verify(plan)
         result = vit_deploy.bench(plan, batch=2)
     assert "FP16 on the GPU" in result.pytorch and result.batches[0].gpu_compute_ms.p50 > 0
+
+
+@pytest.mark.parametrize("family", ["YOLOS", "DETR", "RT-DETR", "SegFormer", "Mask2Former", "Depth Anything"])
+def test_boxes_masks_and_depth_are_judged_and_timed_on_the_gpu(family, tmp_path, notes):
+    result = test_answers.export(family, tmp_path)[2]
+    assert not [note for note in notes if "on the CPU" in note and "judges" in note]
+    checkpoint, outputs = load_checkpoint(tmp_path / "source"), read_manifest(result.onnx).outputs
+    pixels = read_batch(PHOTOS[0], checkpoint.preprocessing)
+    in_fp32, in_fp16 = (Original(checkpoint, outputs, gpu).on(pixels)() for gpu in (None, 0))
+    for expected, actual in zip(in_fp32, in_fp16, strict=True):
+        assert cosines(actual.float().numpy(), expected.numpy()).min() > 0.99

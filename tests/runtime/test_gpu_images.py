@@ -332,10 +332,36 @@ def test_each_kind_of_call_works_from_a_fresh_thread(decoding):
     np.testing.assert_array_equal(in_a_thread(model.preprocess, file), by_pillow(model, file))
 
 
-@pytest.mark.gpu
-def test_nvimagecodec_on_a_real_gpu(graph):
+@pytest.fixture
+def really_decoding(graph):
     pytest.importorskip("nvidia.nvimgcodec")
     with open_rig(STANDIN, graph) as rig:
-        model = rig.load(decode="gpu")
-        files = [jpeg(photograph((375, 500), turn), orientation=turn) for turn in range(1, 9)]
-        np.testing.assert_allclose(model.preprocess(files).astype(int), by_pillow(model, files), atol=2)
+        yield rig.load(decode="gpu")
+
+
+def test_nvimagecodec_on_a_real_gpu(really_decoding):
+    model, photo = really_decoding, photograph((75, 110))
+    files = [jpeg(photograph((375, 500), turn), orientation=turn) for turn in range(1, 9)]
+    files += [jpeg(photo, progressive=True), jpeg(photo, "L"), jpeg(photo, subsampling=0), jpeg(photo, "CMYK")]
+    np.testing.assert_allclose(model.preprocess(files).astype(int), by_pillow(model, files), atol=2)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda good: good[:-200],
+        lambda good: good.replace(b"\xff\xda\x00\x0c\x03\x01", b"\xff\xda\x00\x0c\x03\x09"),
+        lambda good: good[:2000] + good[-2:],
+        lambda good: good[:2000] + bytes(range(255)) + good[2255:],
+        lambda good: good[:2000] + b"\xff\xc4" + good[2002:],
+    ],
+    ids=["cut short", "an unknown component", "cut short and closed", "overwritten", "a stray marker"],
+)
+def test_a_corrupt_jpeg_among_good_ones_fares_on_a_real_gpu_as_on_the_host(really_decoding, graph, spoil):
+    good = [jpeg(photograph((200, 260), index)) for index in range(4)]
+    files = [*good[:2], spoil(good[0]), *good[2:]]
+    with vit_deploy.load(graph, backend="cpu") as on_the_host:
+        expected = list(on_the_host.stream(files, skip_bad=True))
+    for row, wanted in zip(really_decoding.stream(files, skip_bad=True), expected, strict=True):
+        assert row.get("error") == wanted.get("error")
+        np.testing.assert_allclose(row.get("embedding", 0), wanted.get("embedding", 0), atol=0.03)
