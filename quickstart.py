@@ -83,8 +83,10 @@ def main_job() -> None:
     graph, plan = (ROOT / "out" / f"vit.{kind}.json" for kind in ("onnx", "plan"))
     built = json.loads(graph.read_bytes())["target"] in ("tensorrt", "rtx")
     engine = "out/vit.plan" if built and json.loads(plan.read_bytes())["plan"]["ran_on"] else "out/vit.onnx"
-    run("-m", "vit_deploy", "verify", "--engine", engine)
-    run("-m", "vit_deploy", "predict", "--engine", engine, "vit_deploy/photos/cat.png")
+    # Left to choose, each command would say that a GPU's graph is slow on a CPU. It is enough that bench does.
+    backend = ["--backend", "cpu"] if built and not driver_cuda() else []
+    run("-m", "vit_deploy", "verify", "--engine", engine, *backend)
+    run("-m", "vit_deploy", "predict", "--engine", engine, *backend, "vit_deploy/photos/cat.png")
     run("-m", "vit_deploy", "bench", "--engine", engine, "--batch", "1,8")
 
 

@@ -2,7 +2,7 @@
 
     python -m benchmarks.cost_model
 
-It needs no GPU. Each card's estimates come from constants that were fitted to the other three cards.
+It needs no GPU. Each card's estimates come from constants that were fitted to the other cards.
 """
 
 import itertools
@@ -20,9 +20,12 @@ from vit_deploy.network.work import layer_work
 B16 = Architecture(image_size=(224, 224), patch_size=16, width=768, depth=12, heads=12, mlp_width=3072, classes=1000)
 MODELS = {"B/16": B16, "L/16": replace(B16, width=1024, depth=24, heads=16, mlp_width=4096)}
 # Milliseconds, as others measured them with their own graphs. H100: NVIDIA/Model-Optimizer, issue 194. RTX 6000 Ada:
-# its pull request 1289. A100 and T4: NVIDIA/FasterTransformer, docs/vit_guide.md.
+# its pull request 1289. A100 and T4: NVIDIA/FasterTransformer, docs/vit_guide.md. B200: the notes of NVIDIA's
+# TensorRT-Model-Connect.
 PUBLISHED = {
     ("B/16", "H100", 1): {"fp16": 0.621, "int8": 0.626, "fp8": 0.651},
+    ("B/16", "B200", 1): {"fp16": 0.419, "fp8": round(0.419 / 1.06, 3)},
+    ("B/16", "B200", 32): {"fp16": 2.13, "fp8": round(2.13 / 1.20, 3)},
     ("B/16", "RTX 6000 Ada", 1): {"fp16": 0.722, "fp8": 0.589},
     ("B/16", "RTX 6000 Ada", 64): {"fp16": 23.40, "fp8": 15.89},
     ("B/16", "A100", 1): {"fp16": 1.53, "int8": 1.52},

@@ -38,10 +38,11 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def one_backend():
     """Which backend wins on a tiny model is luck, and timing them would slow every export."""
-    from vit_deploy.pipeline.export import steps
+    from vit_deploy.pipeline.export import gain, steps
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(steps, "backends_to_time", lambda target: [target])
+        patch.setattr(gain, "_time_against_float", lambda proved: None)
         yield
 
 

@@ -14,16 +14,19 @@ def this_cpu():
     return f"{cpu_name()} ({', '.join(matrix_instructions())}), {available_cores()} cores"
 
 
-def measured_run(arguments):
+def measured_run(arguments, checkout=None):
     """Runs `vit-deploy`, and returns its JSON with the seconds and the peak memory that it took."""
     start = time.perf_counter()
-    with subprocess.Popen([sys.executable, "-m", "vit_deploy", *arguments], stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        [sys.executable, "-m", "vit_deploy", *arguments], stdout=subprocess.PIPE, cwd=checkout
+    ) as process:
         printed = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"vit-deploy {' '.join(arguments)} failed.")
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return json.loads(printed) | {"arguments": arguments, "seconds": time.perf_counter() - start, "peak_gb": peak / 1e9}
+    times = {"seconds": time.perf_counter() - start, "cpu_seconds": usage.ru_utime + usage.ru_stime}
+    return json.loads(printed) | times | {"arguments": arguments, "peak_gb": peak / 1e9}
 
 
 def table(header, rows):

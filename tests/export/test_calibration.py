@@ -10,7 +10,7 @@ from tests.export.test_graph import PIXELS, network_of
 from vit_deploy.accuracy.check import in_torch
 from vit_deploy.images import read_batch
 from vit_deploy.quantize.balance import balance_gelu_output
-from vit_deploy.quantize.calibration import calibrate, layer_sensitivities, quantized
+from vit_deploy.quantize.calibration import calibrate, for_schedule, layer_sensitivities, quantized
 from vit_deploy.quantize.correction import mean_errors
 from vit_deploy.quantize.formats import CPU_INT8, FP8, INT8
 from vit_deploy.quantize.linear import InputGrid, QuantizedLinear, Rounded, repeat_columns
@@ -82,7 +82,8 @@ def test_a_neuron_that_fires_for_one_image_is_not_clipped():
 @pytest.mark.parametrize("format", [INT8, CPU_INT8, FP8])
 def test_compensated_rounding_beats_rounding_to_nearest(format):
     x, weight = randn(4000, 12) @ randn(12, 96, seed=1) + 0.3 * randn(4000, 96, seed=2), randn(96, 40, seed=3)
-    codes, scale = round_weights(weight, x[:2000].T.cov(), format)
+    scale = format.valid_scale(weight.abs().amax(0) / format.weight_limit)
+    codes = round_weights(weight, scale, x[:2000].T.cov(), format)
     nearest = format.round_weights(weight / scale)
     ours, theirs = ((x[2000:] @ (rounded.float() * scale - weight)).norm() for rounded in (codes, nearest))
     assert ours < 0.6 * theirs and codes.float().abs().max() <= format.weight_limit
@@ -99,7 +100,8 @@ def test_scales_are_exact_in_fp16_and_never_too_small():
 def test_smoothing_changes_no_float_answer_and_sensitivity_predicts_the_error(tiny, family, photos):
     network, paths = network_of(tiny(family)), sorted(photos.iterdir())
     before, offset = in_torch(network)(PIXELS)["embedding"], network.blocks[0].norm1.bias.clone()
-    calibration = calibrate(network, paths, INT8)
+    calibration = for_schedule(calibrate(network, paths, INT8), paths, ())
+    network = calibration.network
     assert not network.blocks[0].norm1.bias.equal(offset)
     np.testing.assert_allclose(in_torch(network)(PIXELS)["embedding"], before, atol=1e-4)
 

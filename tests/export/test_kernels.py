@@ -99,7 +99,7 @@ def test_each_precision_gets_the_kernels_that_it_is_for(source, photos, precisio
 
     inspected = json.loads(cli("inspect", "--engine", result.plan, "--json").stdout)
     assert inspected["layers"]["linear_precisions"] == layers.linear_precisions
-    assert re.search(rf"Linears run in {precision} +blocks\.\[0-2\]", cli("inspect", "--engine", result.plan).stdout)
+    assert re.search(rf"Layers run in {precision} +blocks\.\[0-2\]", cli("inspect", "--engine", result.plan).stdout)
 
 
 @pytest.mark.slow

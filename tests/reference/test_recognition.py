@@ -15,7 +15,7 @@ from vit_deploy.accuracy.check import in_torch
 from vit_deploy.artefact.metrics import cosines
 from vit_deploy.images import read_batch
 from vit_deploy.photos import PHOTOS
-from vit_deploy.quantize.calibration import calibrate, quantized
+from vit_deploy.quantize.calibration import calibrate, for_schedule, quantized
 from vit_deploy.quantize.formats import INT8
 from vit_deploy.reference.loading import load_checkpoint
 
@@ -31,7 +31,7 @@ PLANTED = ["damped stream", "unit queries", "other head's values", "position bia
 def assert_takes_8_bits_and_merging(checkpoint):
     pixels = read_batch(PHOTOS, checkpoint.preprocessing)
     expected = in_torch(network_for(checkpoint))(pixels)
-    network = quantized(calibrate(network_for(checkpoint).merged((2, 0)), PHOTOS, INT8), ())
+    network = quantized(for_schedule(calibrate(network_for(checkpoint), PHOTOS, INT8), PHOTOS, (2, 0)), ())
     for name, actual in in_torch(network)(pixels).items():
         assert cosines(actual, expected[name]).mean() > 0.95 and not np.allclose(actual, expected[name], atol=1e-4)
 

@@ -52,7 +52,7 @@ def test_inspect_a_plan_on_a_gpu(simulated_gpu, graph, cli):
         plan = vit_deploy.build(graph).plan
         device.inspector_layers = LAYERS
         text = cli("inspect", "--engine", plan).stdout
-        assert "fused in 1 of 2 blocks; not in 1" in text and "Linears run in int8" in text and "Simulated GPU" in text
+        assert "fused in 1 of 2 blocks; not in 1" in text and "Layers run in int8" in text and "Simulated GPU" in text
         plan.with_name("vit.plan.json").unlink()
         foreign = json.loads(cli("inspect", "--engine", plan, "--json").stdout)
         assert not device.allocations

@@ -16,6 +16,7 @@ _LOW_THRESHOLD, _SAME_BOX = 0.3, 0.5
 _HEALTHY_LOSS = 0.05
 _WIDEST_MARGIN = 0.1  # around a threshold, within which a score may fall on either side
 _ENOUGH_TO_SPARE_ONE = 10  # boxes
+_FOR_OTHERS = 0.8  # of each limit is all that a search may use, as its few hundred boxes vary by about the rest
 
 
 def overlaps(first: Floats, second: Floats) -> Floats:
@@ -109,7 +110,10 @@ class BoxComparison(Comparison):
         return [] if self._finite else [f"{self.name} or {self._paired} holds NaN or infinity"]
 
     def misses(self, min_cosine: float, *, confident: bool = False) -> list[str]:
-        measures = self._measures(min_cosine)
+        measures = [
+            (value, limit * (_FOR_OTHERS if confident else 1), what)
+            for value, limit, what in self._measures(min_cosine)
+        ]
         return self.defects() or [
             f"{self.name} has {what} {value:.2%}, over {limit:.2%}" for value, limit, what in measures if value > limit
         ]

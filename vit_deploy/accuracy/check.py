@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -20,10 +20,11 @@ from vit_deploy.graph.storage import Arrays
 from vit_deploy.images import read_batch, to_model_input
 from vit_deploy.images.sizes import Size
 from vit_deploy.network.vit import Network
+from vit_deploy.photos import PHOTOS
 from vit_deploy.reference.checkpoint import Checkpoint
 from vit_deploy.sources.blame import blaming
 from vit_deploy.sources.pixels import normalise
-from vit_deploy.sources.sizes import ONE_SIZE, proof_sizes, size_in_turn, small_size, spelt
+from vit_deploy.sources.sizes import ONE_SIZE, proof_sizes, self_check_sizes, size_in_turn, small_size, spelt
 
 Run = Callable[[NDArray[Any]], Arrays]
 Comparisons = dict[str, Comparison]
@@ -88,7 +89,10 @@ class AccuracyCheck:
 
     def across_the_range(self) -> list[tuple[list[int], Size]]:
         """Returns one image for each size at which a range is proved, and nothing for an export of one size."""
-        rows = self.spread(len(sizes := proof_sizes(self.checkpoint.preprocessing)))
+        preprocessing = self.checkpoint.preprocessing
+        # The self-check's come first, so that the built-in photographs are run at them once for both.
+        sizes = list(dict.fromkeys([*self_check_sizes(preprocessing)[len(PHOTOS) :], *proof_sizes(preprocessing)]))
+        rows = self.spread(len(sizes))
         return [([rows[index % len(rows)]], size) for index, size in enumerate(sizes)]
 
     def reference(self, pixels: Pixels, taps: list[torch.Tensor] | None = None) -> Arrays:
@@ -229,16 +233,20 @@ def chunks(rows: Sequence[int], size: int) -> list[list[int]]:
 
 
 @contextmanager
-def full_fp32() -> Iterator[None]:
-    """On a GPU, PyTorch may round FP32 to TF32 and pick kernels by timing; a reference must do neither."""
-    backends = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    before, benchmark = [backend.fp32_precision for backend in backends], torch.backends.cudnn.benchmark
+def full_fp32(*, but_bf16_products: bool = False) -> Iterator[None]:
+    """PyTorch may round FP32 to TF32 or BF16, and pick kernels by timing; a reference must do neither.
+
+    Statistics need less, so a CPU with BF16 may multiply in it for them.
+    """
+    cuda, cudnn, cpu = cast(Any, (torch.backends.cuda, torch.backends.cudnn, torch.backends.mkldnn))
+    backends = cuda.matmul, cudnn.conv, cpu.conv, cpu.matmul
+    before, benchmark = [backend.fp32_precision for backend in backends], cudnn.benchmark
     try:
         for backend in backends:
-            backend.fp32_precision = "ieee"
-        torch.backends.cudnn.benchmark = False
+            backend.fp32_precision = "bf16" if but_bf16_products and backend is cpu.matmul else "ieee"
+        cudnn.benchmark = False
         yield
     finally:
         for backend, precision in zip(backends, before, strict=True):
             backend.fp32_precision = precision
-        torch.backends.cudnn.benchmark = benchmark
+        cudnn.benchmark = benchmark

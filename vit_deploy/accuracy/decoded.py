@@ -51,17 +51,17 @@ def compare_decoded(model: Model, source: Source, spec: OutputSpec, files: Seque
     if METHODS.get(ours.kind) != method:
         raise Mismatch(f"the kind of {spec.name}, which should be {spec.kind}")
     is_whole = not (preprocessing.crops or preprocessing.pad)
-    for file in files:
-        outputs = model.run(model.preprocess(file))
-        size = read_image(file, preprocessing).size if is_whole else preprocessing.size
+    for file, image in zip(files, model.calls.each(files), strict=True):
+        if isinstance(image, BadInput):
+            raise image
+        size = read_image(file, preprocessing).size if is_whole else preprocessing.size  # not by the runtime's word
+        tensors = {name: torch.from_numpy(values[None]) for name, values in image.outputs.items()}
         for threshold in (None, 0.0) if method == "detect" else (None,):
             if is_whole:
-                (answer,) = getattr(model, method)(file, output=spec.name, **_given(threshold))
+                answer = getattr(model.answers, method)(output=spec.name, **_given(threshold))(image)
             else:
-                row = {name: values[0] for name, values in outputs.items()}
-                answer = decoded(row, ours, Placement.whole(*size), threshold)
+                answer = decoded(image.outputs, ours, Placement.whole(*size), threshold)
             with blaming(source.name, f"make {ANSWERS[method]} of {spec.name}"):
-                tensors = {name: torch.from_numpy(values) for name, values in outputs.items()}
                 theirs = source.decoders[spec.name](tensors, size, threshold)
             if not is_same_answer(answer, theirs):
                 raise Mismatch(f"the {ANSWERS[method]} of {name_of(file, None)}")

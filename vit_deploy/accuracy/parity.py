@@ -16,6 +16,7 @@ from vit_deploy.artefact.targets import CPU, TARGETS
 from vit_deploy.errors import BadInput
 from vit_deploy.runtime.backend import Arrays
 from vit_deploy.runtime.model import Model
+from vit_deploy.sources.sizes import proof_sizes
 from vit_deploy.system.cpus import cpu_name
 from vit_deploy.system.files import printable
 
@@ -165,7 +166,7 @@ def _parity(
         image_set=check.images.name,
         images=len(next(iter(comparisons.values())).cosines),
         batch_sizes=batch_sizes,
-        sizes=tuple(size for _, size in check.across_the_range()),
+        sizes=tuple(proof_sizes(check.checkpoint.preprocessing)),
         min_cosine=min_cosine,
         outputs={name: c.summary(names, name in check.outputs.judged) for name, c in comparisons.items()},
         accuracy=accuracies[0] if accuracies else None,

@@ -6,6 +6,7 @@ LINEARS = ("attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2")
 ATTENTION = "attn.scores"
 RESIDUAL = "residual"
 WHOLE_MODEL = "model"  # starts the name of each layer of a model that is traced whole
+TRACED_STEM, OWN_ENDS = "patch_embed.stem", "own"  # likewise, before and after recognised blocks
 _MOST_NAMES = 6  # that are shown of layers outside our blocks; the manifest lists them all
 
 

@@ -88,7 +88,7 @@ class PlanInfo:
 class Quantization:
     calibration_images: int
     held_out_images: int
-    quantized_share: float  # of the blocks' linear layers' multiply-adds
+    quantized_share: float  # of all the multiply-adds; before format 4, of the linear layers' alone
     kept_float: tuple[str, ...]
     neuron_copies: dict[str, int] = field(default_factory=dict)  # extra inputs that widen an fc2's range
     attention_blocks: tuple[int, ...] = ()  # whose attention is in 8 bits

@@ -62,7 +62,7 @@ class Rotary:
 
 @dataclass(frozen=True)
 class TracedLayer:
-    """A matrix product in a model that is traced whole."""
+    """A matrix product or a convolution in a part of the model that is traced."""
 
     name: str
     multiply_adds: int  # per image

@@ -72,7 +72,9 @@ def _model_rows(manifest: Manifest) -> Rows:
 
 def _precision_rows(manifest: Manifest) -> Rows:
     yield "Precision", f"{manifest.precision}, for the {manifest.target} target"
-    yield from work_rows(manifest)
+    yield from work_rows(
+        manifest, "the multiply-adds" if manifest.format_version >= 4 else "the linear layers' multiply-adds"
+    )
     for precision, layers in by_precision(manifest.layer_precisions).items():
         yield f"Layers in {precision}", layers
     for parity in manifest.parity:

@@ -5,13 +5,31 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from datetime import timedelta
+from time import monotonic
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.progress import (
+    BarColumn,
+    Progress,
+    Task,
+    TaskProgressColumn,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
+from rich.text import Text
 
 from vit_deploy import progress
 from vit_deploy.cli.flags import with_flags
 from vit_deploy.summaries.text import inert
+
+_LOG_EVERY_S = 30
+
+
+class _TimeLeft(TimeRemainingColumn):
+    def render(self, task: Task) -> Text:
+        return Text("") if task.time_remaining is None else super().render(task).append(" left")
 
 
 class _Terminal(logging.Handler, progress.Listener):
@@ -32,8 +50,19 @@ class _Terminal(logging.Handler, progress.Listener):
             self._last_logged = description
             self.print(f"{description}...")  # a log file gets a line for each outermost step
         task = self._bars.add_task(inert(description), total=total)
+        started = logged = monotonic()
+        done = 0
+
+        def advance(units: int) -> None:
+            nonlocal logged, done
+            self._bars.advance(task, units)
+            done += units
+            if self._bars.disable and total and 0 < done < total and (now := monotonic()) - logged > _LOG_EVERY_S:
+                logged, left = now, timedelta(seconds=round((now - started) / done * (total - done)))
+                self.print(f"{description}: {done:,} of {total:,}, {left} left")
+
         try:
-            yield lambda units: self._bars.advance(task, units)
+            yield advance
         finally:
             self._bars.remove_task(task)
 
@@ -42,7 +71,7 @@ class _Terminal(logging.Handler, progress.Listener):
 def showing_progress() -> Iterator[None]:
     console = Console(stderr=True)
     count = TaskProgressColumn("{task.completed}/{task.total}")  # empty for a step with no total
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), count, TimeElapsedColumn()
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), count, TimeElapsedColumn(), _TimeLeft()
     bars = Progress(*columns, console=console, transient=True, disable=not console.is_terminal, refresh_per_second=2)
     terminal, logger = _Terminal(bars), progress.logger
     logger.setLevel(logging.INFO)

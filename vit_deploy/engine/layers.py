@@ -5,18 +5,26 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from vit_deploy.artefact.layer_names import ATTENTION, LINEARS, WHOLE_MODEL, block_and_part, in_block
+from vit_deploy.artefact.layer_names import (
+    ATTENTION,
+    LINEARS,
+    OWN_ENDS,
+    TRACED_STEM,
+    WHOLE_MODEL,
+    block_and_part,
+    in_block,
+)
 from vit_deploy.artefact.manifest import Kernel
 from vit_deploy.artefact.precisions import FLOAT32
 
-_NODE = re.compile(rf"((?:blocks|{WHOLE_MODEL})\.[\w.]+)/([A-Za-z]*)")
+_NODE = re.compile(rf"((?:blocks|{WHOLE_MODEL}|{OWN_ENDS}|{TRACED_STEM})\.[\w.]+)/([A-Za-z]*)")
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineLayers:
     count: int
     precisions: dict[str, int]  # kernels by precision; empty for a plan built without detailed profiling
-    linear_precisions: dict[str, str]  # the blocks' linear layers, by the reference's names
+    linear_precisions: dict[str, str]  # of the blocks' linear layers, and of traced ones and convolutions
     fused_attention: int  # kernels that run a whole attention
     fused_blocks: tuple[int, ...]  # the blocks which those name
     unfused_blocks: tuple[int, ...]
@@ -35,7 +43,8 @@ def summarize(kernels: Sequence[Kernel]) -> EngineLayers | None:
             for kernel in kernels
             if kernel.kind == "product" and kernel.precision
             for name, operator in _nodes(kernel)
-            if (block_and_part(name)[1] in LINEARS or name.startswith(WHOLE_MODEL)) and operator in ("MatMul", "Gemm")
+            if block_and_part(name)[1] in LINEARS or block_and_part(name)[0] < 0
+            if operator in ("MatMul", "Gemm", "Conv")
         },
         fused_attention=len(fused),
         fused_blocks=tuple(sorted(_blocks(fused))),

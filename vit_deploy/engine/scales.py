@@ -46,6 +46,8 @@ def split_channel_scales(library: Library, network: Any) -> list[NDArray[Any]]:
     for layer in layers:
         if layer.type != trt.LayerType.DEQUANTIZE or not len(layer.get_input(1).shape):
             continue
+        if readers[layer.get_output(0).name][0][0].type == trt.LayerType.CONVOLUTION:  # its kernel scales each channel
+            continue
         stored, product = writers[layer.get_input(1).name], layer
         stored.__class__ = trt.IConstantLayer  # the bindings' way to cast a layer
         scales = np.array(stored.weights)

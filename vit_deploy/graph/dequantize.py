@@ -20,11 +20,21 @@ def dequantize(model: ir.Model, layers: Collection[str], neuron_copies: Mapping[
         if quantizer := codes.producer():
             assert quantizer.inputs[0] is not None
             node.outputs[0].replace_all_uses_with(quantizer.inputs[0])
+        elif any(reader.op_type == "Conv" for reader in node.successors()):
+            _store_conv_in_float(model.graph, node)
         else:
             result = _store_in_float(model.graph, node, neuron_copies.get(layer_of(node), 0))
             if (correction := corrections.get(layer_of(node))) is not None:
                 _take_from_bias(model.graph, result, correction)
     passes.RemoveUnusedNodesPass()(model)
+
+
+def _store_conv_in_float(graph: ir.Graph, node: ir.Node) -> None:
+    codes, scale = (tensor_of(value) for value in node.inputs[:2] if value is not None)
+    values = (read(codes, np.float32) * read(scale, np.float32)[:, None, None, None]).astype(scale.dtype.numpy())
+    weight = ir.val(f"{layer_of(node)}.float_weight", scale.dtype, values.shape, const_value=ir.tensor(values))
+    graph.register_initializer(weight)
+    node.outputs[0].replace_all_uses_with(weight)
 
 
 def _store_in_float(graph: ir.Graph, node: ir.Node, copies: int) -> ir.Value:

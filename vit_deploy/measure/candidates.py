@@ -38,14 +38,10 @@ class Candidate:
     def cost(self) -> float:
         return self.latency_ms or self.estimated_ms or self.multiply_adds
 
-    @property
-    def cautious_cost(self) -> float:
-        """The cost, raised so that 8 bits win on an estimate only by more than its error."""
-        return self.cost * (WORST_ERROR if self.estimated_ms and PRECISIONS[self.precision].quantized_type else 1)
-
 
 def best_of(candidates: list[Candidate]) -> Candidate:
-    """Returns the most accurate of those that are as fast as the fastest, to within noise."""
-    least = min(candidate.cautious_cost for candidate in candidates)
-    near = (candidate for candidate in candidates if candidate.cautious_cost <= least * _WORTHWHILE_GAIN)
+    """Returns the most accurate of those that are as fast as the fastest, to within noise or an estimate's error."""
+    fastest = min(candidates, key=lambda candidate: candidate.cost)
+    margin = WORST_ERROR if fastest.estimated_ms else _WORTHWHILE_GAIN
+    near = (candidate for candidate in candidates if candidate.cost <= fastest.cost * margin)
     return max(near, key=lambda candidate: candidate.mean_cosine)

@@ -12,16 +12,16 @@ from vit_deploy.artefact.manifest import Manifest
 from vit_deploy.engine.library import version_numbers
 from vit_deploy.network.work import layer_work
 
-WORST_ERROR = 1.31  # the factor by which an estimated gain from 8 bits has been off, on a card left out of the fit
+WORST_ERROR = 1.3  # the factor by which an estimated gain from 8 bits has been off, on a card left out of the fit
 # As TensorRT-RTX compiles a block: an FP16 product absorbs its bias, GELU and residual, and an 8-bit one does not.
 _KERNELS_IN_A_BLOCK, _MORE_IN_8_BITS, _KERNELS_TO_MERGE = 7, 2, 11
 
 
 @dataclass(frozen=True)
 class Constants:
-    kernel_us: float = 7.0
+    kernel_us: float = 6.0
     efficiency: float = 0.32  # the share of the published FP16 rate that a whole network reaches
-    gain_in_8_bits: float = 1.8  # of a product's rate
+    gain_in_8_bits: float = 1.7  # of a product's rate
 
 
 FITTED = Constants()
@@ -74,6 +74,7 @@ CARDS = (  # the first of a compute capability stands for it
     Card("L4", "8.9", 121),
     Card("RTX 6000 Ada", "8.9", 364),
     Card("H100", "9.0", 989),
+    Card("B200", "10.0", 2250),
     Card("RTX 5090", "12.0", 209),
 )
 _USUAL = "8.9"

@@ -6,9 +6,9 @@ from torch.nn import functional as F
 
 from vit_deploy.artefact.spec import Architecture, TensorSpec
 from vit_deploy.network.block import Mlp
-from vit_deploy.network.layers import Linear, Norm, norm_like
+from vit_deploy.network.layers import Linear, Norm, norm_like, with_gradient
 from vit_deploy.network.positions import ResizedPositions
-from vit_deploy.network.traced import Traced
+from vit_deploy.network.remainder import traced_stem
 from vit_deploy.reference import vit
 from vit_deploy.reference.capture import batch_axes
 from vit_deploy.reference.checkpoint import Checkpoint
@@ -84,13 +84,12 @@ class TracedStem(nn.Module):
     def __init__(self, checkpoint: Checkpoint, input: TensorSpec) -> None:
         super().__init__()
         assert checkpoint.found is not None
-        stream = checkpoint.found.streams[0]
         self.preprocessing = checkpoint.preprocessing if input.dtype == "uint8" else None
-        self.stem, self.batch_axis = Traced([checkpoint.found.capture.pixels], [stream]), batch_axes(stream)[0]
+        self.stem, self.batch_axis = traced_stem(checkpoint.found), batch_axes(checkpoint.found.streams[0])[0]
         self.rescale: nn.Module = nn.Identity()
 
     def forward(self, pixels: Tensor) -> Tensor:
-        (tokens,) = self.stem(normalise(pixels, self.preprocessing) if self.preprocessing else pixels)
+        (tokens,) = self.stem(with_gradient(normalise(pixels, self.preprocessing) if self.preprocessing else pixels))
         return self.rescale(tokens.transpose(0, 1) if self.batch_axis else tokens)
 
 

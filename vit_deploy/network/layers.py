@@ -146,6 +146,11 @@ def image_first(x: Tensor, token_axis: int) -> Tensor:
     return x if token_axis else x.transpose(0, 1)
 
 
+def with_gradient(x: Tensor) -> Tensor:
+    """No weight has one, so calibration's gradients reach back only as far as this."""
+    return x.requires_grad_() if torch.is_grad_enabled() else x
+
+
 def onnx_op(
     name: str, inputs: list[Tensor | None], shape: tuple[int, ...], dtype: torch.dtype, **attributes: int | float
 ) -> Tensor:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from vit_deploy.artefact.spec import ModuleReads
+from vit_deploy.artefact.layer_names import OWN_ENDS, TRACED_STEM, WHOLE_MODEL
+from vit_deploy.artefact.spec import ModuleReads, TracedLayer
 from vit_deploy.network.traced import Traced
 from vit_deploy.reference.blocks import batch_first
 from vit_deploy.reference.capture import Values, ancestors, shape_of
@@ -39,6 +40,17 @@ def remainder(found: Recognised, reads: ModuleReads) -> Traced:
     """Returns the layers that take the pixels and those blocks' tokens. Of a model with no blocks, that is all."""
     outputs = [found.capture.outputs[name] for name in reads.names]
     return Traced(_inputs(found, reads.blocks), outputs, all_narrow=not found.streams)
+
+
+def traced_stem(found: Recognised) -> Traced:
+    return Traced([found.capture.pixels], [found.streams[0]])
+
+
+def traced_layers(found: Recognised, reads: ModuleReads | None) -> tuple[TracedLayer, ...]:
+    """Returns the matrix products outside the recognised parts, by the names that they have in a `Network`."""
+    stem = traced_stem(found).products(TRACED_STEM) if found.model.arch.traced_patches else ()
+    ends = remainder(found, reads).products(OWN_ENDS if found.streams else WHOLE_MODEL) if reads else ()
+    return (*stem, *ends) if not reads or reads.blocks else ends
 
 
 def _inputs(found: Recognised, blocks: Sequence[int]) -> list[Node]:

@@ -1,12 +1,12 @@
 """The parts of a source's module that are not recognised, as layers that can be lowered and quantized.
 
-Each operator goes into a layer named after the module that it ran in. Linear layers, norms and attention become our
-own, so that the quantizer and TensorRT see the forms that they know.
+Each operator goes into a layer named after the module that it ran in. Linear layers, convolutions, norms and attention
+become our own, so that the quantizer and TensorRT see the forms that they know.
 """
 
 import math
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,14 +14,16 @@ from torch import Tensor, fx, nn
 from torch.fx import Node
 
 from vit_deploy.artefact.spec import TracedLayer
+from vit_deploy.network.convolutions import ChannelGroup, ConvMaps, Convolutions, FeatureMap, is_conv
 from vit_deploy.network.layers import Linear, LinearInput, Norm, attention_weights
-from vit_deploy.reference.calls import find_norms, is_close, linear_of
+from vit_deploy.network.traced_linears import NORMS, PRODUCTS, int8_partners, is_quantizable, linear_inputs
+from vit_deploy.reference.calls import find_norms, linear_of
 from vit_deploy.reference.capture import (
     BATCH,
+    CASTS,
     Values,
     ancestors,
     argument,
-    between,
     constant,
     follows_size,
     is_linear,
@@ -32,21 +34,10 @@ from vit_deploy.reference.capture import (
 )
 
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv_transpose2d")
-_PRODUCTS = ("matmul", "bmm", "mm", "baddbmm")
 # Sums of many values, or of squares, overflow FP16 at ordinary sizes.
 _SUMS = ("mean", "sum", "var", "std", "var_mean", "pow", "square", "cumsum", "norm", "linalg_vector_norm", "exp")
-_NORMS = ("layer_norm", "group_norm", "instance_norm", "rms_norm", "adaptive_avg_pool1d", "adaptive_avg_pool2d")
-_ELEMENTWISE = ("gelu", "relu", "silu", "mish", "hardswish", "sigmoid", "mul")
-_ARITHMETIC = ("add", "sub", "mul", "div")
-_REARRANGING = (
-    *("reshape", "permute", "transpose", "flatten", "unflatten", "squeeze", "unsqueeze", "movedim", "expand"),
-    *("slice", "select", "index", "chunk", "split", "split_with_sizes", "unbind", "getitem", "cat", "stack", "roll"),
-)
-_IN_A_GELU = (*_ARITHMETIC, "pow", "erf", "tanh", "sigmoid")
-_STEPS_OF_A_GELU = 4
 _FROM_SIZE = "from_size"  # the layer for what a module computes from the image's size alone
 _MASKED = -1e4  # as good as minus infinity to a softmax, and inside FP16
-_NARROWEST = 16  # a linear layer with fewer inputs or outputs gains nothing from 8 bits
 
 
 class Operators(nn.Module):
@@ -84,6 +75,10 @@ class _Program:
 
     def __init__(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
         self.inputs, self.outputs = inputs, outputs
+        self.guides = [_last_in_float(output) for output in outputs]
+        self.feature_maps: dict[Node, str] = {}
+        self.convolutions: dict[str, ConvMaps] = {}
+        self.channel_groups: list[ChannelGroup] = []
         self.steps: list[_Step] = []
         self.buffers: dict[Node, str] = {}
         self.last_read: dict[Node, Node] = {}
@@ -95,12 +90,13 @@ class _Program:
 class Traced(nn.Module):
     """Computes `outputs` from `inputs`, of which the first is the pixels.
 
-    With `all_narrow`, FP16 is for everything but sums and norms. Otherwise it is only for matrix products.
+    With `all_narrow`, FP16 is for everything but sums and norms. Otherwise it is only for matrix products, and
+    for what is fused with a convolution.
     """
 
     def __init__(self, inputs: Sequence[Node], outputs: Sequence[Node], *, all_narrow: bool = False) -> None:
         super().__init__()
-        self.program, self.constants = _Program(inputs, outputs), nn.Module()
+        self.program, self.constants, self.all_narrow = _Program(inputs, outputs), nn.Module(), all_narrow
         nodes = [node for node in ancestors(outputs, set(inputs)) if node.op != "get_attr"]
         paths = {
             node: path_of(node).removeprefix("module").lstrip(".") if all_narrow else path_of(node) for node in nodes
@@ -108,28 +104,39 @@ class Traced(nn.Module):
         parents = {path.rsplit(".", up)[0] for path in paths.values() for up in range(1, path.count(".") + 1)}
         parents |= {paths[node] for node in nodes if follows_size(node)}
         counts, self._numbers = Counter(paths.values()), Counter[str]()
+        convolutions = Convolutions(nodes, outputs)
         for node in nodes:
             path = paths[node] or "glue"
-            layer, args = _own_layer(node)
+            layer, args = _own_layer(node, convolutions, all_narrow)
             if follows_size(node):  # FP16 cannot even count past 2048
-                self._operators(path := f"{path}.{_FROM_SIZE}", all_narrow).needs_fp32 = True
+                self._operators(path := f"{path}.{_FROM_SIZE}").needs_fp32 = True
                 step = _Step(node, path, (node.target, *node.args), dict(node.kwargs))
+            elif node in convolutions.folded:
+                self._operators(path)
+                step = _Step(node, path, (_unchanged, *filter(varies, node.all_input_nodes)), {})
             elif layer is None:
-                layer = self._operators(path, all_narrow)
+                layer = self._operators(path)
                 layer.needs_fp32 |= op_of(node) in _SUMS and varies(node)
                 step = _Step(node, path, (node.target, *node.args), dict(node.kwargs))
             else:
                 name = path if counts[path] == 1 and path not in parents else self._numbered(path, node)
                 parent, _, last = name.rpartition(".")
-                self._operators(parent, all_narrow).add_module(last, layer)
+                self._operators(parent).add_module(last, layer)
                 step = _Step(node, name, args, dict(node.kwargs) if isinstance(layer, Operators) else {})
             self.program.steps.append(step)
             fx.map_arg((step.args, step.kwargs), lambda read, node=node: self._will_read(read, node))  # type: ignore[misc]
-        for output in outputs:
+        for output in (*outputs, *self.program.guides):
             self._will_read(output, output)
+        self._mark_feature_maps(convolutions)
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        program, values = self.program, dict(zip(self.program.inputs, inputs, strict=True))
+    def forward(self, *inputs: Tensor, guides: bool = False) -> tuple[Tensor, ...]:
+        """With `guides`, an output of integers gives way to the floats that it is made from, which have a gradient."""
+        program = self.program
+
+        def marked(node: Node, value: Any) -> Any:
+            return self.get_submodule(program.feature_maps[node])(value) if node in program.feature_maps else value
+
+        values = {node: marked(node, value) for node, value in zip(program.inputs, inputs, strict=True)}
 
         def read(node: Node) -> Any:
             if node in program.buffers:
@@ -137,18 +144,36 @@ class Traced(nn.Module):
             return node.meta["constant"] if node.op == "get_attr" else values[node]
 
         for node, layer, args, kwargs in program.steps:
-            values[node] = self.get_submodule(layer)(*fx.map_arg(args, read), **fx.map_arg(kwargs, read))
+            values[node] = marked(node, self.get_submodule(layer)(*fx.map_arg(args, read), **fx.map_arg(kwargs, read)))
             for earlier in node.all_input_nodes:
                 if program.last_read.get(earlier) is node:
                     values.pop(earlier, None)
-        return tuple(map(read, program.outputs))
+        return tuple(map(read, program.guides if guides else program.outputs))
 
-    def _operators(self, path: str, all_narrow: bool) -> Any:
+    def _mark_feature_maps(self, convolutions: Convolutions) -> None:
+        """Each is named after the first convolution that makes or reads it."""
+        names, maps = self._names(), self.program.feature_maps
+        for node, (input, output, *in_a_sum) in convolutions.quantizable().items():
+            for tensor, role in ((input, "input"), (output, "output")):
+                if tensor not in maps:
+                    maps[tensor] = f"{names[node]}_{role}"
+                    parent, _, last = maps[tensor].rpartition(".")
+                    self._operators(parent).add_module(last, FeatureMap(shape_of(tensor)[1]))
+            self.program.convolutions[names[node]] = ConvMaps(maps[input], maps[output], *in_a_sum)
+        for tensors, *ends in convolutions.channel_groups():
+            if marked := tuple(maps[each] for each in tensors if each in maps):
+                writers, readers = (tuple(names[node] for node in nodes) for nodes in ends)
+                self.program.channel_groups.append(ChannelGroup(marked, writers, readers))
+
+    def _names(self) -> dict[Node, str]:
+        return {step.node: step.layer for step in self.program.steps}
+
+    def _operators(self, path: str) -> Any:
         holder: nn.Module = self
         for name in filter(None, path.split(".")):
             if name not in dict(holder.named_children()):
                 holder.add_module(name, Operators())
-                holder.get_submodule(name).needs_fp32 = not all_narrow  # type: ignore[assignment]
+                holder.get_submodule(name).needs_fp32 = not self.all_narrow  # type: ignore[assignment]
             holder = holder.get_submodule(name)
         return holder
 
@@ -170,89 +195,44 @@ class Traced(nn.Module):
         work: Counter[str] = Counter()
         for step in self.program.steps:
             work[step.layer] += _multiply_adds(step.node) // BATCH
-        quantizable = {step.layer for step in self.program.steps if _is_quantizable(step.node)}
+        linears = {step.layer for step in self.program.steps if self.all_narrow and is_quantizable(step.node)}
+        quantizable = {*linears, *self.program.convolutions}
         return tuple(
             TracedLayer(f"{prefix}.{name}", count, name in quantizable) for name, count in work.items() if count
         )
 
     def linears(self) -> dict[str, LinearInput]:
-        """Returns the layers that can be quantized, in order, each with the layer that makes its input."""
-        names = {step.node: step.layer for step in self.program.steps}
-        found = {}
-        for node in filter(_is_quantizable, names):
-            found[names[node]] = LinearInput(None, takes_factor=False, takes_offset=False)
-            source = next(
-                (each for each in reversed(ancestors(node.all_input_nodes[:1])) if _is_norm_or_linear(each)), None
-            )
-            # Whatever is folded into the source must reach this layer and nothing else.
-            if source and _reaches_only(source, node, names):
-                takes_factor, takes_offset = _passes(source, node, self.program.inputs[0])
-                path = between({source}, node.all_input_nodes[0])
-                takes_copies = _is_quantizable(source) and all(_is_elementwise(each) for each in path)
-                has_bias = getattr(self.get_submodule(names[source]), "bias", None) is not None
-                if takes_factor or takes_copies:
-                    is_rectified = [op_of(each) for each in path] in (["gelu"], ["relu"])
-                    found[names[node]] = LinearInput(
-                        names[source], takes_factor, takes_offset and has_bias, is_rectified=is_rectified
-                    )
-        return found
+        """Returns the linear layers that can be quantized. Beside recognised blocks they are too little work."""
+        return linear_inputs(self._names(), self, self.program.inputs[0]) if self.all_narrow else {}
 
     def int8_partners(self) -> dict[str, str | None]:
-        """See `Network.int8_partners`. A traced model's attention always stays in float."""
-        names = {step.node: step.layer for step in self.program.steps}
-        partners: dict[str, str | None] = {}
-        for node in filter(_is_quantizable, names):
-            if any(map(_mixes_values, _makers(node.all_input_nodes[0]))):
-                partners[names[node]] = None
-            elif gelus := [reader for reader in _readers(node, names) if _is_gelu(reader)]:
-                reader, *others = {each for gelu in gelus for each in _readers(gelu, names, _IN_A_GELU)}
-                partners[names[node]] = names[reader] if not others and _is_quantizable(reader) else None
-        return partners
+        return int8_partners(self._names()) if self.all_narrow else {}
 
 
-def _makers(node: Node) -> list[Node]:
-    """Returns the operators that computed these values, before they were rearranged or scaled."""
-    inputs = list(filter(varies, node.all_input_nodes))
-    if op_of(node) in _REARRANGING or (op_of(node) in _ARITHMETIC and len(inputs) == 1):
-        return [maker for each in inputs for maker in _makers(each)]
-    return [node]
+def _unchanged(x: Tensor) -> Tensor:
+    return x
 
 
-def _readers(node: Node, nodes: Container[Node], through: Sequence[str] = ()) -> list[Node]:
-    """Returns the operators that compute with a node's values, past any that rearrange them or are named."""
-    found = []
-    for user in node.users:
-        if user.op == "output" or (user in nodes and varies(user)):
-            found += _readers(user, nodes, through) if op_of(user) in (*_REARRANGING, *through) else [user]
-    return found
+def _last_in_float(node: Node) -> Node:
+    dtype, inputs = node.meta.get("dtype"), list(filter(varies, node.all_input_nodes))
+    is_float = dtype is not None and dtype.is_floating_point and op_of(node) not in CASTS
+    return node if is_float or not inputs else _last_in_float(inputs[0])
 
 
-def _mixes_values(node: Node) -> bool:
-    """Returns whether this is attention, or its second product where it is spelt out."""
-    is_product = op_of(node) in (*_PRODUCTS, "einsum") and sum(map(varies, node.all_input_nodes)) > 1
-    return is_product or op_of(node).endswith("attention")
-
-
-def _is_gelu(node: Node) -> bool:
-    """Spelt out, a GELU first scales or cubes its input, and soon reaches an erf, a tanh or a sigmoid."""
-    if op_of(node) not in (*_ARITHMETIC, "pow") or sum(map(varies, node.all_input_nodes)) > 1:
-        return op_of(node) == "gelu"
-    reached = {node}
-    for _ in range(_STEPS_OF_A_GELU):
-        reached |= {user for each in reached if op_of(each) in (*_ARITHMETIC, "pow") for user in each.users}
-    return any(op_of(each) in ("erf", "tanh", "sigmoid") for each in reached)
-
-
-def _own_layer(node: Node) -> tuple[nn.Module | None, tuple[Any, ...]]:
+def _own_layer(node: Node, convolutions: Convolutions, all_narrow: bool) -> tuple[nn.Module | None, tuple[Any, ...]]:
     """Returns the layer that this operator gets to itself, if any, and what that is called with."""
     if is_linear(node):
         linear = linear_of(node)
         return Linear(linear.weight.T.clone(), linear.bias), node.args[:1]
-    if op_of(node) in _NORMS and (norms := find_norms([node])):
+    if is_conv(node):
+        return convolutions.layer(node), node.args[:1]
+    if not all_narrow and convolutions.is_fused(node):
+        return Operators(), (node.target, *node.args)
+    if op_of(node) in NORMS and (norms := find_norms([node])):
         return Norm(norms[0].layer), node.args[:1]
-    if op_of(node) in (*_NORMS, *_CONVOLUTIONS):
+    if op_of(node) in (*NORMS, *_CONVOLUTIONS):
         layer = Operators()
-        layer.needs_fp32 = op_of(node) in _NORMS
+        layer.needs_fp32 = op_of(node) in NORMS
         return layer, (node.target, *node.args)
     if op_of(node) == "scaled_dot_product_attention" and not argument(node, 5, "is_causal"):
         q, k, v = node.args[:3]
@@ -277,51 +257,10 @@ def _mask(attention: Node) -> Node | None:
 def _multiply_adds(node: Node) -> int:
     op, results = op_of(node), math.prod(shape_of(node))
     operands = [shape_of(each) for each in node.all_input_nodes]
-    if op in ("linear", *_PRODUCTS):
+    if op in ("linear", *PRODUCTS):
         return results * operands[op == "baddbmm"][-1]
     if op in _CONVOLUTIONS:
         return math.prod(operands[0] if "transpose" in op else shape_of(node)) * math.prod(operands[1][1:])
     if op == "scaled_dot_product_attention":
         return (math.prod(operands[0]) + results) * operands[1][-2]
     return 0
-
-
-def _is_quantizable(node: Node) -> bool:
-    """A layer that reads one row of each image, such as a head, is too little work to matter."""
-    if not is_linear(node):
-        return False
-    *rows, inputs = shape_of(node.all_input_nodes[0])
-    return math.prod(rows) > BATCH and min(inputs, shape_of(node)[-1]) >= _NARROWEST
-
-
-def _is_norm_or_linear(node: Node) -> bool:
-    return is_linear(node) or (op_of(node) in _NORMS and bool(find_norms([node])))
-
-
-def _is_elementwise(node: Node) -> bool:
-    return op_of(node) in _ELEMENTWISE and all(map(varies, node.all_input_nodes))
-
-
-def _reaches_only(source: Node, linear: Node, nodes: dict[Node, str]) -> bool:
-    path = {source, *between({source}, linear)}
-    readers = {user for node in path - {linear} for user in node.users if user in nodes or user.op == "output"}
-    return readers <= path and not any(node.op == "placeholder" for node in path)
-
-
-def _passes(source: Node, linear: Node, pixels: Node) -> tuple[bool, bool]:
-    """Returns whether a factor, and an offset, on the source's last columns come out on the linear layer's input."""
-    x, generator = linear.all_input_nodes[0], torch.Generator().manual_seed(0)
-    width = shape_of(x)[-1]
-    if shape_of(source)[-1] < width:
-        return False, False
-    plain = torch.randn(shape_of(source), generator=generator)
-    factor, offset = 1 + torch.rand(width, generator=generator), torch.randn(width, generator=generator)
-
-    def read(last_columns: Tensor) -> Tensor:
-        given = torch.cat([plain[..., :-width], last_columns], dim=-1)
-        return Values({pixels: torch.zeros(shape_of(pixels)), source: given})[x]
-
-    before = read(plain[..., -width:])
-    if not is_close(read(plain[..., -width:] * factor), before * factor):
-        return False, False
-    return True, is_close(read(plain[..., -width:] + offset), before + offset)

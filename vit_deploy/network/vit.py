@@ -16,9 +16,10 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from vit_deploy.artefact.layer_names import WHOLE_MODEL, in_block
+from vit_deploy.artefact.layer_names import OWN_ENDS, WHOLE_MODEL, in_block
 from vit_deploy.artefact.spec import Outputs, Pool, TensorSpec
 from vit_deploy.network.block import Block
+from vit_deploy.network.convolutions import ChannelGroup, ConvMaps
 from vit_deploy.network.ends import (
     AttentionPool,
     Mean,
@@ -29,7 +30,16 @@ from vit_deploy.network.ends import (
     UnitLength,
     Unmerge,
 )
-from vit_deploy.network.layers import Linear, LinearInput, Norm, TokenState, image_first, norm_like, scale_output
+from vit_deploy.network.layers import (
+    Linear,
+    LinearInput,
+    Norm,
+    TokenState,
+    image_first,
+    norm_like,
+    scale_output,
+    with_gradient,
+)
 from vit_deploy.network.merging import Merge
 from vit_deploy.network.positions import RotaryTables
 from vit_deploy.network.remainder import remainder
@@ -66,7 +76,7 @@ class Network(nn.Module):
         self.head = Linear.of(model.head) if model.head else None
         self.unit = UnitLength()
         self.unmerge = Unmerge()
-        self._traced_name, self._batch_axis = "own" if self.arch.depth else WHOLE_MODEL, 0
+        self._traced_name, self._batch_axis = OWN_ENDS if self.arch.depth else WHOLE_MODEL, 0
         if outputs.module and (found := checkpoint.found):
             self.add_module(self._traced_name, remainder(found, outputs.module))
             self._batch_axis = batch_axes(found.streams[0])[0] if found.streams else 0
@@ -111,10 +121,21 @@ class Network(nn.Module):
             for name, partner in layers.int8_partners().items()
         }
 
+    def convolutions(self) -> dict[str, ConvMaps]:
+        """Returns the convolutions that can be quantized, in order."""
+        return {
+            f"{holder}.{name}": maps._replace(input=f"{holder}.{maps.input}", output=f"{holder}.{maps.output}")
+            for holder, layers in self._holders().items()
+            if isinstance(layers, Traced)
+            for name, maps in layers.program.convolutions.items()
+        }
+
+    def channel_groups(self) -> list[ChannelGroup]:
+        traced = {holder: layers for holder, layers in self._holders().items() if isinstance(layers, Traced)}
+        return [group.within(holder) for holder, layers in traced.items() for group in layers.program.channel_groups]
+
     def _holders(self) -> dict[str, Block | Traced]:
-        if self.traced and not self.blocks:
-            return {WHOLE_MODEL: self.traced}
-        return {f"blocks.{index}": block for index, block in enumerate(self.blocks) if isinstance(block, Block)}
+        return {name: layers for name, layers in self.named_modules() if isinstance(layers, Block | Traced)}
 
     def with_layers(self, layers: Mapping[str, nn.Module | None]) -> "Network":
         """A copy that shares this one's tensors, with these layers in place of its own."""
@@ -172,30 +193,27 @@ class Network(nn.Module):
         return frozenset(names | ({"head"} if self.arch.zero_shot else set()))  # it multiplies cosines by about 100
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        results = self.results(pixels)[0]
+        results = self.results(pixels)
         return tuple(results[name] for name in self.outputs.names)
 
     def guides(self, pixels: Tensor) -> list[Tensor]:
-        """Returns what calibration should keep true. An output such as an argmax has no gradient to follow."""
-        results, given = self.results(pixels)
-        judged = [results[name] for name in self.outputs.judged if results[name].requires_grad]
-        return judged or list(given.values())
+        """Returns what calibration should keep true, with a gradient to follow."""
+        results = self.results(pixels, guides=True)
+        return [results[name] for name in self.outputs.judged if results[name].requires_grad]
 
-    def results(self, pixels: Tensor) -> tuple[dict[str, Tensor], dict[int, Tensor]]:
-        """Returns the outputs, and the blocks' tokens that traced ends read."""
+    def results(self, pixels: Tensor, *, guides: bool = False) -> dict[str, Tensor]:
         results, given = self._backbone(pixels) if self.patch_embed else ({}, {})
         if self.traced and self.outputs.module:
-            values = normalise(pixels, self.preprocessing) if self.input.dtype == "uint8" else pixels
-            values = values.requires_grad_() if torch.is_grad_enabled() and not self.arch.depth else values
+            values = with_gradient(normalise(pixels, self.preprocessing) if self.input.dtype == "uint8" else pixels)
             streams = [tokens.transpose(0, 1) if self._batch_axis else tokens for tokens in given.values()]
-            results |= dict(zip(self.outputs.module.names, self.traced(values, *streams), strict=True))
-        return results, given
+            results |= dict(zip(self.outputs.module.names, self.traced(values, *streams, guides=guides), strict=True))
+        return results
 
     def _backbone(self, pixels: Tensor) -> tuple[dict[str, Tensor], dict[int, Tensor]]:
         assert self.patch_embed is not None
         x = self.patch_embed(pixels)
         count = x.shape[1]
-        x = self.norm_pre(image_first(x.requires_grad_() if torch.is_grad_enabled() else x, self.token_axis))
+        x = self.norm_pre(image_first(with_gradient(x), self.token_axis))
         state, module = TokenState(rotary=self._rotary_tables(pixels)), self.outputs.module
         results, given = {}, {}
         for index, block in enumerate(self.blocks):

@@ -1,6 +1,6 @@
 """Which work the outputs need, and how many multiply-adds it takes per image."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from vit_deploy.artefact.layer_names import ATTENTION, LINEARS, in_block
 from vit_deploy.artefact.spec import GATED, Architecture, Outputs
@@ -46,11 +46,12 @@ def compared_channels(arch: Architecture) -> int:
 def layer_work(
     arch: Architecture, outputs: Outputs, schedule: Sequence[int] = (), neuron_copies: Mapping[str, int] | None = None
 ) -> dict[str, int]:
-    """Multiply-adds of each matrix product in the rewritten network, merging's included and traced ends not."""
+    """Multiply-adds of each matrix product in the rewritten network, merging's included."""
     width, depth = arch.width, blocks_needed(arch, outputs)
+    traced = {layer.name: layer.multiply_adds for layer in arch.traced_layers}
     if not arch.depth:
-        return {layer.name: layer.multiply_adds for layer in arch.traced_layers}
-    work = {"patch_embed": arch.patches * arch.channels * arch.patch_size**2 * width}
+        return traced
+    work = {"patch_embed": _patch_work(arch)}
     tokens = arch.tokens
     for index in range(depth):
         merged = schedule[index] if index < len(schedule) else 0
@@ -65,7 +66,7 @@ def layer_work(
         work["projection"] = width * arch.projection
     if "logits" in outputs.names and not outputs.module:
         work["head"] = _head_work(arch)
-    return work
+    return work | traced
 
 
 def block_work(arch: Architecture, outputs: Outputs, index: int, tokens: int, merged: int = 0) -> dict[str, int]:
@@ -74,24 +75,31 @@ def block_work(arch: Architecture, outputs: Outputs, index: int, tokens: int, me
     return work | {"merge": _merge_work(arch, tokens, merged)} if merged else work
 
 
-def linear_work(arch: Architecture, outputs: Outputs, schedule: Sequence[int] = ()) -> dict[str, int]:
-    """The part of `layer_work` that can be quantized."""
-    if not arch.depth:
-        return {layer.name: layer.multiply_adds for layer in arch.traced_layers if layer.quantizable}
-    return {name: count for name, count in layer_work(arch, outputs, schedule).items() if name.endswith(LINEARS)}
+def quantizable_work(arch: Architecture, outputs: Outputs, schedule: Sequence[int] = ()) -> dict[str, int]:
+    """The linear layers and convolutions of `layer_work` that can be quantized."""
+    traced = {layer.name: layer.quantizable for layer in arch.traced_layers}
+    work = layer_work(arch, outputs, schedule)
+    return {name: count for name, count in work.items() if traced.get(name, name.endswith(LINEARS))}
+
+
+def share_of_work(layers: Collection[str], arch: Architecture, outputs: Outputs, schedule: Sequence[int]) -> float:
+    work = layer_work(arch, outputs, schedule)
+    return sum(work[name] for name in layers) / sum(work.values())
 
 
 def stock_work(arch: Architecture) -> int:
     """Multiply-adds of the unmodified model."""
+    total, width = sum(layer.multiply_adds for layer in arch.traced_layers), arch.width
     if not arch.depth:
-        return sum(layer.multiply_adds for layer in arch.traced_layers)
-    width = arch.width
-    total = (
-        arch.patches * arch.channels * arch.patch_size**2 * width + _head_work(arch) + width * (arch.projection or 0)
-    )
+        return total
+    total += _patch_work(arch) + _head_work(arch) + width * (arch.projection or 0)
     if "attention" in (arch.pool, *arch.head_pools):
         total += 2 * arch.tokens * width * (width + 1) + _pool_work(arch)
     return total + arch.depth * sum(_block_work(arch, arch.tokens, arch.tokens, arch.tokens).values())
+
+
+def _patch_work(arch: Architecture) -> int:
+    return 0 if arch.traced_patches else arch.patches * arch.channels * arch.patch_size**2 * arch.width
 
 
 def _block_work(arch: Architecture, keys: int, queries: int, mlp_rows: int) -> dict[str, int]:

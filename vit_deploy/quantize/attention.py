@@ -9,12 +9,14 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from vit_deploy.network.layers import Scores, attention_weights, onnx_op
+from vit_deploy.network.layers import Scores, attention_weights
 from vit_deploy.network.vit import Network
 from vit_deploy.quantize.balance import FP8_HEADROOM, HEADROOM, input_scale
 from vit_deploy.quantize.formats import Format
+from vit_deploy.quantize.linear import InputGrid
+from vit_deploy.quantize.quantizer import Quantizer
 from vit_deploy.quantize.statistics import first_order_error, observe
 
 _IMAGES = 16
@@ -31,32 +33,17 @@ class AttentionScales:
     sensitivity: float  # the 1 - cosine that it adds, to first order
 
 
-class Quantizer(nn.Module):
-    scale: Tensor
-    zero: Tensor
-
-    def __init__(self, scale: float, format: Format) -> None:
-        super().__init__()
-        self.format = format
-        self.register_buffer("scale", torch.tensor(scale))
-        self.register_buffer("zero", torch.zeros(()).to(format.dtype))
-
-    def __call__(self, x: Tensor) -> Tensor:  # not `forward`: its nodes belong to the attention's layer
-        if not torch.onnx.is_in_onnx_export():
-            return self.format.round_inputs(x / self.scale) * self.scale
-        codes = onnx_op("QuantizeLinear", [x, self.scale, self.zero], x.shape, self.zero.dtype)
-        return onnx_op("DequantizeLinear", [codes, self.scale, self.zero], x.shape, x.dtype)
-
-
 class QuantizedScores(Scores):
     def __init__(self, heads: int, scales: AttentionScales, format: Format) -> None:
         super().__init__(heads)
         self.q, self.k, self.v, self.weights = (
-            Quantizer(scale, format) for scale in (scales.q, scales.k, scales.v, scales.weights)
+            Quantizer(InputGrid(scale), format) for scale in (scales.q, scales.k, scales.v, scales.weights)
         )
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
-        return self.weights(attention_weights(self.q(q), self.k(k.transpose(2, 3)), bias)) @ self.v(v)
+        # Calling `forward` itself keeps the quantizers' nodes in this layer.
+        weights = attention_weights(self.q.forward(q), self.k.forward(k.transpose(2, 3)), bias)
+        return self.weights.forward(weights) @ self.v.forward(v)
 
 
 def calibrate_attention(
@@ -83,9 +70,8 @@ def calibrate_attention(
             mixed = (format.round_inputs(weights / step) @ v * step).transpose(1, 2).flatten(2)
             sensitivity[name][index] += first_order_error(mixed - y, gradient) / len(paths[:_IMAGES])
 
-    if layers:
-        observers = {network.get_submodule(name): partial(add, name) for name in layers}
-        observe(network, observers, paths[:_IMAGES], "Calibrating attention")
+    observers = {network.get_submodule(name): partial(add, name) for name in layers}
+    observe(network, observers, paths[:_IMAGES], "Calibrating attention")
     found = {}
     for name in layers:
         (q, k, v), best = scales(name), int(sensitivity[name].argmin())

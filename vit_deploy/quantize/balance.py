@@ -18,6 +18,7 @@ _COMPENSATED = 0.5  # the share of weight-rounding error that compensation leave
 # Clipping is far worse than its squared error suggests: it hits many tokens of an image at once, all in one direction,
 # and hits the very features that the image is recognised by. New images also reach further than those seen.
 _CLIP_CAUTION = 100.0
+_MAP_CAUTION = 10.0  # times that, as the pixels around a feature map's extreme are nearly as large
 HEADROOM = 1.15
 _LEAST_LOWERING = 4.0  # of a copy ahead of GELU, which is then zero for the neuron's ordinary values
 _FINEST_STEP = 2.0**-14  # TensorRT multiplies by its reciprocal, which has to fit FP16
@@ -88,6 +89,21 @@ def balance_gelu_output(weight: Tensor, seen: Statistics, format: Format, *, may
         ]
     _, scale, zero_code, copies = min(options)
     return Balance(zeros, ones, InputGrid(scale, zero_code, tuple(sorted(copies))))
+
+
+def feature_map_grid(seen: Statistics, format: Format) -> InputGrid:
+    """For a tensor beside a convolution, which several layers may read, so that nothing is folded into any of them."""
+    if not format.is_integer:
+        return _fp8_balance(seen, torch.zeros_like(seen.mean), format).grid
+    highest, lowest = seen.highest * HEADROOM, seen.lowest * HEADROOM
+    limits = torch.maximum(highest, -lowest).max().clamp(min=1e-6) * 0.95 ** torch.arange(32, device=highest.device)
+    tops, bottoms = limits.clamp(max=highest.max().clamp(min=1e-6)), (-limits).clamp(min=lowest.min().clamp(max=0))
+    steps = (tops - bottoms if format.for_cpu else limits) / format.codes_in_a_range
+    beyond = (torch.cat([highest, -lowest], dim=1) - limits[:, None, None]).clamp(min=0)
+    rounding = seen.sensitivity @ seen.active_share * steps.square() / 12
+    best = (rounding + _MAP_CAUTION * _clip_weight(seen) * beyond.square().sum(2) @ seen.sensitivity).argmin()
+    scale = input_scale(float(steps[best]), format)
+    return InputGrid(scale, round(LOWEST_CODE - float(bottoms[best]) / scale) if format.for_cpu else 0)
 
 
 def _copy_candidates(

@@ -1,8 +1,10 @@
-"""Prepares an 8-bit form of each linear layer, from which `quantized` makes a network."""
+"""Prepares an 8-bit form of each linear layer and convolution, from which `quantized` makes a network."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -16,6 +18,7 @@ from vit_deploy.network.layers import Linear, LinearInput, Norm
 from vit_deploy.network.vit import Network
 from vit_deploy.quantize.attention import AttentionScales, QuantizedScores, calibrate_attention
 from vit_deploy.quantize.balance import Balance, balance_gelu_output, balance_linear_input
+from vit_deploy.quantize.convolution import RoundedConv, feature_maps, quantized_convolutions, round_convolutions
 from vit_deploy.quantize.correction import mean_errors
 from vit_deploy.quantize.formats import INT8, Format
 from vit_deploy.quantize.linear import QuantizedLinear, Rounded, repeat_columns
@@ -26,16 +29,27 @@ from vit_deploy.quantize.statistics import Statistics, first_order_error, gather
 @dataclass(frozen=True)
 class Calibration:
     network: Network  # in float, with the smoothing folded in, which changes none of its answers
-    rounded: Mapping[str, Rounded]  # by layer
+    rounded: Mapping[str, Rounded]  # by linear layer
+    convolutions: Mapping[str, RoundedConv]
     attention: Mapping[str, AttentionScales]  # of the blocks in which it may be quantized
     format: Format
+    always_float: frozenset[str] = frozenset()  # whatever a search finds
     # These two are only for TensorRT's INT8.
     partners: Mapping[str, str | None] = field(default_factory=dict)  # see `Network.int8_partners`
     attention_errors: Mapping[str, Tensor] = field(default_factory=dict)  # their means, by the projection after
 
+    @property
+    def layers(self) -> list[str]:
+        """All that have an 8-bit form."""
+        return [*self.rounded, *self.convolutions, *self.attention]
+
     def in_float(self, kept_float: Collection[str]) -> frozenset[str]:
         """Returns these layers, and those that TensorRT would get wrong in 8 bits without them."""
-        return with_dependants(kept_float, self.partners, {*self.rounded, *self.attention})
+        return with_dependants({*kept_float, *self.always_float}, self.partners, self.layers)
+
+    def in_8_bits(self, kept_float: Collection[str]) -> list[str]:
+        products = [name for name in (*self.rounded, *self.convolutions) if name not in kept_float]
+        return [*products, *self.attention_in_8_bits(kept_float)]
 
     def attention_in_8_bits(self, kept_float: Collection[str]) -> list[str]:
         """It fuses only with a quantized projection after it."""
@@ -61,14 +75,18 @@ def projection_after(attention: str) -> str:
     return in_block(block_and_part(attention)[0], PROJ)
 
 
-def calibrate(
-    network: Network, paths: Sequence[Path], format: Format, attention_blocks: Sequence[int] = ()
-) -> Calibration:
-    """The result takes `network` over: a copy would double the memory."""
-    inputs = network.linears()
-    statistics = gather(network, {name: _linear(network, name) for name in inputs}, paths)
-    rounded = {}
+def calibrate(network: Network, paths: Sequence[Path], format: Format) -> Calibration:
+    """Calibrates the linear layers and convolutions with no merging, so that the result serves every schedule.
+
+    It takes `network` over: a copy would double the memory.
+    """
+    network = network.merged(())
+    inputs, maps = network.linears(), feature_maps(network, format)
+    watched = {name: network.get_submodule(name) for name in (*inputs, *chain(*maps.values()))}
+    statistics = {name: seen for name, seen in gather(network, watched, paths).items() if seen.has_gradient}
+    inputs, rounded = {name: input for name, input in inputs.items() if name in statistics}, {}
     with torch.no_grad(), full_fp32():
+        convolutions = round_convolutions(network, maps, statistics, format)
         # Backwards, because smoothing a layer may rescale the outputs of the layer before it.
         for name in progress.track(list(inputs)[::-1], "Rounding the weights"):
             linear, seen, input = _linear(network, name), statistics.pop(name), inputs[name]
@@ -81,8 +99,17 @@ def calibrate(
             for reader in (name, *input.other_readers):
                 _read_balanced(_linear(network, reader), balance)
             rounded[name] = _rounded(linear, seen, balance, format)
+    always_float = frozenset({*network.linears(), *network.convolutions()} - {*rounded, *convolutions})
+    return Calibration(network, {name: rounded[name] for name in inputs}, convolutions, {}, format, always_float)
+
+
+def for_schedule(
+    calibration: Calibration, paths: Sequence[Path], schedule: Sequence[int], attention_blocks: Sequence[int] = ()
+) -> Calibration:
+    """Adds what depends on the merging: attention's scales, and the corrections for TensorRT's INT8."""
+    network, format = calibration.network.merged(schedule), calibration.format
     attention = calibrate_attention(network, [in_block(index, ATTENTION) for index in attention_blocks], paths, format)
-    calibration = Calibration(network, {name: rounded[name] for name in inputs}, attention, format)
+    calibration = replace(calibration, network=network, attention=attention)
     return replace(_corrected(calibration, paths), partners=network.int8_partners()) if format == INT8 else calibration
 
 
@@ -125,28 +152,40 @@ def quantized(calibration: Calibration, kept_float: Collection[str]) -> Network:
             layers[name] = QuantizedLinear(rounded.with_output_copies(reader) if reader else rounded)
         elif reader:
             layers[name] = Linear(repeat_columns(linear.weight, reader.grid.copies), reader.source_bias(linear.bias))
+    layers |= quantized_convolutions(
+        network, {name: each for name, each in calibration.convolutions.items() if name not in kept_float}
+    )
     layers |= {name: _scores(calibration, name) for name in calibration.attention_in_8_bits(kept_float)}
     return network.with_layers(layers)
 
 
 def layer_sensitivities(calibration: Calibration, paths: Sequence[Path]) -> dict[str, float]:
     """Returns the 1 - cosine that quantizing each layer alone would add, to first order, from one pass."""
-    sensitivity = dict.fromkeys(calibration.rounded, 0.0)
-
-    def add(name: str, layer: Callable[[Tensor], Tensor], x: Tensor, y: Tensor, gradient: Tensor) -> None:
-        sensitivity[name] += first_order_error(layer(x) - y, gradient) / len(paths)
-
-    observers = {
-        calibration.network.get_submodule(name): partial(add, name, _stand_in(rounded))
-        for name, rounded in calibration.rounded.items()
+    network, convolutions = calibration.network, calibration.convolutions
+    layers = {name: _stand_in(rounded) for name, rounded in calibration.rounded.items()}
+    layers |= {
+        name: partial(_as_tokens, layer) for name, layer in quantized_convolutions(network, convolutions).items()
     }
-    observe(calibration.network, observers, paths, "Ranking the layers")
+    sensitivity = dict.fromkeys(layers, 0.0)
+
+    def add(name: str, x: Tensor, y: Tensor, gradient: Tensor) -> None:
+        sensitivity[name] += first_order_error(layers[name](x).reshape(y.shape) - y, gradient) / len(paths)
+
+    observe(network, {network.get_submodule(name): partial(add, name) for name in layers}, paths, "Ranking the layers")
+    sharing = Counter(chain(*(conv.grids for conv in convolutions.values())))
+    for name, conv in convolutions.items():
+        sensitivity[name] += sum(sensitivity[each] / sharing[each] for each in conv.grids)
     return sensitivity | {name: scales.sensitivity for name, scales in calibration.attention.items()}
+
+
+def _as_tokens(layer: nn.Module, x: Tensor) -> Tensor:
+    return layer(x).movedim(1, -1)
 
 
 def _rounded(linear: Linear, seen: Statistics, balance: Balance, format: Format) -> Rounded:
     covariance = seen.covariance().div_(balance.divisor).div_(balance.divisor[:, None])
-    codes, weight_scale = round_weights(linear.weight, covariance, format)
+    weight_scale = format.valid_scale(linear.weight.abs().amax(0) / format.weight_limit)
+    codes = round_weights(linear.weight, weight_scale, covariance, format)
     mean = (seen.mean - balance.centre) / balance.divisor
     assert linear.bias is not None
     bias = linear.bias + mean @ (linear.weight - codes.float() * weight_scale)  # takes out the average error

@@ -32,9 +32,16 @@ class Format:
         return clipped.round() if self.is_integer else clipped.to(self.dtype).float()
 
     def round_inputs(self, scaled: Tensor, zero_code: int = 0) -> Tensor:
+        """May overwrite `scaled`."""
         if self.is_integer:
-            return scaled.round().clamp_(LOWEST_CODE - zero_code, HIGHEST_CODE - zero_code)
+            return scaled.round_().clamp_(LOWEST_CODE - zero_code, HIGHEST_CODE - zero_code)
         return self.round_weights(scaled)
+
+    def zero_point(self, zero_code: int) -> Tensor:
+        """A CPU's kernels take unsigned inputs."""
+        if self.for_cpu:
+            return torch.tensor(zero_code - LOWEST_CODE, dtype=torch.uint8)
+        return torch.zeros(()).to(self.dtype)
 
     def valid_scale(self, scale: Tensor) -> Tensor:
         """The next scale up that is positive, and on a GPU exact in FP16."""

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from vit_deploy.engine.scales import common_scale
 from vit_deploy.network.layers import onnx_op
 from vit_deploy.quantize.formats import LOWEST_CODE, Format
+from vit_deploy.quantize.integer_product import integer_product, is_exact_here
 
 
 @dataclass(frozen=True)
@@ -104,8 +105,7 @@ class QuantizedLinear(nn.Module):
         self.register_buffer("channel_scale", rounded.weight_scale / common)
         self.register_buffer("weight_zero", torch.zeros((), device=device).to(self.format.dtype))
         self.register_buffer("input_scale", torch.tensor(grid.scale, device=device))
-        zero = torch.tensor(self.zero_code - LOWEST_CODE if self.format.for_cpu else 0, device=device)
-        self.register_buffer("input_zero", zero.to(torch.uint8 if self.format.for_cpu else self.format.dtype))
+        self.register_buffer("input_zero", self.format.zero_point(self.zero_code).to(device))
         self.register_buffer("shift", shift)
         self.register_buffer("bias", bias.float())
 
@@ -113,9 +113,11 @@ class QuantizedLinear(nn.Module):
         if self.shift is not None:
             x = x - self.shift
         if not torch.onnx.is_in_onnx_export():
+            scales = self.channel_scale * self.weight_scale
+            if is_exact_here(self.format, x.device):
+                return integer_product(x, self.input_scale, self.zero_code, self.weight, scales, self.bias)
             codes = self.format.round_inputs(x / self.input_scale, self.zero_code)
-            scales = self.channel_scale * self.weight_scale * self.input_scale
-            return (codes @ self.weight.float()).mul_(scales).add_(self.bias)
+            return (codes @ self.weight.float()).mul_(scales * self.input_scale).add_(self.bias)
         scale, zero = self.input_scale, self.input_zero
         codes = onnx_op("QuantizeLinear", [x, scale, zero], x.shape, zero.dtype)
         if self.format.for_cpu:

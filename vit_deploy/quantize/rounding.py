@@ -12,9 +12,8 @@ _DAMPING = 0.1  # of the mean variance: keeps the compensation from fitting the 
 _BLOCK = 64
 
 
-def round_weights(weight: Tensor, covariance: Tensor, format: Format) -> tuple[Tensor, Tensor]:
-    """Codes [in, out] and one scale per output, for inputs with this covariance."""
-    scale = format.valid_scale(weight.abs().amax(0) / format.weight_limit)
+def round_weights(weight: Tensor, scale: Tensor, covariance: Tensor, format: Format) -> Tensor:
+    """Returns codes [in, out], for one scale per output and for inputs with this covariance."""
     order = covariance.diagonal().argsort(descending=True, stable=True)  # the loudest inputs have the most helpers
     feedback = _feedback(covariance, order)
     exact = weight[order] / scale
@@ -25,7 +24,7 @@ def round_weights(weight: Tensor, covariance: Tensor, format: Format) -> tuple[T
         for row in range(start, end):
             codes[row] = format.round_weights(wanted[row - start] + feedback[row, start:row] @ errors[start:row])
             errors[row] = exact[row] - codes[row]
-    return codes[order.argsort()].to(format.dtype), scale
+    return codes[order.argsort()].to(format.dtype)
 
 
 def _feedback(covariance: Tensor, order: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from vit_deploy.quantize.calibration import Calibration, layer_sensitivities, pr
 
 T = TypeVar("T")
 
-MAX_FLOAT_SHARE = 0.5
+MAX_FLOAT_SHARE = 0.5  # of all the multiply-adds
 _RANKING_IMAGES = 12
 _MARGIN = 0.9  # of the allowed error: a result at the very limit would often miss on the images that judge it
 _SLACK = 0.01  # of the work; no pass is spent on quantizing less
@@ -33,13 +33,12 @@ def least_to_keep_float(
     """Returns `keep_float`, and about as few more layers as hold the budget on the check's images."""
     network = calibration.network
     every = layer_work(network.arch, network.outputs, network.schedule)
-    work = {name: every[name] for name in (*calibration.rounded, *calibration.attention)}
-    linears = {name: every[name] for name in calibration.rounded}
+    work = {name: every[name] for name in calibration.layers}
     fixed = {*calibration.attention, *map(projection_after, calibration.attention)} if attention_stays else set()
 
     @cache
     def compared(kept: frozenset[str]) -> Comparisons:
-        step = f"Checking accuracy with {len(work) - len(kept)} of {len(work)} layers in 8 bits"
+        step = f"Checking accuracy with {len(work.keys() - kept)} of {len(work)} layers in 8 bits"
         return check.compare(in_torch(quantized(calibration, kept)), step)
 
     def misses(kept: frozenset[str], budget: float) -> list[str]:
@@ -63,11 +62,10 @@ def least_to_keep_float(
         return sum(sensitivity[each] for each in moving_with(name)) / sum(work[each] for each in moving_with(name))
 
     # Each choice keeps more in float than the one before it.
-    choices, room = [kept], MAX_FLOAT_SHARE * sum(linears.values())
+    choices, least = [kept], (1 - MAX_FLOAT_SHARE) * sum(every.values())
     for name in sorted(work.keys() - kept - fixed, key=lambda name: (-worth(name), name)):
         more = choices[-1] | moving_with(name)
-        is_free = not (more - choices[-1]) & linears.keys()
-        if more != choices[-1] and (is_free or sum(linears.get(each, 0) for each in more) <= room):
+        if more != choices[-1] and sum(work[each] for each in calibration.in_8_bits(more)) >= least:
             choices.append(more)
     removed_error = [sum(sensitivity[name] for name in choice - kept) for choice in choices]
     total_error, last = sum(sensitivity[name] for name in work.keys() - kept), len(choices) - 1
@@ -92,7 +90,7 @@ def least_to_keep_float(
         too_few, enough = enough, min(max(bisect_left(removed_error, total_error - allowed_error), 2 * enough, 1), last)
 
     def is_worth_a_pass(too_few: int, enough: int) -> bool:
-        return sum(work[name] for name in choices[enough] - choices[too_few + 1]) > _SLACK * sum(work.values())
+        return sum(work[name] for name in choices[enough] - choices[too_few + 1]) > _SLACK * sum(every.values())
 
     return choices[first_passing(too_few, enough, lambda index: not misses(choices[index], aim), is_worth_a_pass)]
 

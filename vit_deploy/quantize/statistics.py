@@ -1,4 +1,4 @@
-"""Watches the float network on real images: what each linear layer reads, and how much its output matters.
+"""Watches the float network on real images: what each layer reads, and how much its output matters.
 
 "Matters" comes from one backward pass per image, of a random direction at right angles to the output. Along it, the
 squared change of the output estimates 1 - cosine, so every estimate here is in the units of the accuracy budget.
@@ -19,14 +19,17 @@ from vit_deploy.accuracy.check import full_fp32
 from vit_deploy.accuracy.images import Pixels
 from vit_deploy.images import read_batch, stream_batches, to_model_input
 from vit_deploy.images.sizes import Size
+from vit_deploy.network.convolutions import Conv, FeatureMap
 from vit_deploy.network.vit import Network
 from vit_deploy.network.work import stock_work
 from vit_deploy.sources.sizes import proof_sizes, size_in_turn
 
-# Gets a layer's input, output and output gradient, each [image, token, channel], and then its other inputs.
+# Gets a layer's input, output and output gradient, each [image, token, channel], and then its other inputs. The
+# input of a convolution or a feature map is left as it is.
 Observer = Callable[..., None]
 
 _GRADIENT_IMAGES = 48  # moments settle soon and cost three times as much as extremes, which keep growing
+_GRADIENT_PIXELS, _FEWEST_GRADIENT_IMAGES = _GRADIENT_IMAGES * 256**2, 12  # larger images settle them in fewer
 _IMAGES_AT_EACH_SIZE = 2
 _TAIL = 16  # images whose extremes are kept, for each channel
 _AT_REST = 0.005  # an input this close to zero is not changed by rounding in any way that matters
@@ -55,7 +58,7 @@ class Statistics:
         self.highest = torch.cat([self.highest, x.amax(1).T], dim=1).topk(tail).values
         self.lowest = torch.cat([self.lowest, x.amin(1).T], dim=1).topk(tail, largest=False).values
 
-    def add(self, x: Tensor, _: Tensor, gradient: Tensor) -> None:
+    def add(self, x: Tensor, gradient: Tensor) -> None:
         if not self.images:
             self._origin = x.mean((0, 1))  # sums about a near-mean keep FP32 from cancelling
         self.add_extremes(x)
@@ -73,6 +76,18 @@ class Statistics:
         for start in range(0, len(weighted), _BAND):  # they are symmetric, so only the upper triangle is summed
             band = slice(start, start + _BAND)
             self._products[band, start:].addmm_(weighted[band], centred[:, start:])
+
+    def divide(self, divisor: Tensor) -> None:
+        """Makes them those of a feature map whose channels are divided by this."""
+        self.highest, self.lowest = self.highest / divisor[:, None], self.lowest / divisor[:, None]
+        self._origin, self._sum = self._origin / divisor, self._sum / divisor
+        self._products = self._products / divisor / divisor[:, None]
+        self.sensitivity = self.sensitivity * divisor.square()
+
+    @property
+    def has_gradient(self) -> bool:
+        """A layer that only chooses, as the scores of a top-k do, has none."""
+        return self._weight > 0
 
     @property
     def mean(self) -> Tensor:
@@ -93,31 +108,50 @@ class Statistics:
 
 
 def gather(network: Network, layers: Mapping[str, nn.Module], paths: Sequence[Path]) -> dict[str, Statistics]:
-    weights = {name: layer.get_buffer("weight") for name, layer in layers.items()}
-    statistics = {name: Statistics(len(w), w.shape[1], w.device) for name, w in weights.items()}
-    observers = {layers[name]: found.add for name, found in statistics.items()}
-    observe(network, observers, paths[:_GRADIENT_IMAGES], "Calibrating")
+    """The layers are linear ones and feature maps."""
+    statistics = {name: Statistics(*_widths(layer), device=network.device) for name, layer in layers.items()}
 
-    def see_extremes(found: Statistics, _: nn.Module, inputs: tuple[Tensor]) -> None:
-        found.add_extremes(_by_image(inputs[0], len(batch)))
+    def see(name: str, x: Tensor, y: Tensor, gradient: Tensor) -> None:
+        statistics[name].add(y if isinstance(layers[name], FeatureMap) else x, gradient)
 
-    with ExitStack() as hooks, torch.no_grad(), full_fp32():
+    observers = {layer: partial(see, name) for name, layer in layers.items()}
+    count = min(
+        max(_GRADIENT_PIXELS // math.prod(network.preprocessing.size), _FEWEST_GRADIENT_IMAGES), _GRADIENT_IMAGES
+    )
+    observe(network, observers, paths[:count], "Calibrating", exactly=False)
+
+    def see_extremes(found: Statistics, layer: nn.Module, inputs: tuple[Tensor]) -> None:
+        found.add_extremes(_by_image(inputs[0], layer, len(batch)))
+
+    with ExitStack() as hooks, torch.no_grad(), full_fp32(but_bf16_products=True):
         for name, found in statistics.items():
             hooks.enter_context(layers[name].register_forward_pre_hook(partial(see_extremes, found)))
-        remaining = _batches(network, paths[_GRADIENT_IMAGES:], "Calibrating on the remaining images")
+        remaining = _batches(network, paths[count:], "Calibrating on the remaining images")
         for batch in chain(remaining, _across_the_range(network, paths)):
             network(batch)
     return statistics
 
 
-def observe(network: Network, observers: Mapping[nn.Module, Observer], paths: Sequence[Path], description: str) -> None:
-    def on_forward(observer: Observer, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+def observe(
+    network: Network,
+    observers: Mapping[nn.Module, Observer],
+    paths: Sequence[Path],
+    description: str,
+    *,
+    exactly: bool = True,
+) -> None:
+    def on_forward(observer: Observer, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         (first, *others), y = inputs, output.detach()
         x = first.detach() if isinstance(first, Tensor) else torch.cat(first, dim=2).detach()
-        output.register_hook(lambda grad: observer(*(_by_image(each, len(batch)) for each in (x, y, grad)), *others))
+        by_image = partial(_by_image, layer=layer, images=len(batch))
+        if output.requires_grad:
+            seen = x if isinstance(layer, Conv | FeatureMap) else by_image(x)
+            output.register_hook(lambda gradient: observer(seen, by_image(y), by_image(gradient), *others))
 
+    if not observers:
+        return
     generator = torch.Generator().manual_seed(0)
-    with ExitStack() as hooks, torch.enable_grad(), full_fp32():
+    with ExitStack() as hooks, torch.enable_grad(), full_fp32(but_bf16_products=not exactly):
         for layer, observer in observers.items():
             hooks.enter_context(layer.register_forward_hook(partial(on_forward, observer)))
         for batch in _batches(network, paths, description):
@@ -133,8 +167,14 @@ def first_order_error(error: Tensor, gradient: Tensor) -> float:
     return float(by_token.sum(1).square().sum() + by_token.square().sum()) / 2
 
 
-def _by_image(values: Tensor, images: int) -> Tensor:
+def _widths(layer: nn.Module) -> tuple[int, int]:
+    inputs, outputs = (layer.channels,) * 2 if isinstance(layer, FeatureMap) else layer.get_buffer("weight").shape
+    return inputs, outputs
+
+
+def _by_image(values: Tensor, layer: nn.Module, images: int) -> Tensor:
     """A traced layer may see an image as a grid or as several windows, which are all its tokens here."""
+    values = values.movedim(1, -1) if isinstance(layer, Conv | FeatureMap) else values
     return values.reshape(images, -1, values.shape[-1])
 
 

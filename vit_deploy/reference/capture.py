@@ -31,7 +31,8 @@ CANNOT_TRACE = "Its forward must not branch on values, leave PyTorch, or assume 
 
 aten = torch.ops.aten
 _COPIES = ("alias", "clone", "contiguous", "detach", "lift_fresh_copy")
-_CASTS = ("to", "_to_copy", "type_as")
+CASTS = ("to", "_to_copy", "type_as")
+_NEW_TENSORS = ("conv2d", "batch_norm", "group_norm", "linear", "add", "mul", "relu", "silu", "hardswish", "hardtanh")
 _RESHAPES = ("view", "_unsafe_view", "reshape")
 
 
@@ -141,9 +142,12 @@ def capture(source: Source) -> Capture:
     action = "be traced with a free height and width" if is_free else "be traced"
     with blaming(source.module.module, action, ONE_SIZE if is_free else CANNOT_TRACE), quietly():
         program = _exported(source)
-        if any(op_of(node).endswith("_") or op_of(node).startswith("wrap_with") for node in program.graph.nodes):
-            program = program.run_decompositions({})  # which rewrites in-place operators and `with` blocks
         module = program.module(check_guards=False)
+        for node in module.graph.nodes:
+            _make_out_of_place(node)
+        if any(op_of(node).endswith("_") or op_of(node).startswith("wrap_with") for node in module.graph.nodes):
+            # This rewrites any in-place operator and `with` blocks, and takes longer than the trace did.
+            module = program.run_decompositions({}).module(check_guards=False)
         graph = module.graph
         (pixels,) = graph.find_nodes(op="placeholder")
         symbols = Symbols(pixels.meta["val"], BATCH, preprocessing.size)
@@ -180,6 +184,17 @@ def _exported(source: Source) -> torch.export.ExportedProgram:
     with suppress(Exception), symbolic_builtins(source.module):
         return export()
     return export()
+
+
+def _make_out_of_place(node: Node) -> None:
+    """Does so where the operator overwrites a new tensor that nothing else reads, as in a residual block."""
+    if not op_of(node).endswith("_") or (op := op_of(node)[:-1]) not in _NEW_TENSORS:
+        return
+    changed: Any = node.args[0]
+    readers = [user for user in changed.users if op_of(user) != "sym_size"]
+    types = {getattr(each.meta.get("val"), "dtype", None) for each in node.all_input_nodes}
+    if op_of(changed) in _NEW_TENSORS and readers == [node] and types == {torch.float32}:
+        node.target = getattr(getattr(aten, op), str(node.target).rpartition(".")[2])
 
 
 def _record_shapes(module: fx.GraphModule, symbols: Symbols) -> None:
@@ -233,7 +248,7 @@ def _changes_nothing(node: Node) -> bool:
         sides = node.meta["sides"], first.meta["sides"]
         is_same = len(sides[0]) == len(sides[1]) and all(map(is_same_side, *sides))
         return is_same and (op in ("reshape", "slice") or not any(node.args[1]))  # type: ignore[arg-type]
-    return op in _COPIES or (op in _CASTS and node.meta["dtype"] == first.meta["dtype"])
+    return op in _COPIES or (op in CASTS and node.meta["dtype"] == first.meta["dtype"])
 
 
 def _make_linear(node: Node) -> None:

@@ -1,17 +1,19 @@
 """From a file to a `Model`: which backend, whether the file suits this machine, and the self-check."""
 
+import os
 import shlex
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 from vit_deploy import progress
 from vit_deploy.artefact.locating import locate
 from vit_deploy.artefact.manifest import Manifest, find_manifest, manifest_path, parse_manifest, read_manifest
 from vit_deploy.artefact.precisions import PRECISIONS
-from vit_deploy.artefact.spec import BatchProfile
+from vit_deploy.artefact.spec import BatchProfile, names_graph
 from vit_deploy.artefact.targets import CPU, TARGETS, Target
 from vit_deploy.engine.builder import build_plan, build_settings
 from vit_deploy.engine.cache import hash_foreign_graph, open_cached_plan
@@ -257,15 +259,25 @@ def _open_on_cpu(path: Path, manifest: Manifest | None, threads: int | None, wei
             progress.note(f"Running on {CPU.title}, though {manifest.fastest_backend} was faster at export. {error}")
     backend = CpuBackend(path, manifest, 0, threads, weights)
     if manifest and TARGETS[manifest.target].on_gpu:
-        _note_slow_path(path.absolute(), manifest.source.model or "MODEL")
+        _note_slow_path(path, manifest.command)
     return backend
 
 
 @cache
-def _note_slow_path(path: Path, model: str) -> None:
-    # Quantizing needs the PyTorch model.
-    in_8_bits = "" if model.endswith(".onnx") else " --precision int8 --calibration FOLDER"
+def _note_slow_path(path: Path, command: str) -> None:
+    """The new command keeps what the export was told about the model, and writes beside this graph, not over it."""
+    words = [os.path.expanduser(word) for word in shlex.split(command)]  # noqa: PTH111  (most are no paths)
+    pairs = dict(pairwise(words))
+    in_8_bits = "--calibration" in pairs and Path(pairs["--calibration"]).is_dir()
+    dropped = (
+        "--precision",
+        "--attention",
+        *(() if in_8_bits else ("--calibration", "--keep-float", "--merge-tokens")),
+    )
+    kept = [word for before, word in pairwise(["", *words]) if word not in dropped and before not in dropped]
+    added = ["--target", "cpu", *(["--precision", "int8"] * in_8_bits), "--out", f"{path.with_suffix('')}-cpu"]
+    is_graph = names_graph(pairs.get("--model"))  # quantizing needs the model's layers
+    faster = "" if in_8_bits or is_graph else " INT8, which needs some of your photographs, is usually fastest there."
     progress.note(
-        f"{path.name} was exported for a GPU, and is slow on a CPU. For the fast path, run: vit-deploy export --model "
-        f"{shlex.quote(model)} --target cpu{in_8_bits}"
+        f"{path.name} was exported for a GPU, and is slow on a CPU.{faster} For a CPU, run: {shlex.join(kept + added)}"
     )

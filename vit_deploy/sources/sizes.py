@@ -4,6 +4,7 @@ import math
 
 from vit_deploy.artefact.spec import Preprocessing, SizeRange
 from vit_deploy.images.sizes import Size, corners
+from vit_deploy.photos import PHOTOS
 
 ONE_SIZE = "Give `size` one size, such as 480x640, or a narrower range."
 
@@ -68,6 +69,14 @@ def proof_sizes(preprocessing: Preprocessing) -> list[Size]:
     if preprocessing.sizes is None:
         return []
     return list(dict.fromkeys([*unseen_sizes(preprocessing), preprocessing.size, *corners(preprocessing.sizes)]))
+
+
+def self_check_sizes(preprocessing: Preprocessing) -> list[Size]:
+    """Every photograph has a small size, to fill batches with. Then come a tall size, the typical and the largest."""
+    if preprocessing.sizes is None:
+        return []
+    (wide, tall), largest = unseen_sizes(preprocessing), corners(preprocessing.sizes)[-1]
+    return [*(wide for _ in PHOTOS), tall, preprocessing.size, largest]
 
 
 def size_in_turn(index: int, choices: list[Size]) -> Size | None:

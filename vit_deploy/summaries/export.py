@@ -85,10 +85,10 @@ def meaning_rows(
         yield "" if index else "Outputs", f"{name}: {meaning}"
 
 
-def work_rows(made: "Exported | Manifest") -> Iterator[tuple[str, str]]:
+def work_rows(made: "Exported | Manifest", counted: str = "the multiply-adds") -> Iterator[tuple[str, str]]:
     if quantization := made.quantization:
         share, images = quantization.quantized_share, quantization.calibration_images
-        yield "Quantized", f"{share:.1%} of the linear layers' work runs in 8 bits, calibrated on {images} images"
+        yield "Quantized", f"{share:.1%} of {counted} run in 8 bits, calibrated on {images} images"
         yield "Kept in float", by_block(quantization.kept_float) or "none"
     if repair := made.repair:
         yield "Repaired", repair.described_changes
@@ -146,7 +146,7 @@ def kernel_rows(layers: "EngineLayers | None") -> Iterator[tuple[str, str]]:
         counts.append(f"{others} on other types, such as pixels")
     yield "GPU kernels", f"{layers.count} in all: {', '.join(counts) or 'the plan does not name their precisions'}"
     for precision, names in by_precision(layers.linear_precisions).items():
-        yield f"Linears run in {precision}", names
+        yield f"Layers run in {precision}", names
     for precision, names in by_precision(layers.attention_precisions).items():
         yield f"Attention in {precision}", names
     blocks = len(layers.fused_blocks) + len(layers.unfused_blocks)

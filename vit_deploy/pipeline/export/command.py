@@ -27,7 +27,7 @@ def export(arguments: ExportArguments) -> Exported:
 
 
 def run_steps(job: "ExportJob") -> Exported:
-    from vit_deploy.pipeline.export import proving, repair, steps  # only now, as they need PyTorch
+    from vit_deploy.pipeline.export import gain, proving, repair, steps  # only now, as they need PyTorch
 
     if job.checkpoint.is_graph:
         graph, quantization = steps.adopt(job), None
@@ -43,4 +43,6 @@ def run_steps(job: "ExportJob") -> Exported:
     saved = steps.choose_backend(saved)
     proof = proving.prove(saved)
     plan = steps.build(saved)
-    return repair.prove_or_repair(plan, saved, proof).publish()
+    proved = repair.prove_or_repair(plan, saved, proof)
+    gain.note_if_no_faster(proved)
+    return proved.publish()

@@ -4,11 +4,10 @@ import re
 from collections.abc import Collection
 from dataclasses import replace
 
-from vit_deploy.artefact.layer_names import WHOLE_MODEL
 from vit_deploy.artefact.outputs import FEW_CLASSES
 from vit_deploy.artefact.spec import OUTPUT_NAMES, Architecture, ModuleReads, Outputs, Pool
 from vit_deploy.errors import BadInput
-from vit_deploy.network.remainder import module_reads, remainder
+from vit_deploy.network.remainder import module_reads, traced_layers
 from vit_deploy.pipeline.options import Listed, check_choice, listed
 from vit_deploy.reference.checkpoint import Checkpoint
 from vit_deploy.sources.outputs import default_outputs
@@ -17,13 +16,16 @@ from vit_deploy.sources.outputs import default_outputs
 def outputs_for(
     checkpoint: Checkpoint, asked: Collection[str] = (), pool: str | None = None, token_block: Listed = None
 ) -> Outputs:
-    """Returns the outputs. For a model that is traced whole, its architecture then lists the layers that they need."""
+    """Returns the outputs. The architecture then lists the traced layers that they need."""
     if not checkpoint.has_traced_outputs:
         outputs = choose_outputs(checkpoint.model.arch, asked, pool, token_block)
     elif pool is not None or token_block is not None:
         raise BadInput("`pool` and `token_block` are not for this model, whose own forward makes the outputs.")
     else:
         outputs = _traced_outputs(checkpoint, asked)
+    if checkpoint.found:
+        layers = traced_layers(checkpoint.found, outputs.module)
+        checkpoint.model.arch = replace(checkpoint.model.arch, traced_layers=layers)
     specs = checkpoint.specs(outputs).values()
     return replace(
         outputs,
@@ -81,8 +83,6 @@ def _traced_outputs(checkpoint: Checkpoint, asked: Collection[str]) -> Outputs:
     reads = ModuleReads(blocks=(), prefix=False, patches=False, names=in_order)
     if found:
         reads = module_reads(found, in_order)
-    if found and not arch.depth:
-        checkpoint.model.arch = replace(arch, traced_layers=remainder(found, reads).products(WHOLE_MODEL))
     return Outputs(names=in_order, judged=in_order, pool=arch.pool, module=reads)
 
 

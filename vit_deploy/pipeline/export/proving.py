@@ -19,7 +19,7 @@ from vit_deploy.artefact.targets import CPU, TARGETS, Target
 from vit_deploy.errors import CheckFailed, VitDeployError, writing
 from vit_deploy.graph import storage
 from vit_deploy.graph.narrow import with_rounding
-from vit_deploy.images.sizes import Size, corners
+from vit_deploy.images.sizes import Size
 from vit_deploy.photos import PHOTOS
 from vit_deploy.pipeline.export.job import ExportJob
 from vit_deploy.pipeline.export.steps import Saved
@@ -28,7 +28,7 @@ from vit_deploy.pipeline.plans import Plan, run_plan
 from vit_deploy.runtime import selfcheck
 from vit_deploy.runtime.loading import load, open_model
 from vit_deploy.runtime.model import Model
-from vit_deploy.sources.sizes import unseen_sizes
+from vit_deploy.sources.sizes import self_check_sizes
 
 _MAX_TOLERANCE = 0.7  # an unrelated answer has a relative error of about 1.4
 
@@ -49,24 +49,19 @@ def prove(saved: Saved) -> Proof:
     own = CPU if job.target.builder else job.target
     backends = dict.fromkeys([own.name, saved.manifest.fastest_backend or own.name])
     parities, answers = zip(*(_prove_on(saved, TARGETS[name]) for name in backends), strict=True)
-    photos, runs, sizes = job.check(ImageSet.of(None)), list(chain(*answers)), _self_check_sizes(job)
+    photos, runs, sizes = (
+        job.check(ImageSet.of(None)),
+        list(chain(*answers)),
+        self_check_sizes(job.checkpoint.preprocessing),
+    )
     expected = [photos.expected(rows, photos.pixels(rows, size)) for rows, size in _self_check_rows(job)]
     self_check = selfcheck.record_each(runs[0], _tolerance(runs, expected, job), job.specs, sizes)
     proof = Proof(tuple(chain(*parities)), self_check)
     return replace(proof, source_check=_prove_from_files(saved, proof.of(saved)))
 
 
-def _self_check_sizes(job: ExportJob) -> list[Size]:
-    """Every photograph has a small size, to fill batches with. Then come a tall size, the typical and the largest."""
-    preprocessing = job.checkpoint.preprocessing
-    if preprocessing.sizes is None:
-        return []
-    (wide, tall), largest = unseen_sizes(preprocessing), corners(preprocessing.sizes)[-1]
-    return [*(wide for _ in PHOTOS), tall, preprocessing.size, largest]
-
-
 def _self_check_rows(job: ExportJob) -> list[tuple[list[int], Size | None]]:
-    sizes: Sequence[Size | None] = _self_check_sizes(job) or [None for _ in PHOTOS]
+    sizes: Sequence[Size | None] = self_check_sizes(job.checkpoint.preprocessing) or [None for _ in PHOTOS]
     return [([row % len(PHOTOS)], size) for row, size in enumerate(sizes)]
 
 

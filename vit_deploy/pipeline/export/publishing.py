@@ -5,18 +5,16 @@ from pathlib import Path
 from time import perf_counter
 
 from vit_deploy import progress
-from vit_deploy.artefact.manifest import Manifest, manifest_path, parse_manifest, write_manifest
+from vit_deploy.artefact.manifest import manifest_path, parse_manifest, write_manifest
 from vit_deploy.artefact.precisions import FLOAT32
 from vit_deploy.engine.layers import summarize
 from vit_deploy.errors import BadInput
-from vit_deploy.measure.estimate import card_for, work_of
 from vit_deploy.pipeline.export.exported import Exported
 from vit_deploy.pipeline.export.proving import Proof
 from vit_deploy.pipeline.export.steps import Saved
 from vit_deploy.pipeline.plans import Plan
 from vit_deploy.system import files
 
-_WORTHWHILE_GAIN = 1.1  # less is within the error of an estimate
 _BESIDE_THE_GRAPH = (".onnx.data", ".text.onnx", ".text.onnx.data", ".tokenizer.json")
 
 
@@ -27,8 +25,6 @@ def publish(saved: Saved, proof: Proof, plan: Plan | None) -> Exported:
     publish_set([*staged, *(write_manifest(*pair) for pair in manifests.items())], job.destination)
     if caution := job.target.cautions.get(job.precision.name):
         progress.note(caution)
-    if plan and job.precision.quantized_type:
-        _caution_against_8_bits(plan, manifest)
     in_fp32 = [layer for layer, precision in manifest.layer_precisions.items() if precision == FLOAT32.precision]
     return Exported(
         onnx=job.destination,
@@ -74,13 +70,3 @@ def _earlier_files(graph: Path) -> list[Path]:
             listed |= {*earlier.external_data, *earlier.text_files}
     beside = [file for file in map(graph.with_suffix, _BESIDE_THE_GRAPH) if file.name in listed]
     return [plan, manifest_path(plan), *beside] if manifest_path(plan).is_file() else beside
-
-
-def _caution_against_8_bits(plan: Plan, manifest: Manifest) -> None:
-    card, batch = card_for(plan.info.compute_capabilities, plan.info.gpu), manifest.batch.opt
-    in_float, in_8_bits = (card.milliseconds(work_of(manifest, in_float=flag), batch) for flag in (True, False))
-    if in_float < _WORTHWHILE_GAIN * in_8_bits:
-        progress.note(
-            f"At batch {batch}, {manifest.precision.upper()} is likely to be no faster than FP16 on a card like the "
-            f"{card.name}. It gains at a larger `opt_batch`. On your GPU, tune times both."
-        )

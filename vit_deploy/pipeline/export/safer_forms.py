@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Literal
 
@@ -15,7 +16,7 @@ from vit_deploy.graph.gathers import gather_samples, sampling_layers
 from vit_deploy.graph.narrow import widen
 from vit_deploy.graph.products import work_by_layer
 from vit_deploy.graph.trace import layer_of, name_nodes
-from vit_deploy.network.work import layer_work, linear_work
+from vit_deploy.network.work import layer_work, share_of_work
 from vit_deploy.pipeline.export import steps
 from vit_deploy.quantize.calibration import projection_after, with_dependants
 
@@ -91,13 +92,14 @@ class SaferForms:
         )
         if quantization:
             in_float = [name for name in self._in_8_bits if name in (*forms.get("fp16", ()), *in_fp32)]
-            dequantize(model, in_float, quantization.neuron_copies, saved.int8.corrections)
+            left, maps = set(self._in_8_bits) - set(in_float), saved.int8.feature_maps
+            unneeded = {*chain(*maps.values())} - {each for name in left for each in maps.get(name, ())}
+            dequantize(model, {*in_float, *unneeded}, quantization.neuron_copies, saved.int8.corrections)
             kept = (*quantization.kept_float, *in_float)
-            work = linear_work(job.checkpoint.model.arch, job.outputs, job.schedule)
             quantization = replace(
                 quantization,
                 kept_float=tuple(sorted(kept, key=self._layers.index)),
-                quantized_share=sum(count for name, count in work.items() if name not in kept) / sum(work.values()),
+                quantized_share=share_of_work(left, job.checkpoint.model.arch, job.outputs, job.schedule),
                 attention_blocks=tuple(n for n in quantization.attention_blocks if in_block(n, ATTENTION) not in kept),
             )
         if in_fp32:

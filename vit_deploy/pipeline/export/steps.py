@@ -25,10 +25,11 @@ from vit_deploy.graph import storage
 from vit_deploy.graph import trace as tracing
 from vit_deploy.graph.products import SMALL_PRODUCT, spell_out_fp32_products
 from vit_deploy.images.sizes import Size
+from vit_deploy.network.block import PROJ
 from vit_deploy.network.cpu import fuse_for_cpu
 from vit_deploy.network.tensorrt import arrange_for_tensorrt
 from vit_deploy.network.vit import Network
-from vit_deploy.network.work import layer_work, linear_work, stock_work
+from vit_deploy.network.work import layer_work, quantizable_work, share_of_work, stock_work
 from vit_deploy.pipeline.arguments import export_command
 from vit_deploy.pipeline.export.backends import backends_to_time, time_on_backends, with_bf16_if_accurate
 from vit_deploy.pipeline.export.job import ExportJob
@@ -36,9 +37,11 @@ from vit_deploy.pipeline.export.text import export_text
 from vit_deploy.pipeline.memory import release_memory
 from vit_deploy.pipeline.options import select_layers
 from vit_deploy.pipeline.plans import Plan, compile_plan
-from vit_deploy.quantize.calibration import Calibration, calibrate, quantized
+from vit_deploy.quantize.calibration import Calibration, calibrate, for_schedule, quantized
+from vit_deploy.quantize.convolution import QuantizedConv
 from vit_deploy.quantize.formats import VNNI_INT8, format_for
 from vit_deploy.quantize.linear import QuantizedLinear
+from vit_deploy.quantize.plain_backgrounds import fragile_layers
 from vit_deploy.quantize.search import least_to_keep_float
 from vit_deploy.reference.capture import CANNOT_TRACE
 from vit_deploy.reference.checkpoint import torch_device
@@ -49,10 +52,11 @@ from vit_deploy.system.files import printable
 
 @dataclass(frozen=True)
 class Int8Layers:
-    """What a repair has to know to take layers out of INT8, and cannot read from the graph."""
+    """What a repair has to know to take layers out of 8 bits, and cannot read from the graph."""
 
     partners: Mapping[str, str | None] = field(default_factory=dict)  # see `Network.int8_partners`
     corrections: storage.Arrays = field(default_factory=dict)  # see `Rounded.correction`
+    feature_maps: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # see `RoundedConv.grids`
 
     @classmethod
     def of(cls, network: Network) -> "Int8Layers":
@@ -61,7 +65,8 @@ class Int8Layers:
             for name, layer in network.named_modules()
             if isinstance(layer, QuantizedLinear) and layer.correction is not None
         }
-        return cls(network.int8_partners(), corrections) if corrections else cls()
+        maps = {name: layer.feature_maps for name, layer in network.named_modules() if isinstance(layer, QuantizedConv)}
+        return cls(network.int8_partners() if corrections else {}, corrections, maps)
 
 
 @dataclass(frozen=True)
@@ -94,19 +99,31 @@ def quantize(network: Network, job: ExportJob) -> tuple[Network, Quantization | 
     if not job.precision.quantized_type:
         return network, None
     _asked_to_keep_float(job)  # a misspelt name fails now
-    calibration = calibrate_for(network, job)
+    calibration = calibration_for(calibrate_layers(network, job), job)
     kept = layers_to_keep_float(calibration, job)
     return quantized(calibration, kept), describe_quantization(calibration, kept, job)
 
 
-def calibrate_for(network: Network, job: ExportJob) -> Calibration:
+def calibrate_layers(network: Network, job: ExportJob) -> Calibration:
+    """Does the part that is the same for every merge schedule."""
     format = format_for(job.precision, job.target, job.arguments.serving_cpu)
-    return calibrate(network.to(torch_device()), job.split.calibration.paths, format, job.attention_blocks)
+    calibration = calibrate(network.to(torch_device()), job.split.calibration.paths, format)
+    fragile = fragile_layers(calibration, job.check(job.split.search), job.min_cosine, job.folder)
+    fused = {in_block(block, PROJ) for block in job.attention_blocks if job.attention == "quantized"}
+    return replace(calibration, always_float=calibration.always_float | (fragile - fused))
+
+
+def calibration_for(layers: Calibration, job: ExportJob) -> Calibration:
+    return for_schedule(layers, job.split.calibration.paths, job.schedule, job.attention_blocks)
+
+
+def asked_in_float(calibration: Calibration, job: ExportJob) -> frozenset[str]:
+    return calibration.in_float(_asked_to_keep_float(job) & {*calibration.layers})
 
 
 def layers_to_keep_float(calibration: Calibration, job: ExportJob) -> frozenset[str]:
-    asked = _asked_to_keep_float(job) & {*calibration.rounded, *calibration.attention}
-    if calibration.in_float(asked) >= calibration.rounded.keys():
+    asked = asked_in_float(calibration, job)
+    if not calibration.in_8_bits(asked):
         raise BadInput(
             "`keep_float` leaves nothing that TensorRT gets right in INT8. Use a `precision` that is not quantized."
         )
@@ -121,11 +138,12 @@ def layers_to_keep_float(calibration: Calibration, job: ExportJob) -> frozenset[
 
 
 def describe_quantization(calibration: Calibration, kept: Collection[str], job: ExportJob) -> Quantization:
-    work = linear_work(job.checkpoint.model.arch, job.outputs, job.schedule)
     return Quantization(
         calibration_images=len(job.split.calibration.paths),
         held_out_images=len(job.split.judge.paths),
-        quantized_share=sum(count for name, count in work.items() if name not in kept) / sum(work.values()),
+        quantized_share=share_of_work(
+            calibration.in_8_bits(kept), job.checkpoint.model.arch, job.outputs, job.schedule
+        ),
         kept_float=tuple(name for name in _quantizable(job) if name in kept),
         neuron_copies={name: len(copies) for name, copies in calibration.neuron_copies(kept).items()},
         attention_blocks=tuple(block_and_part(name)[0] for name in calibration.attention_in_8_bits(kept)),
@@ -303,13 +321,13 @@ def _tensor_spec(output: ir.Value, job: ExportJob) -> TensorSpec:
 
 def _quantizable(job: ExportJob) -> list[str]:
     arch = job.checkpoint.model.arch
-    linears = linear_work(arch, job.outputs)
-    return [name for name in layer_work(arch, job.outputs) if name in linears or name.endswith(ATTENTION)]
+    products = quantizable_work(arch, job.outputs)
+    return [name for name in layer_work(arch, job.outputs) if name in products or name.endswith(ATTENTION)]
 
 
 def _asked_to_keep_float(job: ExportJob) -> frozenset[str]:
     asked = select_layers("keep_float", job.keep_float, _quantizable(job))
-    if asked >= linear_work(job.checkpoint.model.arch, job.outputs).keys():
+    if asked >= quantizable_work(job.checkpoint.model.arch, job.outputs).keys():
         raise BadInput("`keep_float` leaves nothing to quantize. Use a `precision` that is not quantized.")
     return asked
 
@@ -324,6 +342,6 @@ def _layer_precisions(graph: Graph, quantization: Quantization | None, job: Expo
     precisions = {layer: (FLOAT32 if layer in graph.in_fp32 else job.float_type).precision for layer in layers}
     if quantization is None:
         return precisions
-    linears = linear_work(job.checkpoint.model.arch, job.outputs).keys() - set(quantization.kept_float)
+    products = quantizable_work(job.checkpoint.model.arch, job.outputs).keys() - set(quantization.kept_float)
     attention = [in_block(block, ATTENTION) for block in quantization.attention_blocks]
-    return precisions | dict.fromkeys([*sorted(linears), *attention], job.precision.name)
+    return precisions | dict.fromkeys([*sorted(products), *attention], job.precision.name)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,13 +14,14 @@ from vit_deploy.artefact.manifest import Quantization
 from vit_deploy.artefact.precisions import Precision
 from vit_deploy.errors import CheckFailed
 from vit_deploy.measure.candidates import Candidate
+from vit_deploy.network.planner import Planner
 from vit_deploy.network.schedule import merging_obstacle
 from vit_deploy.network.vit import Network
 from vit_deploy.pipeline.export import steps
 from vit_deploy.pipeline.export.job import ExportJob
 from vit_deploy.pipeline.export.repair import Proved
 from vit_deploy.pipeline.plans import Plan
-from vit_deploy.quantize.calibration import quantized
+from vit_deploy.quantize.calibration import Calibration, quantized
 from vit_deploy.reference.checkpoint import torch_device
 
 # Of the allowed error. Most of merging's error comes from a few hard images, which a small sample tends to lack, so its
@@ -34,7 +35,7 @@ class Entry:
 
     candidate: Candidate
     job: ExportJob
-    calibrated: tuple[Network, Quantization] | None = None  # spares its export a second calibration
+    calibrated: tuple[Network, Quantization] | None = None
     saved: steps.Saved | None = None
     plan: Plan | None = None
     proved: Proved | None = None  # only after a repair, which has it timed again
@@ -43,31 +44,54 @@ class Entry:
         self.candidate = replace(self.candidate, **findings)
 
 
-def list_candidates(job: ExportJob, precisions: Sequence[Precision]) -> list[Entry]:
-    """Returns each precision unmerged, and then merged: as far as the budget allows, and more gently."""
+class _Base(NamedTuple):
+    """What the merged candidates of one precision start from."""
+
+    job: ExportJob
+    search: ScheduleSearch
+    layers: Calibration | None = None
+
+
+def list_candidates(job: ExportJob, precisions: Sequence[Precision]) -> tuple[list[Entry], Planner | None]:
+    """Returns each precision unmerged, and then merged: as far as the budget allows, and more gently.
+
+    On a CPU, 8 bits usually gain more than merged FP32 could. So that is left to `merged_in_float`, in case the
+    timings say otherwise, and the planner for it is returned too.
+    """
     unmerged = [_unmerged(replace(job, precision=precision)) for precision in precisions]
-    entries = [entry for entry, _, _ in unmerged]
+    entries, bases = [entry for entry, _ in unmerged], [base for _, base in unmerged]
     if obstacle := merging_obstacle(job.checkpoint.model.arch, job.target, job.checkpoint.preprocessing.sizes):
         progress.note(f"Leaving token merging out. {obstacle}")
-        return entries
-    mergeable = [(base, search) for _, base, search in unmerged if search.trial(()).meets_budget]
-    if job.target.integer_operators:  # 8 bits gain more on a CPU than merging does, so FP32 could not catch up
-        mergeable = mergeable[-1:]
+        return entries, None
     # One planner serves every precision. It probes the float network, where no rounding hides what merging adds.
-    _, _, in_float = unmerged[0]
-    planner = planner_for(in_float.network, job.check(job.split.search), job.target.merging)
-    for base, search in mergeable:
-        entries += [_entry(replace(base, schedule=schedule), search) for schedule in search.schedules(planner)]
+    planner = planner_for(bases[0].search.network, job.check(job.split.search), job.target.merging)
+    mergeable = [base for base in bases if base.search.trial(()).meets_budget]
+    float_waits = job.target.integer_operators and len(mergeable) > 1
+    for base in mergeable[float_waits:]:
+        entries += _merged(base, planner)
+    return entries, planner if float_waits else None
+
+
+def merged_in_float(job: ExportJob, planner: Planner) -> list[Entry]:
+    return _merged(_Base(job, _search(steps.rewrite(job).to(torch_device()), job)), planner)
+
+
+def _merged(base: _Base, planner: Planner) -> list[Entry]:
+    entries = [_entry(replace(base.job, schedule=each), base.search) for each in base.search.schedules(planner)]
+    for entry in entries if base.layers else ():
+        assert base.layers is not None
+        calibration = steps.calibration_for(base.layers, entry.job)
+        kept = steps.asked_in_float(calibration, entry.job)
+        entry.calibrated = quantized(calibration, kept), steps.describe_quantization(calibration, kept, entry.job)
     return entries
 
 
-def _unmerged(job: ExportJob) -> tuple[Entry, ExportJob, ScheduleSearch]:
-    """Returns the job's candidate with no merging, and the job and the search from which its merged ones start."""
+def _unmerged(job: ExportJob) -> tuple[Entry, _Base]:
     network = steps.rewrite(job).to(torch_device())
     if not job.precision.quantized_type:
         search = _search(network, job)
-        return _entry(job, search), job, search
-    calibration = steps.calibrate_for(network, job)
+        return _entry(job, search), _Base(job, search)
+    calibration = steps.calibration_for(layers := steps.calibrate_layers(network, job), job)
     kept = calibration.in_float(())
     search = _search(quantized(calibration, kept), job)
     if not search.trial(()).meets_budget:
@@ -76,7 +100,7 @@ def _unmerged(job: ExportJob) -> tuple[Entry, ExportJob, ScheduleSearch]:
         except CheckFailed:
             entry = _entry(job, search)
             entry.record(outcome="missed the budget")
-            return entry, job, search
+            return entry, _Base(job, search)
         search = _search(quantized(calibration, kept), job)
     quantization = steps.describe_quantization(calibration, kept, job)
     job = replace(job, keep_float=quantization.kept_float)
@@ -84,7 +108,7 @@ def _unmerged(job: ExportJob) -> tuple[Entry, ExportJob, ScheduleSearch]:
     if calibration.attention and calibration.format.is_integer:  # that error buys more time when spent on merging
         job = replace(job, keep_float=(*job.keep_float, f"blocks.*.{ATTENTION}"))
         search = _search(quantized(calibration, {*kept, *calibration.attention}), job)
-    return entry, job, search
+    return entry, _Base(job, search, layers)
 
 
 def _search(network: Network, job: ExportJob) -> ScheduleSearch:

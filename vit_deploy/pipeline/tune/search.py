@@ -16,7 +16,9 @@ from vit_deploy.pipeline.export import proving, repair, steps
 from vit_deploy.pipeline.export.backends import backends_to_time, time_on_backends, with_bf16_if_accurate
 from vit_deploy.pipeline.export.exported import Exported
 from vit_deploy.pipeline.export.job import ExportJob
-from vit_deploy.pipeline.tune.candidates import Entry, list_candidates
+from vit_deploy.pipeline.tune.candidates import Entry, list_candidates, merged_in_float
+
+_MERGED_AT_BEST = 0.6  # of the unmerged time, within the usual budgets
 
 
 def publish_fastest(
@@ -24,10 +26,10 @@ def publish_fastest(
 ) -> tuple[list[Candidate], Exported]:
     """Publishes the fastest candidate within the budget, and returns what became of each.
 
-    With a `card`, times are estimated for it. The loop repeats only if a finalist cannot be built, or if the winner
-    fails on the images that judge it or has to be repaired.
+    With a `card`, times are estimated for it. The loop repeats only if a finalist cannot be built, if merged FP32
+    might still win, or if the winner fails on the images that judge it or has to be repaired.
     """
-    entries, failure = list_candidates(job, precisions), "None of them could be built."
+    (entries, planner), failure = list_candidates(job, precisions), "None of them could be built."
     while finalists := _finalists(entries):
         for finalist in finalists:
             _export(finalist)
@@ -38,6 +40,9 @@ def publish_fastest(
         else:
             _time(finalists, job)
         fastest = best_of([finalist.candidate for finalist in finalists])
+        if planner and _MERGED_AT_BEST * entries[0].candidate.cost < fastest.cost:
+            entries, planner = [*entries, *merged_in_float(entries[0].job, planner)], None
+            continue
         winner = next(finalist for finalist in finalists if finalist.candidate is fastest)
         try:
             proved = winner.proved or _prove(winner)
