@@ -28,6 +28,7 @@ from vit_deploy.photos import PHOTOS
 from vit_deploy.quantize.calibration import calibrate, quantized
 from vit_deploy.quantize.formats import CPU_INT8
 from vit_deploy.reference.loading import load_checkpoint
+from vit_deploy.runtime.backends import ort
 from vit_deploy.runtime.backends.openvino import require_openvino
 
 PREPROCESSING = {"size": [32, 32], "mean": MEAN, "std": STD}
@@ -143,13 +144,29 @@ def test_tensorrt_fuses_them_and_leaves_the_first_in_float(hybrid, precision, ph
     real = [result.layers.linear_precisions[name] for name in convolutions]
     assert real == [asked[name] for name in convolutions] == ["fp16", *[precision] * 8, "fp16"]
     assert FIRST in result.quantization.kept_float
-    apart = [kernel for kernel in result.plan_info.kernels if kernel.kind == "other"]
-    assert not [node for kernel in apart for node in kernel.nodes if re.search(r"stem\.[34].*/(Relu|Add)", node)]
+    # Whatever lies between two convolutions is one kernel: the scales, the bias, a residual sum, ReLU and the rounding.
+    between = [
+        k.nodes for k in result.plan_info.kernels if k.kind == "other" and re.search(r"stem\.[34]", str(k.nodes))
+    ]
+    ends = [nodes for nodes in between if "/Relu" in str(nodes)]
+    assert len(ends) == 4 >= len(between) - 1 and all("/Quantize" in str(nodes) for nodes in ends)
 
     with storage.reopened(result.onnx) as (graph, scratch):  # as a repair would
         dequantize(graph, [name for name in asked if "stem" in name or name.startswith("own")], {}, {})
         assert all(node.name.startswith("blocks") for node in graph.graph if node.op_type == "DequantizeLinear")
         assert_answers_as(hybrid, scratch.open(graph), result.preprocessing, 0.99)
+
+
+def test_onnx_runtime_keeps_a_relu_ahead_of_an_fp8_quantizer():
+    graph = onnx.parser.parse_model(
+        """<ir_version: 10, opset_import: ["" : 21]>
+        g (float[2] x) => (float[2] y) <float step = {1}, float8e4m3fn zero = {0}> {
+            rectified = Relu(x)
+            codes = QuantizeLinear(rectified, step, zero)
+            y = DequantizeLinear(codes, step, zero)
+        }"""
+    )
+    assert ort.session(graph.SerializeToString()).run(None, {"x": np.float32([-1, 1])})[0].tolist() == [0, 1]
 
 
 @torch.no_grad()

@@ -54,9 +54,14 @@ class ConvMaps(NamedTuple):
     """The feature maps of a convolution that can be quantized."""
 
     input: str
+    unpooled: str  # ahead of the pooling that makes the input, if one does
     output: str  # past its ReLU
     is_summed: bool  # its output goes into a residual sum
     is_shortcut: bool  # with that of a later convolution
+
+    def within(self, holder: str) -> "ConvMaps":
+        input, unpooled, output = (f"{holder}.{name}" for name in self[:3])
+        return self._replace(input=input, unpooled=unpooled, output=output)
 
 
 class ChannelGroup(NamedTuple):
@@ -109,15 +114,18 @@ class Convolutions:
             return False
         return any(each in self._results or self.is_fused(each) for each in inputs if each in self._nodes)
 
-    def quantizable(self) -> dict[Node, tuple[Node, Node, bool, bool]]:
+    def quantizable(self) -> dict[Node, tuple[Node, Node, Node, bool, bool]]:
         """Returns each one that 8 bits would speed up, with what a `ConvMaps` holds."""
         wide = [
             node for node in self._chains if self._gains(node) and shape_of(node.all_input_nodes[0])[1] >= NARROWEST
         ]
-        read = {_input(node) for node in wide}
+        read = {_unpooled(node) for node in wide}
         # One on the pixels is little work, and is worth it only where its result is wanted in 8 bits anyway.
         chosen = [node for node in self._chains if node in wide or (self._gains(node) and self._output(node) in read)]
-        return {node: (_input(node), self._output(node), *self._in_a_sum(node)) for node in chosen}
+        return {
+            node: (node.all_input_nodes[0], _unpooled(node), self._output(node), *self._in_a_sum(node))
+            for node in chosen
+        }
 
     def channel_groups(self) -> Iterator[tuple[list[Node], list[Node], list[Node]]]:
         """Yields each set of tensors that only convolutions enter and leave, with those that write and read it."""
@@ -183,7 +191,7 @@ class Convolutions:
         return readers[0] if len(readers) == 1 and readers[0] in self._nodes and node not in self._outputs else None
 
 
-def _input(node: Node) -> Node:
+def _unpooled(node: Node) -> Node:
     read = node.all_input_nodes[0]
     return read.all_input_nodes[0] if op_of(read) in _POOLS else read
 

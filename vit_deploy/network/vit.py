@@ -124,7 +124,7 @@ class Network(nn.Module):
     def convolutions(self) -> dict[str, ConvMaps]:
         """Returns the convolutions that can be quantized, in order."""
         return {
-            f"{holder}.{name}": maps._replace(input=f"{holder}.{maps.input}", output=f"{holder}.{maps.output}")
+            f"{holder}.{name}": maps.within(holder)
             for holder, layers in self._holders().items()
             if isinstance(layers, Traced)
             for name, maps in layers.program.convolutions.items()

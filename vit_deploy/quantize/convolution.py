@@ -40,13 +40,14 @@ def feature_maps(network: Network, format: Format) -> dict[str, tuple[str, ...]]
     """Returns the maps that each convolution needs in 8 bits, its input first.
 
     A CPU's kernels write only 8 bits. TensorRT's write any type, and on the way add an 8-bit shortcut. It would pad the
-    few channels of the pixels to 32.
+    few channels of the pixels to 32, and it cannot pool in FP8.
     """
-    return {
-        name: (maps.input, maps.output) if format.for_cpu or maps.is_shortcut else (maps.input,)
-        for name, maps in network.convolutions().items()
-        if format.for_cpu or _conv(network, name).weight.shape[1] >= NARROWEST
-    }
+    needed: dict[str, tuple[str, ...]] = {}
+    for name, maps in network.convolutions().items():
+        input = maps.unpooled if format.is_integer else maps.input
+        if format.for_cpu or _conv(network, name).weight.shape[1] >= NARROWEST:
+            needed[name] = (input, maps.output) if format.for_cpu or maps.is_shortcut else (input,)
+    return needed
 
 
 def round_convolutions(

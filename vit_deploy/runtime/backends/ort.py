@@ -108,6 +108,8 @@ def session_options(
         options.add_session_config_entry("session.x64quantprecision", "1")
     if not fuse_qdq:
         options.add_session_config_entry("session.disable_quant_qdq", "1")  # fused kernels round unlike TensorRT's
+        # It would drop a ReLU ahead of an FP8 quantizer, as if that too cut off negative values.
+        options.add_session_config_entry("optimization.disable_specified_optimizers", "ReluQuantRewrite")
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # The file's own order. The default puts off side branches, and holds every tensor that they read until then.
