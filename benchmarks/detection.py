@@ -1,7 +1,8 @@
-"""The row `detection` of benchmarks.speed: the real DETR against transformers, from image files to boxes."""
+"""The real DETR in benchmarks.speed: against transformers from image files to boxes, and against the peers."""
 
 import json
-from functools import cache
+from argparse import Namespace
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +10,11 @@ from PIL import Image, ImageOps
 
 import vit_deploy
 from benchmarks.support.report import measured_run, percent, table, this_cpu
+from benchmarks.support.study import Study
 from vit_deploy.accuracy.boxes import matched
 from vit_deploy.accuracy.simulated import simulated_model
 from vit_deploy.artefact.manifest import read_manifest
+from vit_deploy.artefact.metrics import cosines
 from vit_deploy.measure.timing import time_in_turns, wall_ms
 from vit_deploy.system.files import sha256_of, write_atomically
 
@@ -21,6 +24,51 @@ THRESHOLD = 0.5  # the default of transformers and of `detect`
 # The least share of transformers' boxes that come back, and the most that may be extra.
 TARGETS = {"fp32": (0.99, 0.01), "fp16": (0.99, 0.01), "int8": (0.95, 0.05)}
 LEAST_SPEED_UP = 1.5
+
+
+class DetrStudy(Study):
+    """At one size, which is what the peers' quantizers are best at. An answer is each query's logits and box."""
+
+    def __init__(self, options):
+        super().__init__(Namespace(**vars(options) | {"size": options.size or "384x512"}))
+
+    @cached_property
+    def original(self):
+        import torch
+
+        class Joined(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.source = pipeline().model
+
+            def forward(self, pixel_values):
+                result = self.source(pixel_values=pixel_values)
+                return torch.cat([result.logits, result.pred_boxes], dim=2)
+
+        return Joined().eval().requires_grad_(False)
+
+    def pixel_values(self, files):
+        size = dict(zip(("height", "width"), map(int, self.size.split("x")), strict=True))
+        images = [Image.open(file).convert("RGB") for file in files]
+        return pipeline().image_processor(images, size=size, return_tensors="np").pixel_values
+
+    def main_output(self, outputs):
+        return np.concatenate([outputs["logits"], outputs["pred_boxes"]], axis=2)
+
+    def score(self, answers):
+        import torch
+
+        def boxes(values):
+            outputs = Namespace(logits=torch.tensor(values[..., :-4]), pred_boxes=torch.tensor(values[..., -4:]))
+            return map(as_detections, pipeline().image_processor.post_process_object_detection(outputs, THRESHOLD))
+
+        theirs, ours = (np.vstack(list(map(matched, boxes(answers), boxes(self.expected))))[:, :2] > 0).T
+        return {"mean_cosine": cosines(answers, self.expected).mean(), "boxes": (theirs & ours).sum() / theirs.sum()}
+
+
+def as_detections(found):
+    boxes, scores, labels = (np.asarray(found[name]) for name in ("boxes", "scores", "labels"))
+    return vit_deploy.Detections(boxes.reshape(-1, 4), scores, labels, ("",) * len(labels))
 
 
 @cache
@@ -42,10 +90,7 @@ def expected_boxes(file, folder):
             outputs = pipeline().model(**processor(image, return_tensors="pt"))
         (found,) = processor.post_process_object_detection(outputs, THRESHOLD, [image.size[::-1]])
         write_atomically(record, json.dumps({name: values.tolist() for name, values in found.items()}).encode())
-    found = {name: np.array(values) for name, values in json.loads(record.read_text()).items()}
-    return vit_deploy.Detections(
-        found["boxes"].reshape(-1, 4), found["scores"], found["labels"], ("",) * len(found["labels"])
-    )
+    return as_detections(json.loads(record.read_text()))
 
 
 def exported(precision, calibration, folder):

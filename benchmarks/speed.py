@@ -35,8 +35,14 @@ FILES = 96  # that are timed from file to row
 STOCK_PLAN = "TensorRT, stock FP16 export"
 DEFAULT = " (default)"  # the backend that `load` takes with no flag
 OURS = {"float": "vit-deploy {}", "int8": "vit-deploy INT8", "tune": "vit-deploy tune"}
-# The least lead over the fastest peer, and the least accuracy.
-TARGETS_ON_A_CPU = {"int8": (1.2, "mean_cosine", 0.998), "tune": (1.6, "agreement", 0.975)}
+# By model and row, the least lead over the fastest peer, and the least accuracy. Any other has to be ahead of its
+# fastest peer, at no lower a cosine.
+TARGETS_ON_A_CPU = {
+    ("b16", "int8"): (1.25, "mean_cosine", 0.998),
+    ("b16", "tune"): (1.6, "agreement", 0.975),
+    (detection.MODEL, "int8"): (1.1, "boxes", 0.95),
+}
+FIGURES = {"mean_cosine": "Mean cosine", "top1": "Top-1", "agreement": "Same top-1", "boxes": "Boxes that come back"}
 
 
 @dataclass
@@ -58,7 +64,7 @@ def ours(study, name, backends, command, *arguments):
         answers = None if exact else partial(study.answers_of, artefact, backend=backend)
         return Contender(
             model.preprocess,
-            lambda pixels: model.run(pixels)[model.manifest.outputs.judged[0]],
+            lambda pixels: study.main_output(model.run(pixels)),
             answers,
             lambda files: vit_deploy.predict(artefact, files, backend=backend, out=study.work / "rows.jsonl"),
         )
@@ -81,23 +87,31 @@ def our_rows(study, target, rows):
     }
 
 
-def cpu_rows(study, rows):
+def cpu_rows(study, rows, batches):
     def peer(path, runner):
-        answers = None if path == peers.stock(study) else partial(peers.answers, study, path, runner)
+        is_exact = path == peers.stock(study) and runner is peers.on_onnxruntime  # OpenVINO may take BF16
+        answers = None if is_exact else partial(peers.answers, study, path, runner)
         return Contender(study.pixel_values, runner(path), answers, partial(peers.plain_script, study, path, runner))
 
     contenders = {
         "PyTorch FP32": Contender(study.pixel_values, in_pytorch(study.original, "cpu"), lambda: study.expected),
         STOCK: peer(peers.stock(study), peers.on_onnxruntime),
+        "OpenVINO, stock export": peer(peers.stock(study), peers.on_openvino),
     }
-    if "float" in rows:  # these take minutes, and are no match for 8 bits
+    if "float" in rows:  # it takes minutes, and is no match for 8 bits
         compiled = torch.compile(study.original, dynamic=False)
         contenders["torch.compile"] = Contender(study.pixel_values, in_pytorch(compiled, "cpu"))
-        contenders["OpenVINO, stock export"] = peer(peers.stock(study), peers.on_openvino)
-    if set(rows) - {"float"}:
+    if isinstance(study, detection.DetrStudy):
+        for name, linears in (("of the convolutions", False), ("of linear layers too", True)):
+            graph = peers.static(study, linears=linears, convolutions=True)
+            contenders[f"ONNX Runtime, quantize_static {name}"] = peer(graph, peers.on_onnxruntime)
+            contenders[f"OpenVINO, quantize_static {name}"] = peer(graph, peers.on_openvino)
+    elif set(rows) - {"float"}:
         contenders["ONNX Runtime, quantize_dynamic"] = peer(peers.dynamic(study), peers.on_onnxruntime)
         contenders["ONNX Runtime, quantize_static"] = peer(peers.static(study), peers.on_onnxruntime)
+    if set(rows) - {"float"}:
         contenders["OpenVINO, NNCF INT8"] = peer(peers.nncf(study), peers.on_openvino)
+    if set(rows) - {"float"} and max(batches) > 1:
         contenders["OpenVINO, NNCF INT8, streams"] = peer(peers.nncf(study), peers.on_openvino_streams)
     return contenders | our_rows(study, "cpu", rows)
 
@@ -138,8 +152,11 @@ def time_at(study, contenders, batch, rounds):
     return {name: float(f"{ms:.4g}") for name, ms in timings.comparable_latencies().items()}, timings.disturbed
 
 
-def fastest_peer(times):
-    return min((name for name in times if "vit-deploy" not in name), key=times.get)
+def fastest_peer(times, scores):
+    """A detector's has to keep as many of the boxes as we have to."""
+    least = TARGETS_ON_A_CPU[detection.MODEL, "int8"][2]
+    fit = (name for name in times if "vit-deploy" not in name and scores[name].get("boxes", 1) >= least)
+    return min(fit, key=times.get)
 
 
 def by_default(row, names):
@@ -148,37 +165,40 @@ def by_default(row, names):
 
 def speed_table(names, times, scores, stock):
     header = ["", *(f"Batch {batch}, {unit}" for batch in times for unit in ("ms", "speed-up"))]
+    figures = [figure for figure in FIGURES if any(figure in score for score in scores.values())]
     rows = [
         [
             name,
             *(cell for ms in times.values() for cell in (f"{ms[name]:.4g}", f"{ms[stock] / ms[name]:.2f}x")),
-            f"{scores[name]['mean_cosine']:.5f}",
-            percent(scores[name].get("top1")),
-            percent(scores[name].get("agreement")),
+            *(spelt(figure, scores[name].get(figure)) for figure in figures),
         ]
         for name in names
     ]
-    return table([*header, "Mean cosine", "Top-1", "Same top-1"], rows)
+    return table([*header, *map(FIGURES.get, figures)], rows)
 
 
-def against_the_fastest_peer(row, times, scores):
+def spelt(figure, value):
+    return f"{value:.5f}" if figure == "mean_cosine" else percent(value)
+
+
+def against_the_fastest_peer(model, row, times, scores):
     """Returns a sentence on this row's lead, and its targets."""
     leads, targets = [], []
     for batch, ms in times.items():
-        name, peer = by_default(row, ms), fastest_peer(ms)
-        lead, (least, figure, floor) = ms[peer] / ms[name], TARGETS_ON_A_CPU[row]
+        name, peer = by_default(row, ms), fastest_peer(ms, scores)
+        least, figure, floor = TARGETS_ON_A_CPU.get((model, row), (1, "mean_cosine", scores[peer]["mean_cosine"]))
+        lead = ms[peer] / ms[name]
         leads.append(f"{lead:.2f}x at batch {batch} (against {peer})")
         targets.append((f"{name}, batch {batch}: {lead:.2f}x {peer} (target {least})", lead >= least))
         if (found := scores[name].get(figure)) is not None:
-            targets.append((f"{name}: {figure} of {found:.4f} (target {floor})", found >= floor))
-    return f"On its default backend, {OURS[row]} leads the fastest peer by {', and '.join(leads)}.", list(
-        dict.fromkeys(targets)
-    )
+            targets.append((f"{name}: {figure} of {found:.4f} (target {floor:.4f})", found >= floor))
+    sentence = f"On its default backend, {OURS[row]}'s speed over the fastest peer's is {', and '.join(leads)}."
+    return sentence, list(dict.fromkeys(targets))
 
 
-def from_files(study, contenders, times):
+def from_files(study, contenders, times, scores):
     """Returns a sentence on `predict` against a plain script around the fastest peer, and its target."""
-    files, names = study.files[:FILES], (by_default("int8", times), fastest_peer(times))
+    files, names = study.files[:FILES], (by_default("int8", times), fastest_peer(times, scores))
     runs = {name: wall_ms(partial(contenders[name].from_files, files)) for name in names}
     ours, theirs = time_in_turns(runs, "Timing from files", seconds=0, rounds=2).comparable_latencies().values()
     lead = (
@@ -204,10 +224,11 @@ def main():
     options = parser(__doc__)
     options.add_argument("--rows", default="int8", help=f"which of ours: {', '.join(OURS)}; or detection alone")
     options.add_argument("--cpu", action="store_true", help="the CPU rows, even if there is a GPU")
-    options.add_argument("--rounds", type=int, default=16, help="at batch 1; half as many at batch 8")
+    options.add_argument("--rounds", type=int, default=16, help="at batch 1; half as many at any other")
+    options.add_argument("--batches", type=lambda text: tuple(map(int, text.split(","))), default=(1, 8))
     options.add_argument("--update-docs", action="store_true")
     options = options.parse_args()
-    study, rows = Study(options), options.rows.split(",")
+    study, rows = (detection.DetrStudy if options.model == detection.MODEL else Study)(options), options.rows.split(",")
     if rows == ["detection"]:
         text, targets = detection.measure(study.files, options.calibration, options.work, options.rounds // 2)
         print(text)
@@ -218,28 +239,31 @@ def main():
         contenders = gpu_rows(study, choose_target("auto", plan_only=True).name, rows)
         stock, machine, packages = STOCK_PLAN, gpu.name, ["torch"]
     else:
-        contenders = cpu_rows(study, rows)
+        contenders = cpu_rows(study, rows, options.batches)
         stock, machine, packages = STOCK, this_cpu(), ["torch", "onnxruntime", "openvino"]
     scores = {name: score_of(study, contender) for name, contender in contenders.items()}
     times, leads, targets = {}, [], []
-    for batch, rounds in ((1, options.rounds), (8, max(1, options.rounds // 2))):
+    for batch in options.batches:
+        rounds = options.rounds if batch == 1 else max(1, options.rounds // 2)
         times[batch], disturbed = time_at(study, contenders, batch, rounds)
         targets.append((f"batch {batch}: no other work took the cores", not disturbed))
         if disturbed:
             leads.append(f"Other work took the cores at batch {batch}, so those times are not to be trusted.")
-    for row in [] if gpu else [row for row in rows if row in TARGETS_ON_A_CPU]:
-        lead, found = against_the_fastest_peer(row, times, scores)
+    for row in [] if gpu else [row for row in rows if row != "float"]:
+        lead, found = against_the_fastest_peer(study.model, row, times, scores)
         leads.append(lead)
         targets += found
-    if not gpu and "int8" in rows:
-        lead, target = from_files(study, contenders, times[8])
+    if not gpu and "int8" in rows and study.model == "b16":
+        lead, target = from_files(study, contenders, times[max(times)], scores)
         leads.append(lead)
         targets.append(target)
     versions = ", ".join(f"{name} {version(name)}" for name in packages)
-    heading = f"`{study.model}` on {machine}; {versions}; {len(study.files)} images."
+    size = f" at {study.size}" if study.size else ""
+    heading = f"`{study.model}`{size} on {machine}; {versions}; {len(study.files)} images."
     print(heading, speed_table(scores, times, scores, stock), *leads, sep="\n\n")
     if options.update_docs:
-        update_docs("gpu-speed" if gpu else "cpu-speed", heading, leads, times, scores, stock, machine)
+        section = "gpu-speed" if gpu else "cpu-speed" if study.model == "b16" else study.work.name
+        update_docs(section, heading, leads, times, scores, stock, machine)
     conclude(targets)
 
 

@@ -19,6 +19,7 @@ from vit_deploy.system.cpus import available_cpus, has_vnni
 from vit_deploy.system.files import publish, sha256_of, staging
 
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # NNCF reads it too
+_IN_A_RESNET = ("Conv", "Relu", "Add", "MaxPool")
 
 
 def _once(path, write):
@@ -56,8 +57,8 @@ def dynamic(study):
     return _once(study.work / "dynamic.onnx", write)
 
 
-def static(study):
-    """ONNX Runtime's static quantizer on the linear layers alone, which is its most accurate setting."""
+def static(study, *, linears=True, convolutions=False):
+    """ONNX Runtime's static quantizer. The linear layers alone are its most accurate setting for a ViT."""
 
     def write(path):
         from onnxruntime import quantization
@@ -68,7 +69,12 @@ def static(study):
             def get_next(self):
                 return (file := next(self.files, None)) and {"pixel_values": study.pixel_values([file])}
 
-        graph, linears = onnx.load(stock(study)), [node.name for node, _, _ in _linears(stock(study))]
+        source = _with_norms_folded(study) if convolutions else stock(study)
+        graph = onnx.load(source)
+        nodes = [node.name for node, _, _ in _linears(source) if linears]
+        if convolutions:  # and what lies between them, or it would go back to float after each
+            last = max(index for index, node in enumerate(graph.graph.node) if node.op_type == "Conv")
+            nodes += [node.name for node in graph.graph.node[: last + 1] if node.op_type in _IN_A_RESNET]
         del graph.graph.value_info[:]
         settings = {
             "per_channel": True,
@@ -77,10 +83,21 @@ def static(study):
         }
         unrounded = {"OpTypesToExcludeOutputQuantization": ["MatMul"]}
         quantization.quantize_static(
-            graph, path, Reader(), nodes_to_quantize=linears, extra_options=unrounded, **settings
+            graph, path, Reader(), nodes_to_quantize=nodes, extra_options=unrounded, **settings
         )
 
-    return _once(study.work / "static.onnx", write)
+    return _once(study.work / f"static{'-linears' * linears}{'-convolutions' * convolutions}.onnx", write)
+
+
+def _with_norms_folded(study):
+    """ONNX Runtime's own step ahead of quantizing."""
+
+    def write(path):
+        from onnxruntime.quantization import quant_pre_process
+
+        quant_pre_process(stock(study), path, skip_symbolic_shape=True)
+
+    return _once(study.work / "folded.onnx", write)
 
 
 def nncf(study):

@@ -24,7 +24,8 @@ BATCH = 8
 
 def parser(description):
     options = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    options.add_argument("--model", default="b16", choices=built_in_presets())
+    options.add_argument("--model", default="b16", help="a preset, or a model on the Hugging Face Hub")
+    options.add_argument("--size", help="as export takes it, if not the model's own")
     options.add_argument("--calibration", type=Path, required=True, help="images for calibrating and searching")
     options.add_argument("--validation", type=Path, required=True, help="other images, for the reported figures")
     options.add_argument("--labels", type=Path, help="file,label table for the validation images")
@@ -36,8 +37,9 @@ def parser(description):
 class Study:
     def __init__(self, options):
         self.model, self.calibration = options.model, options.calibration
-        self.hub_id = read_preset(built_in_presets()[self.model]).source
-        self.work = options.work / self.model
+        preset, self.size = built_in_presets().get(self.model), options.size
+        self.hub_id = read_preset(preset).source if preset else self.model
+        self.work = options.work / "-".join(map(str, filter(None, (Path(self.model).name, self.size))))
         self.work.mkdir(parents=True, exist_ok=True)
         files = find_images([options.validation])
         count = min(options.limit or len(files), len(files))
@@ -83,7 +85,16 @@ class Study:
     def _processor(self):
         import transformers
 
-        return transformers.AutoImageProcessor.from_pretrained(self.hub_id, backend="pil")
+        processor = transformers.AutoImageProcessor.from_pretrained(self.hub_id, backend="pil")
+        return processor if self.size is None else self._resized(processor)
+
+    def _resized(self, processor):
+        """The crop keeps its share of the image."""
+        import transformers
+
+        side, usual = int(self.size), processor.crop_size["height"]
+        sizes = {"size": {"shortest_edge": side * processor.size["shortest_edge"] // usual}, "crop_size": side}
+        return transformers.AutoImageProcessor.from_pretrained(self.hub_id, backend="pil", **sizes)
 
     def pixel_values(self, files):
         """By transformers' own preprocessing."""
@@ -113,16 +124,20 @@ class Study:
         def opener():
             if not true_fp16:
                 model = vit_deploy.load(artefact, backend=backend)
-                return lambda files: model.run(model.preprocess(files))[manifest.outputs.judged[0]]
+                return lambda files: self.main_output(model.run(model.preprocess(files)))
             from vit_deploy.graph import narrow, storage
             from vit_deploy.images import read_batch
 
             graph, scratch = stack.enter_context(storage.reopened(artefact))
             run = scratch.open(narrow.with_rounding(graph, manifest.float_type))
-            return lambda files: run(read_batch(files, manifest.preprocessing))[manifest.outputs.judged[0]]
+            return lambda files: self.main_output(run(read_batch(files, manifest.preprocessing)))
 
         with ExitStack() as stack:
             return self.answers(f"{manifest.checksum.sha256[:12]}{'-fp16' if true_fp16 else ''}-{backend}", opener)
+
+    def main_output(self, outputs):
+        """Returns the one of an artefact's outputs that `original` gives."""
+        return next(iter(outputs.values()))
 
     def score(self, answers):
         similarity = cosines(answers, self.expected)
@@ -136,6 +151,7 @@ class Study:
     def made(self, name, command, *arguments):
         """Run `vit-deploy export` or `tune` as a user would. Its result, with the seconds and peak memory it took."""
         record = self.work / f"{name}.run.json"
+        arguments += ("--size", self.size) if self.size else ()
         line = [str(word) for word in (command, "--model", self.model, "--out", self.work / name, "--json", *arguments)]
         if not record.exists() or json.loads(record.read_text())["arguments"] != line:
             write_atomically(record, json.dumps(measured_run(line)).encode())
