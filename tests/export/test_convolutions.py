@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -25,13 +26,17 @@ from vit_deploy.graph.dequantize import dequantize
 from vit_deploy.graph.float_twin import to_float
 from vit_deploy.images import read_batch
 from vit_deploy.photos import PHOTOS
+from vit_deploy.pipeline.export import backends, gain
 from vit_deploy.quantize.calibration import calibrate, quantized
 from vit_deploy.quantize.formats import CPU_INT8
 from vit_deploy.reference.loading import load_checkpoint
 from vit_deploy.runtime.backends import ort
 from vit_deploy.runtime.backends.openvino import require_openvino
+from vit_deploy.runtime.timing import Timing
 
 PREPROCESSING = {"size": [32, 32], "mean": MEAN, "std": STD}
+PROVED = []  # by the export for the CPU
+TIME_AGAINST_FLOAT = gain._time_against_float  # which the other tests do without
 FIRST = "patch_embed.stem.module.stem.0.0"
 
 
@@ -95,7 +100,9 @@ def hybrid():
 
 @pytest.fixture(scope="module")
 def for_cpu(hybrid, photos, tmp_path_factory):
-    return export(hybrid, tmp_path_factory.mktemp("cpu"), photos, target="cpu")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gain, "note_if_no_faster", PROVED.append)
+        return export(hybrid, tmp_path_factory.mktemp("cpu"), photos, target="cpu")
 
 
 def test_onnx_runtime_keeps_8_bits_from_one_convolution_to_the_next(for_cpu, hybrid, tmp_path):
@@ -125,6 +132,25 @@ def test_the_share_in_8_bits_is_of_all_the_multiply_adds(for_cpu, hybrid):
     assert for_cpu.multiply_adds == for_cpu.stock_multiply_adds == total
     assert for_cpu.quantization.quantized_share == pytest.approx(1 - (attention + last) / total)
     assert re.search(r"Quantized +9\d\.\d% of the multiply-adds", repr(for_cpu))
+
+
+@pytest.mark.parametrize("float_ms", [1.05, 2])
+def test_an_export_that_is_no_faster_than_float_says_so(for_cpu, float_ms, tmp_path, monkeypatch, notes, brief_timing):
+    def timed(model, batch):
+        model.run(batch)
+        return Timing(1 if model.manifest.quantization else float_ms)
+
+    monkeypatch.setattr(backends, "timed_run", timed)
+    monkeypatch.setattr(gain, "_time_against_float", TIME_AGAINST_FLOAT)
+    gain.note_if_no_faster(
+        replace(
+            PROVED[0],
+            saved=replace(PROVED[0].saved, path=for_cpu.onnx, job=replace(PROVED[0].saved.job, folder=tmp_path)),
+        )
+    )
+    said = [note for note in notes if "gains little" in note]
+    assert len(said) == (float_ms < 1.1)
+    assert all(re.search(r"takes 1 ms, and FP32 takes 1.05 ms.* export .*--precision fp32", note) for note in said)
 
 
 def test_the_float_twin_that_is_timed_computes_the_same(for_cpu, hybrid):

@@ -1,6 +1,7 @@
 """The two CPU backends on the same files, and graphs that move between CPUs."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -172,12 +173,23 @@ def test_bf16_is_left_out_if_it_would_miss_the_budget(int8_on_openvino, monkeypa
 
 
 @needs_rtx
+@pytest.mark.parametrize("kind", ["fp16", "int8", "another tool's graph"])
 @pytest.mark.slow
-def test_a_graph_for_a_gpu_says_once_that_it_is_slow_on_a_cpu(tiny, tmp_path, notes):
-    graph = export(tiny("vit"), tmp_path, target="rtx").onnx
+def test_a_graph_for_a_gpu_says_once_how_to_export_for_a_cpu(kind, tiny, photos, tmp_path, notes, cli):
+    source, options = tiny("vit"), {"precision": "int8", "calibration": photos} if kind == "int8" else {}
+    if kind in ("fp16", "int8"):
+        graph = export(source, tmp_path, target="rtx", **options).onnx
+    else:
+        plain = export(source, tmp_path / "plain", target="cpu", input="float").onnx
+        preprocessing = {"size": [32, 32], "mean": 0.5, "std": 0.5}
+        graph = vit_deploy.export(
+            shutil.copy(plain, tmp_path / "other.onnx"), tmp_path / "vit", preprocessing=preprocessing, target="rtx"
+        ).onnx
     for _ in range(2):
         with vit_deploy.load(graph) as model:
             if model.backend != "cpu":
                 pytest.skip("there is a GPU")
     (note,) = (note for note in notes if "is slow on a CPU" in note)
-    assert "--target cpu --precision int8" in note
+    before, command = graph.read_bytes(), note.partition("For a CPU, run: ")[2]
+    assert cli(*shlex.split(command)[1:]).exit_code == 0 and graph.read_bytes() == before
+    assert read_manifest(tmp_path / "vit-cpu.onnx").target == "cpu"

@@ -32,6 +32,21 @@ def test_dinov2_s_to_a_plan(tmp_path):
 
 
 @pytest.mark.slow
+def test_dinov2_s_in_int8_keeps_the_patches_of_an_object_on_white(photos, tmp_path):
+    """With every layer in 8 bits, their cosine is about 0.9."""
+    name, image = "facebook/dinov2-small", Image.new("RGB", (224, 224), "white")
+    image.paste(Image.open(PHOTOS[3]).convert("RGB").resize((100, 130)), (30, 70))
+    options = {"target": "cpu", "precision": "int8", "calibration": photos, "outputs": "tokens", "max_batch": 1}
+    result = vit_deploy.export(name, tmp_path / "vit", **options)
+    processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
+    with torch.no_grad(), vit_deploy.load(result.onnx) as model:
+        values = processor(image, do_resize=False, return_tensors="pt")
+        expected = transformers.AutoModel.from_pretrained(name)(**values).last_hidden_state[0, 1:].numpy()
+        assert cosines(model.patches(image)[0].reshape(256, -1), expected).mean() > 0.98
+    assert "blocks.0.mlp.fc2" in result.quantization.kept_float and result.quantization.quantized_share > 0.7
+
+
+@pytest.mark.slow
 def test_b16_in_fp16(cli, tmp_path):
     options = "--target", COMPILED, "--precision", "fp16", "--max-batch", "4", "--out", tmp_path / "vit", "--json"
     report = json.loads(cli("export", "--model", "b16", *options).stdout)

@@ -26,12 +26,14 @@ from vit_deploy.artefact.manifest import read_manifest
 from vit_deploy.engine.faults import find_faults
 from vit_deploy.errors import CheckFailed
 from vit_deploy.pipeline.arguments import ExportArguments
-from vit_deploy.pipeline.export import proving, repair, steps
+from vit_deploy.pipeline.export import backends, gain, proving, repair, steps
 from vit_deploy.pipeline.export.prepare import prepare
 from vit_deploy.quantize.search import fewest_changes
+from vit_deploy.runtime.timing import Timing
 
 pytestmark = pytest.mark.usefixtures("brief_timing")
 
+TIME_AGAINST_FLOAT = gain._time_against_float  # which the other tests do without
 NAN = float("nan")
 # The fault, and the least change that avoids it.
 IN_INT8 = {
@@ -88,6 +90,16 @@ def assert_repaired(result, changes, device):
         assert manifest.repair == result.repair
         for form in changes.keys() - {"gathers"}:
             assert {manifest.layer_precisions[layer] for layer in changes[form]} == {form}
+
+
+def test_a_plan_that_is_no_faster_than_fp16_says_so(_proved_graph, monkeypatch):
+    saved, proof = _proved_graph
+    monkeypatch.setattr(
+        backends, "timed_run", lambda model, _: Timing(1.9 if model.manifest.quantization.quantized_share else 2)
+    )
+    with simulated_gpu() as device:
+        verdict = TIME_AGAINST_FLOAT(repair.prove_or_repair(steps.build(saved), saved, proof))
+    assert "takes 1.9 ms, and FP16 takes 2 ms" in verdict and len(device.builds) == 2
 
 
 @pytest.mark.parametrize("kind", IN_INT8)

@@ -96,7 +96,7 @@ def test_the_fastest_wins_and_its_command_writes_the_same_graph(tiny, photos, cl
 @pytest.mark.slow
 def test_an_unmerged_winner_is_the_plain_export(tiny, photos, clock, tmp_path, monkeypatch):
     clock(fp32=1, int8=0.3)
-    monkeypatch.setattr(listing, "merging_obstacle", lambda arch, target: "It takes long.")
+    monkeypatch.setattr(listing, "merging_obstacle", lambda *_: "It takes long.")
     options = {**tiny("vit-headless").load_args, "target": "cpu", "min_cosine": 0.99}
     written = vit_deploy.tune(**options, images=photos, out=tmp_path / "tuned").exported.onnx.read_bytes()
     plain = vit_deploy.export(**options, precision="int8", calibration=photos, opt_batch=1, out=tmp_path / "plain")
@@ -133,6 +133,7 @@ def test_with_no_gpu_it_ranks_by_estimates_and_falls_back_when_not_confirmed(tin
     monkeypatch.setattr(listing, "planner_for", lambda network, check, _: planner_for(network, check, free))
     options = "--images", photos, "--min-cosine", "0.98", "--target", "rtx", "--out", tmp_path / "vit", "--json"
     model = "--model", tiny("vit-headless").load_args["model"], "--batch", 32
+    monkeypatch.setattr("vit_deploy.measure.candidates.WORST_ERROR", 1.03)  # likewise
     report = json.loads(cli("tune", *model, *options).stdout)
     assert not report["timed"] and "estimates for the L40S" in report["verdict"] and report["estimated_for"] == "L40S"
     candidates = {(c["precision"], sum(c["merge_schedule"])): c for c in report["candidates"]}
@@ -164,13 +165,28 @@ def test_within_timing_noise_the_more_accurate_wins():
     assert best_of([candidate("int8", 0.998, 1.0), candidate("fp16", 0.99999, 1.1)]).precision == "int8"
 
 
-def test_an_estimated_gain_from_8_bits_must_exceed_the_estimates_error():
-    def winner(int8_ms):
-        shared = {"multiply_adds": 1, "mean_cosine": 0.995}
-        fp16, int8 = (Candidate(precision=p, estimated_ms=ms, **shared) for p, ms in (("fp16", 1), ("int8", int8_ms)))
-        return best_of([fp16, int8]).precision
+@pytest.mark.parametrize(
+    ("accurate", "lossy"), [(("fp16", ()), ("int8", ())), (("fp16", ()), ("fp16", (8,))), (("fp8", ()), ("int8", (8,)))]
+)
+def test_an_estimated_gain_must_exceed_the_estimates_error(accurate, lossy):
+    def winner(lossy_ms):
+        candidates = [
+            Candidate(
+                precision=precision, merge_schedule=schedule, multiply_adds=1, estimated_ms=ms, mean_cosine=cosine
+            )
+            for (precision, schedule), ms, cosine in ((accurate, 1, 0.999), (lossy, lossy_ms, 0.995))
+        ]
+        return (best := best_of(candidates)).precision, best.merge_schedule
 
-    assert (winner(0.85), winner(0.7)) == ("fp16", "int8")
+    assert (winner(0.85), winner(0.7)) == (accurate, lossy)
+
+
+@pytest.mark.slow
+def test_where_int8_gains_nothing_fp32_is_merged_too(tiny, photos, clock, tmp_path):
+    clock(fp32=1, int8=1.2)
+    options = {**tiny("vit-headless").load_args, "min_cosine": 0.98}
+    choice = vit_deploy.tune(**options, images=photos, out=tmp_path / "vit", target="cpu").choice
+    assert choice.precision == "fp32" and choice.merge_schedule
 
 
 @pytest.mark.slow
@@ -210,7 +226,7 @@ def test_a_candidate_that_cannot_be_built_is_left_out(tiny, photos, clock, tmp_p
         return trace(network, job)
 
     monkeypatch.setattr(steps, "trace", no_int8)
-    monkeypatch.setattr(listing, "merging_obstacle", lambda arch, target: "It takes long.")
+    monkeypatch.setattr(listing, "merging_obstacle", lambda *_: "It takes long.")
     result = vit_deploy.tune(**tiny("vit-headless").load_args, images=photos, out=tmp_path / "vit", target="cpu")
     assert result.choice.precision == "fp32" and "Leaving INT8 out. No kernel." in result.exported.notes
     assert "could not be built" in Page(result.report).text
