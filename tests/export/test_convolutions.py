@@ -37,7 +37,6 @@ from vit_deploy.runtime.timing import Timing
 PREPROCESSING = {"size": [32, 32], "mean": MEAN, "std": STD}
 PROVED = []  # by the export for the CPU
 TIME_AGAINST_FLOAT = gain._time_against_float  # which the other tests do without
-FIRST = "patch_embed.stem.module.stem.0.0"
 
 
 def conv_and_norm(inputs, outputs, kernel=3, **settings):
@@ -110,7 +109,7 @@ def test_onnx_runtime_keeps_8_bits_from_one_convolution_to_the_next(for_cpu, hyb
     options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "optimised.onnx"), 3
     onnxruntime.InferenceSession(for_cpu.onnx, options, providers=["CPUExecutionProvider"])
     kinds = Counter(node.op_type for node in onnx.load(tmp_path / "optimised.onnx").graph.node)
-    assert (kinds["QLinearConv"], kinds["QLinearAdd"], kinds["Relu"], kinds["BatchNormalization"]) == (9, 2, 0, 0)
+    assert (kinds["QLinearConv"], kinds["QLinearAdd"], kinds["Relu"], kinds["BatchNormalization"]) == (8, 2, 0, 0)
     assert kinds["DequantizeLinear"] == 2  # once for the block, and once for the head's SiLU
     with vit_deploy.load(for_cpu.onnx, backend="cpu") as model:
         assert_answers_as(hybrid, model.run, for_cpu.preprocessing)
@@ -121,17 +120,18 @@ def test_openvino_runs_them_in_8_bits(for_cpu, hybrid):
         assert_answers_as(hybrid, model.run, for_cpu.preprocessing)
     kernels = require_openvino().Core().compile_model(for_cpu.onnx, "CPU").get_runtime_model().get_ops()
     found = [{key: kernel.rt_info[key].astype(str) for key in ("layerType", "runtimePrecision")} for kernel in kernels]
-    assert found.count({"layerType": "Convolution", "runtimePrecision": "u8"}) == 9
+    assert found.count({"layerType": "Convolution", "runtimePrecision": "u8"}) == 8
 
 
 def test_the_share_in_8_bits_is_of_all_the_multiply_adds(for_cpu, hybrid):
     with FlopCounterMode(display=False) as counter:
         hybrid.stem(torch.zeros(1, 3, 32, 32)), hybrid.head(torch.zeros(1, 32, 8, 8))
-    linears, attention, last = 64 * (4 * 32 * 32 + 2 * 32 * 64), 2 * 64 * 64 * 32, 64 * 32 * 20
+    linears, attention = 64 * (4 * 32 * 32 + 2 * 32 * 64), 2 * 64 * 64 * 32
+    first, last = 32 * 32 * 32 * 27, 64 * 32 * 20
     total = counter.get_total_flops() // 2 + linears + attention
     assert for_cpu.multiply_adds == for_cpu.stock_multiply_adds == total
-    assert for_cpu.quantization.quantized_share == pytest.approx(1 - (attention + last) / total)
-    assert re.search(r"Quantized +9\d\.\d% of the multiply-adds", repr(for_cpu))
+    assert for_cpu.quantization.quantized_share == pytest.approx(1 - (attention + first + last) / total)
+    assert re.search(r"Quantized +\d\d\.\d% of the multiply-adds", repr(for_cpu))
 
 
 @pytest.mark.parametrize("float_ms", [1.05, 2])
@@ -169,7 +169,6 @@ def test_tensorrt_fuses_them_and_leaves_the_first_in_float(hybrid, precision, ph
     asked, convolutions = read_manifest(result.onnx).layer_precisions, layers(result.onnx, "Conv")
     real = [result.layers.linear_precisions[name] for name in convolutions]
     assert real == [asked[name] for name in convolutions] == ["fp16", *[precision] * 8, "fp16"]
-    assert FIRST in result.quantization.kept_float
     # Whatever lies between two convolutions is one kernel: the scales, the bias, a residual sum, ReLU and the rounding.
     between = [
         k.nodes for k in result.plan_info.kernels if k.kind == "other" and re.search(r"stem\.[34]", str(k.nodes))
@@ -217,7 +216,7 @@ def test_an_argmax_is_calibrated_by_the_scores_that_it_is_taken_of(photos):
     network = network_of(Hybrid(blocks=0, answer=lambda scores: scores.argmax(1)))
     expected = in_torch(network)(pixels := read_batch(PHOTOS, network.preprocessing))["scores"]
     calibration = calibrate(network, sorted(photos.iterdir())[:16], CPU_INT8)
-    assert len(calibration.convolutions) == 9
+    assert len(calibration.convolutions) == 8
     assert (in_torch(quantized(calibration, ()))(pixels)["scores"] == expected).mean() > 0.9
 
 

@@ -31,7 +31,13 @@ class Conv(nn.Module):
         self.register_buffer("bias", bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.conv2d(x, self.weight, self.bias, **self.settings)
+        return convolve(x, self.weight, self.bias, self.settings)
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor, settings: dict[str, Any]) -> Tensor:
+    # PyTorch would otherwise reorder the channels before and after each convolution.
+    x = x if torch.onnx.is_in_onnx_export() else x.contiguous(memory_format=torch.channels_last)
+    return F.conv2d(x, weight, bias, **settings)
 
 
 class FeatureMap(nn.Module):
@@ -116,15 +122,9 @@ class Convolutions:
 
     def quantizable(self) -> dict[Node, tuple[Node, Node, Node, bool, bool]]:
         """Returns each one that 8 bits would speed up, with what a `ConvMaps` holds."""
-        wide = [
-            node for node in self._chains if self._gains(node) and shape_of(node.all_input_nodes[0])[1] >= NARROWEST
-        ]
-        read = {_unpooled(node) for node in wide}
-        # One on the pixels is little work, and is worth it only where its result is wanted in 8 bits anyway.
-        chosen = [node for node in self._chains if node in wide or (self._gains(node) and self._output(node) in read)]
         return {
             node: (node.all_input_nodes[0], _unpooled(node), self._output(node), *self._in_a_sum(node))
-            for node in chosen
+            for node in filter(self._gains, self._chains)
         }
 
     def channel_groups(self) -> Iterator[tuple[list[Node], list[Node], list[Node]]]:
@@ -161,9 +161,12 @@ class Convolutions:
         return is_sum or op_of(node) in _BY_CHANNEL
 
     def _gains(self, node: Node) -> bool:
-        """Not a grouped one, whose time goes into memory; nor one on a single row, nor the last, which is a head."""
-        images, channels, *sides = shape_of(node)
-        is_large = images * math.prod(sides) > BATCH and channels >= NARROWEST
+        """Not a grouped one, whose time goes into memory; nor one on a single row, nor the last, which is a head.
+
+        One on the pixels would have its few channels padded, and would add the most error of all.
+        """
+        (images, outputs, *sides), inputs = shape_of(node), shape_of(node.all_input_nodes[0])[1]
+        is_large = images * math.prod(sides) > BATCH and min(inputs, outputs) >= NARROWEST
         return is_large and argument(node, 6, "groups", 1) == 1 and node in self._feeding
 
     def _output(self, node: Node) -> Node:

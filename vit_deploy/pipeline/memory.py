@@ -20,6 +20,20 @@ def collecting_rarely() -> Iterator[None]:
         gc.set_threshold(*usual)
 
 
+@contextmanager
+def collecting_only_new_objects() -> Iterator[None]:
+    """The libraries and the opened model live through the job, and take a second to walk through each time."""
+    if gc.get_freeze_count():  # by the program, whose choice stands
+        yield
+        return
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
 def release_memory() -> None:
     """Traces and graphs hold their weights in reference cycles, and the next step needs that room."""
     import torch

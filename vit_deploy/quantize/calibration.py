@@ -93,6 +93,9 @@ def calibrate(network: Network, paths: Sequence[Path], format: Format) -> Calibr
             if input.takes_factor:
                 balance = balance_linear_input(linear.weight, seen, format, centred=input.takes_offset)
                 _fold_into_source(network, input, balance, statistics)
+            elif input.source is None and format.is_integer and _is_signed(seen):
+                rounded[name] = _smoothed_in_place(linear, seen, format)
+                continue
             else:
                 may_copy = input.source is not None and (format.for_cpu or input.is_rectified)
                 balance = balance_gelu_output(linear.weight, seen, format, may_copy=may_copy)
@@ -190,6 +193,18 @@ def _rounded(linear: Linear, seen: Statistics, balance: Balance, format: Format)
     assert linear.bias is not None
     bias = linear.bias + mean @ (linear.weight - codes.float() * weight_scale)  # takes out the average error
     return Rounded(format, balance.grid, codes, weight_scale, bias)
+
+
+def _is_signed(seen: Statistics) -> bool:
+    """Unlike what an activation makes."""
+    return bool(-4 * seen.lowest.min() > seen.highest.max())
+
+
+def _smoothed_in_place(linear: Linear, seen: Statistics, format: Format) -> Rounded:
+    """For an input that others read too, as after a norm in DETR. The factor fuses with the rounding."""
+    balance, own = balance_linear_input(linear.weight, seen, format, centred=False), Linear(linear.weight, linear.bias)
+    _read_balanced(own, balance)
+    return replace(_rounded(own, seen, balance, format), divisor=balance.divisor)
 
 
 def _fold_into_source(

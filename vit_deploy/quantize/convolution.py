@@ -10,9 +10,8 @@ from itertools import chain
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from vit_deploy.network.convolutions import NARROWEST, ChannelGroup, Conv, FeatureMap
+from vit_deploy.network.convolutions import ChannelGroup, Conv, FeatureMap, convolve
 from vit_deploy.network.layers import onnx_op
 from vit_deploy.network.vit import Network
 from vit_deploy.quantize.balance import feature_map_grid
@@ -39,14 +38,13 @@ class RoundedConv:
 def feature_maps(network: Network, format: Format) -> dict[str, tuple[str, ...]]:
     """Returns the maps that each convolution needs in 8 bits, its input first.
 
-    A CPU's kernels write only 8 bits. TensorRT's write any type, and on the way add an 8-bit shortcut. It would pad the
-    few channels of the pixels to 32, and it cannot pool in FP8.
+    A CPU's kernels write only 8 bits. TensorRT's write any type, and on the way add an 8-bit shortcut. It cannot pool
+    in FP8.
     """
     needed: dict[str, tuple[str, ...]] = {}
     for name, maps in network.convolutions().items():
         input = maps.unpooled if format.is_integer else maps.input
-        if format.for_cpu or _conv(network, name).weight.shape[1] >= NARROWEST:
-            needed[name] = (input, maps.output) if format.for_cpu or maps.is_shortcut else (input,)
+        needed[name] = (input, maps.output) if format.for_cpu or maps.is_shortcut else (input,)
     return needed
 
 
@@ -138,7 +136,7 @@ class QuantizedConv(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         bias = self.bias if self.bias_scale is None else _dequantized(self.bias, self.bias_scale)
-        return F.conv2d(x, _dequantized(self.weight, self.weight_scale, self.weight_zero), bias, **self.settings)
+        return convolve(x, _dequantized(self.weight, self.weight_scale, self.weight_zero), bias, self.settings)
 
 
 def _conv(network: Network, name: str) -> Conv:

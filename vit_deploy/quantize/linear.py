@@ -41,6 +41,7 @@ class Rounded:
     weight_scale: Tensor  # [out]
     bias: Tensor
     correction: Tensor | None = None  # the part of the bias that is there only for the rounding of the input
+    divisor: Tensor | None = None  # [in], for smoothing that the layer before cannot take over
 
     def corrected(self, error: Tensor) -> "Rounded":
         correction = -error if self.correction is None else self.correction - error
@@ -82,6 +83,7 @@ class QuantizedLinear(nn.Module):
     input_scale: Tensor
     input_zero: Tensor
     shift: Tensor | None
+    factor: Tensor | None
     bias: Tensor
 
     def __init__(self, rounded: Rounded) -> None:
@@ -107,11 +109,14 @@ class QuantizedLinear(nn.Module):
         self.register_buffer("input_scale", torch.tensor(grid.scale, device=device))
         self.register_buffer("input_zero", self.format.zero_point(self.zero_code).to(device))
         self.register_buffer("shift", shift)
+        self.register_buffer("factor", None if rounded.divisor is None else 1 / rounded.divisor)
         self.register_buffer("bias", bias.float())
 
     def forward(self, x: Tensor) -> Tensor:
         if self.shift is not None:
             x = x - self.shift
+        if self.factor is not None:
+            x = x * self.factor
         if not torch.onnx.is_in_onnx_export():
             scales = self.channel_scale * self.weight_scale
             if is_exact_here(self.format, x.device):

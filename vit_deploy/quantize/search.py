@@ -18,7 +18,7 @@ T = TypeVar("T")
 MAX_FLOAT_SHARE = 0.5  # of all the multiply-adds
 _RANKING_IMAGES = 12
 _MARGIN = 0.9  # of the allowed error: a result at the very limit would often miss on the images that judge it
-_SLACK = 0.01  # of the work; no pass is spent on quantizing less
+_SLACK = 0.02  # of the work; no pass is spent on quantizing less
 
 
 def least_to_keep_float(

@@ -73,7 +73,11 @@ def time_on_backends(
                         raise
                     progress.note(f"The {manifest.precision} graph is not timed on {backend.name}. {error}")
         timings = timing.time_in_turns(
-            contenders, "Timing", lambda run: run.total_ms, seconds=seconds * len(contenders)
+            contenders,
+            "Timing",
+            lambda run: run.total_ms,
+            seconds=seconds * len(contenders),
+            rounds=10 if seconds else 4,
         )
     if timings.disturbed:
         progress.note("Other work took the cores during the timing, so close results may be out of order.")

@@ -1,8 +1,12 @@
 """Says so if 8 bits have made an export no faster than float would be."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+import numpy as np
+import onnx_ir as ir
 
 from vit_deploy import progress
 from vit_deploy.artefact.manifest import Manifest
@@ -11,6 +15,7 @@ from vit_deploy.errors import VitDeployError
 from vit_deploy.graph import storage
 from vit_deploy.graph.float_twin import to_float
 from vit_deploy.measure.estimate import card_for, work_of
+from vit_deploy.measure.timing import wall_ms
 from vit_deploy.pipeline.arguments import export_command
 from vit_deploy.pipeline.export import steps
 from vit_deploy.pipeline.export.backends import backends_to_time, time_on_backends
@@ -19,8 +24,10 @@ from vit_deploy.pipeline.export.repair import Proved
 from vit_deploy.pipeline.export.safer_forms import Change, SaferForms
 from vit_deploy.pipeline.memory import release_memory
 from vit_deploy.pipeline.plans import Plan
+from vit_deploy.runtime.backends import ort
 from vit_deploy.sources.sizes import small_size, spelt
 
+_SIDE = 1024
 _WORTHWHILE_GAIN = 1.1  # less does not pay for the accuracy, and is within the error of an estimate
 
 
@@ -58,6 +65,9 @@ def _time_against_float(proved: Proved) -> str | None:
     saved, plan, job = proved.saved, proved.plan, proved.saved.job
     preprocessing, name = job.checkpoint.preprocessing, job.target.default.upper()
     batch, size = (job.batch.opt, preprocessing.size) if plan else (1, small_size(preprocessing))
+    least_work = saved.manifest.multiply_adds * min(math.prod(size) / math.prod(preprocessing.size), 1) ** 2
+    if saved.latency_ms and _WORTHWHILE_GAIN * saved.latency_ms < least_work / _float_multiply_adds_per_ms():
+        return None  # not even the products alone could be done in that time
     with progress.task(f"Timing it against {name}"), TemporaryDirectory(dir=job.folder) as folder:
         with progress.muted():
             twin = _plan_in_float(saved, Path(folder)) if plan else _graph_in_float(saved, Path(folder))
@@ -71,6 +81,16 @@ def _time_against_float(proved: Proved) -> str | None:
         f"{job.precision.name.upper()} gains little or nothing here: at batch {batch} and {spelt(size)} it takes "
         f"{in_8_bits:.3g} ms, and {name} takes {in_float:.3g} ms."
     )
+
+
+def _float_multiply_adds_per_ms() -> float:
+    """Returns the rate of one large product, which no model reaches."""
+    x, square = ir.val("x", ir.DataType.FLOAT), np.ones((_SIDE, _SIDE), np.float32)
+    weight = ir.val("weight", const_value=ir.tensor(square))
+    product = ir.node("MatMul", [x, weight], outputs=[ir.val("y", ir.DataType.FLOAT)])
+    graph = ir.Graph([x], product.outputs, nodes=[product], initializers=[weight], opset_imports={"": 21}, name="rate")
+    session = ort.session(ir.to_proto(ir.Model(graph, ir_version=10)).SerializeToString())
+    return _SIDE**3 / min(wall_ms(lambda: session.run(None, {"x": square}))() for _ in range(5))
 
 
 def _graph_in_float(saved: steps.Saved, folder: Path) -> tuple[Path, Manifest]:

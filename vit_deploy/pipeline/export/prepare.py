@@ -21,6 +21,7 @@ from vit_deploy.network.fusion import block_obstacles, target_obstacle
 from vit_deploy.network.schedule import merging_obstacle, resolve_schedule
 from vit_deploy.pipeline import options as parse
 from vit_deploy.pipeline.arguments import ExportArguments, flags
+from vit_deploy.pipeline.memory import collecting_only_new_objects
 from vit_deploy.runtime.choice import choose_target
 from vit_deploy.system.files import protect_inputs, staging
 
@@ -77,6 +78,7 @@ def prepare(options: ExportArguments, *, search_images: int | None = None) -> It
         images, destination = _images(given, settings, search_images), _destination(options)
         staged = stack.enter_context(staging(destination))
         checkpoint = _load(options, images)
+        stack.enter_context(collecting_only_new_objects())
         outputs = outputs_for(checkpoint, parse.listed(options.outputs), options.pool, options.token_block)
         _check_outputs(options, checkpoint, outputs)
         split = _split(images, checkpoint.preprocessing, settings.min_agreement)

@@ -84,6 +84,7 @@ class Saved:
     manifest: Manifest  # all but the proof
     in_fp32: frozenset[str]  # these two are the graph's, for a repair
     int8: Int8Layers
+    latency_ms: float | None = None  # for one small image, if the CPU's backends were timed
 
 
 def rewrite(job: ExportJob) -> Network:
@@ -260,7 +261,8 @@ def choose_backend(saved: Saved) -> Saved:
     manifest = with_bf16_if_accurate(saved.path, saved.manifest, backends, job)
     if others:
         size = small_size(job.checkpoint.preprocessing)
-        ((_, fastest),) = time_on_backends([(saved.path, manifest)], backends, job, batch=1, seconds=0, size=size)
+        ((latency, fastest),) = time_on_backends([(saved.path, manifest)], backends, job, batch=1, seconds=0, size=size)
+        saved = replace(saved, latency_ms=latency)
     return on_backend(replace(saved, manifest=manifest), fastest)
 
 

@@ -1,12 +1,13 @@
 """The OpenVINO backend. It runs the same ONNX files as the cpu backend, and is faster on some CPUs."""
 
+import math
 import os
 import threading
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from vit_deploy.artefact.manifest import Manifest
@@ -18,6 +19,7 @@ from vit_deploy.system.cpus import available_cores, saturates_8_bit_sums
 from vit_deploy.system.packages import require
 
 MAX_SHAPES = 128  # in a range of sizes, that one compiled model runs
+_LARGE_IMAGE = 384 * 384  # pixels
 
 
 def require_openvino() -> Any:
@@ -61,7 +63,8 @@ class OpenVinoBackend(CpuBackend):
             core = openvino.Core()
             core.set_property({"ENABLE_MMAP": not weights})
             core.add_extension(extensions(openvino))
-            return _Session(partial(core.compile_model, core.read_model(path), "CPU", settings), has_one_size(manifest))
+            model = core.read_model(path)
+            return _Session(model, lambda: core.compile_model(model, "CPU", settings), manifest)
         except RuntimeError as error:
             raise translated(error, f"load {path}", self.title) from error
 
@@ -78,30 +81,45 @@ class _Session:
     It keeps kernels for thousands of shapes, and no public setting limits that. So in a range it is compiled anew.
     """
 
-    def __init__(self, compile_model: Callable[[], Any], one_size: bool) -> None:
+    def __init__(self, model: Any, compile_model: Callable[[], Any], manifest: Manifest | None) -> None:
+        self._inputs, self._outputs = list(map(_described, model.inputs)), list(map(_described, model.outputs))
+        self._one_by_one = _runs_one_by_one(manifest)
+        if self._one_by_one:
+            model.reshape([1, *self._inputs[0].shape[1:]])
         self._compiled = compile_model()
         self._request = self._compiled.create_infer_request()
-        self._compile_again = None if one_size else compile_model
+        self._compile_again = None if has_one_size(manifest) else compile_model
         self._shapes: set[tuple[int, ...]] = set()
         self._lock = threading.Lock()  # one stream runs one request at a time anyway
 
     def get_inputs(self) -> list[_Port]:
-        return list(map(_described, self._compiled.inputs))
+        return self._inputs
 
     def get_outputs(self) -> list[_Port]:
-        return list(map(_described, self._compiled.outputs))
+        return self._outputs
 
     def run(self, names: list[str] | None, inputs: dict[str, NDArray[Any]]) -> list[NDArray[Any]]:
+        ((name, batch),) = inputs.items()
+        if self._one_by_one and len(batch) > 1:
+            rows = [self.run(names, {name: image[None]}) for image in batch]
+            return [np.concatenate(output) for output in zip(*rows, strict=True)]
         with self._lock:
             if self._compile_again:
-                self._shapes.update(batch.shape for batch in inputs.values())
+                self._shapes.add(batch.shape)
                 if len(self._shapes) > MAX_SHAPES:
                     self._compiled = self._request = None  # first, so that there are never two
                     self._compiled = self._compile_again()
                     self._request = self._compiled.create_infer_request()
-                    self._shapes = {batch.shape for batch in inputs.values()}
+                    self._shapes = {batch.shape}
             results = self._request.infer(inputs)
         return [results[name] for name in names] if names else list(results.values())
+
+
+def _runs_one_by_one(manifest: Manifest | None) -> bool:
+    """A model that is compiled for one shape is up to a fifth faster, and a large image gains nothing from a batch."""
+    if manifest is None or not has_one_size(manifest):
+        return False
+    return manifest.batch.max == 1 or math.prod(manifest.preprocessing.size) >= _LARGE_IMAGE
 
 
 def _described(port: Any) -> _Port:
