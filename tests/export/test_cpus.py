@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,7 +21,7 @@ from vit_deploy.artefact.manifest import read_manifest
 from vit_deploy.artefact.metrics import relative_errors
 from vit_deploy.errors import BadInput, CheckFailed, MachineLacks
 from vit_deploy.photos import PHOTOS
-from vit_deploy.pipeline.export import backends, steps
+from vit_deploy.pipeline.export import backends, proving, steps
 from vit_deploy.quantize import formats
 from vit_deploy.runtime.backends import openvino
 from vit_deploy.runtime.loading import open_model
@@ -142,6 +143,16 @@ def test_load_takes_the_backend_that_was_fastest(tiny, tmp_path, monkeypatch, br
     assert "though openvino was faster" in notes[-1]
 
 
+def test_a_faster_backend_that_is_wrong_is_done_without(tiny, tmp_path, monkeypatch, brief_timing):
+    run = openvino.OpenVinoBackend.run
+    monkeypatch.setattr(openvino.OpenVinoBackend, "run", lambda *given: {name: -y for name, y in run(*given).items()})
+    monkeypatch.setattr(steps, "backends_to_time", backends.backends_to_time)
+    monkeypatch.setattr(backends, "timed_run", lambda model, _: SimpleNamespace(total_ms=1 + (model.backend == "cpu")))
+    result = export(tiny("vit"), tmp_path, target="cpu")
+    assert result.fastest_backend == "cpu" and [parity.backend for parity in result.parity] == ["cpu"]
+    assert any("The openvino backend was faster, but is not accurate enough" in note for note in result.notes)
+
+
 @pytest.fixture
 def int8_on_openvino(tiny, photos, tmp_path, monkeypatch):
     monkeypatch.setattr(backends, "has_bf16", lambda: True)  # the backend itself still asks the CPU
@@ -158,6 +169,19 @@ def test_bf16_runs_between_8_bit_layers_only_on_a_cpu_that_has_it(int8_on_openvi
     monkeypatch.setattr(openvino, "has_bf16", lambda: False)
     assert "bf16" not in kernel_types(result.onnx, None)
     vit_deploy.load(result.onnx, check=True).close()
+
+
+@pytest.mark.slow
+def test_bf16_is_dropped_if_it_misses_the_budget_on_the_images_that_judge(int8_on_openvino, monkeypatch):
+    measure = proving.measure_parity
+
+    def missing_in_bf16(model, *rest):
+        parity = measure(model, *rest)
+        return replace(parity, failures=("it missed",)) if model.manifest.quantization.bf16_allowed else parity
+
+    monkeypatch.setattr(proving, "measure_parity", missing_in_bf16)
+    result = int8_on_openvino()
+    assert not result.quantization.bf16_allowed and result.fastest_backend == "openvino"
 
 
 @pytest.mark.slow

@@ -15,8 +15,7 @@ from vit_deploy.reference.capture import BATCH, Values, ancestors, argument, con
 NARROWEST = 16  # a layer with fewer inputs or outputs gains little from 8 bits
 _SETTINGS = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 _AFFINE = ("add", "sub", "mul", "div", "batch_norm", "_native_batch_norm_legit_no_training", "getitem")
-_POOLS = ("max_pool2d",)  # their results are among their inputs, so they need no new rounding
-_BY_CHANNEL = ("relu", "leaky_relu", *_POOLS, "avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d")
+_BY_CHANNEL = ("relu", "leaky_relu", "max_pool2d", "avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d")
 _FAR = 2.0**20  # a slope that is read this far from zero is not lost in the offset's rounding
 
 
@@ -60,14 +59,12 @@ class ConvMaps(NamedTuple):
     """The feature maps of a convolution that can be quantized."""
 
     input: str
-    unpooled: str  # ahead of the pooling that makes the input, if one does
     output: str  # past its ReLU
     is_summed: bool  # its output goes into a residual sum
     is_shortcut: bool  # with that of a later convolution
 
     def within(self, holder: str) -> "ConvMaps":
-        input, unpooled, output = (f"{holder}.{name}" for name in self[:3])
-        return self._replace(input=input, unpooled=unpooled, output=output)
+        return self._replace(input=f"{holder}.{self.input}", output=f"{holder}.{self.output}")
 
 
 class ChannelGroup(NamedTuple):
@@ -116,14 +113,18 @@ class Convolutions:
     def is_fused(self, node: Node) -> bool:
         """Returns whether this is a ReLU, a sum or a pooling that a compiler runs along with a convolution."""
         inputs = node.all_input_nodes
-        if op_of(node) not in ("relu", "add", *_POOLS) or not all(map(varies, inputs)):
+        if op_of(node) not in ("relu", "add", "max_pool2d") or not all(map(varies, inputs)):
             return False
         return any(each in self._results or self.is_fused(each) for each in inputs if each in self._nodes)
 
-    def quantizable(self) -> dict[Node, tuple[Node, Node, Node, bool, bool]]:
-        """Returns each one that 8 bits would speed up, with what a `ConvMaps` holds."""
+    def quantizable(self) -> dict[Node, tuple[Node, Node, bool, bool]]:
+        """Returns each one that 8 bits would speed up, with what a `ConvMaps` holds.
+
+        An input is rounded after any pooling. Ahead of it, OpenVINO 2026.5 gets DETR wrong in a range of sizes, and
+        TensorRT-RTX runs the next convolutions of an FP8 graph in FP16.
+        """
         return {
-            node: (node.all_input_nodes[0], _unpooled(node), self._output(node), *self._in_a_sum(node))
+            node: (node.all_input_nodes[0], self._output(node), *self._in_a_sum(node))
             for node in filter(self._gains, self._chains)
         }
 
@@ -192,11 +193,6 @@ class Convolutions:
     def _only_reader(self, node: Node) -> Node | None:
         readers = list(filter(varies, node.users))
         return readers[0] if len(readers) == 1 and readers[0] in self._nodes and node not in self._outputs else None
-
-
-def _unpooled(node: Node) -> Node:
-    read = node.all_input_nodes[0]
-    return read.all_input_nodes[0] if op_of(read) in _POOLS else read
 
 
 def _may_be_affine(node: Node, x: Node) -> bool:

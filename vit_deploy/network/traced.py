@@ -153,13 +153,13 @@ class Traced(nn.Module):
     def _mark_feature_maps(self, convolutions: Convolutions) -> None:
         """Each is named after the first convolution that makes or reads it."""
         names, maps = self._names(), self.program.feature_maps
-        for node, (input, unpooled, output, *in_a_sum) in convolutions.quantizable().items():
-            for tensor, role in ((input, "input"), (unpooled, "unpooled"), (output, "output")):
+        for node, (input, output, *in_a_sum) in convolutions.quantizable().items():
+            for tensor, role in ((input, "input"), (output, "output")):
                 if tensor not in maps:
                     maps[tensor] = f"{names[node]}_{role}"
                     parent, _, last = maps[tensor].rpartition(".")
                     self._operators(parent).add_module(last, FeatureMap(shape_of(tensor)[1]))
-            self.program.convolutions[names[node]] = ConvMaps(maps[input], maps[unpooled], maps[output], *in_a_sum)
+            self.program.convolutions[names[node]] = ConvMaps(maps[input], maps[output], *in_a_sum)
         for tensors, *ends in convolutions.channel_groups():
             if marked := tuple(maps[each] for each in tensors if each in maps):
                 writers, readers = (tuple(names[node] for node in nodes) for nodes in ends)

@@ -38,14 +38,12 @@ class RoundedConv:
 def feature_maps(network: Network, format: Format) -> dict[str, tuple[str, ...]]:
     """Returns the maps that each convolution needs in 8 bits, its input first.
 
-    A CPU's kernels write only 8 bits. TensorRT's write any type, and on the way add an 8-bit shortcut. It cannot pool
-    in FP8.
+    A CPU's kernels write only 8 bits. TensorRT's write any type, and on the way add an 8-bit shortcut.
     """
-    needed: dict[str, tuple[str, ...]] = {}
-    for name, maps in network.convolutions().items():
-        input = maps.unpooled if format.is_integer else maps.input
-        needed[name] = (input, maps.output) if format.for_cpu or maps.is_shortcut else (input,)
-    return needed
+    return {
+        name: (maps.input, maps.output) if format.for_cpu or maps.is_shortcut else (maps.input,)
+        for name, maps in network.convolutions().items()
+    }
 
 
 def round_convolutions(

@@ -41,7 +41,7 @@ def run_steps(job: "ExportJob") -> Exported:
     saved = steps.save(graph, quantization, job)
     saved = steps.add_text(saved)
     saved = steps.choose_backend(saved)
-    proof = proving.prove(saved)
+    saved, proof = proving.prove_on_the_fastest(saved)
     plan = steps.build(saved)
     proved = repair.prove_or_repair(plan, saved, proof)
     gain.note_if_no_faster(proved)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from tempfile import NamedTemporaryFile
 
+from vit_deploy import progress
 from vit_deploy.accuracy.check import RecordedRun, Run
 from vit_deploy.accuracy.drift import measure_drift
 from vit_deploy.accuracy.from_files import compare_from_files, cost_of_changes
@@ -15,14 +16,14 @@ from vit_deploy.accuracy.worst import draw_worst
 from vit_deploy.artefact.manifest import Manifest, SelfCheck, SourceCheck, write_manifest
 from vit_deploy.artefact.metrics import Parity, allowed_relative_error
 from vit_deploy.artefact.precisions import MERGED_MIN_COSINE
-from vit_deploy.artefact.targets import CPU, TARGETS, Target
+from vit_deploy.artefact.targets import CPU, OPENVINO, TARGETS, Target
 from vit_deploy.errors import CheckFailed, VitDeployError, writing
 from vit_deploy.graph import storage
 from vit_deploy.graph.narrow import with_rounding
 from vit_deploy.images.sizes import Size
 from vit_deploy.photos import PHOTOS
 from vit_deploy.pipeline.export.job import ExportJob
-from vit_deploy.pipeline.export.steps import Saved
+from vit_deploy.pipeline.export.steps import Saved, choose_backend, on_backend
 from vit_deploy.pipeline.memory import release_memory
 from vit_deploy.pipeline.plans import Plan, run_plan
 from vit_deploy.runtime import selfcheck
@@ -41,6 +42,27 @@ class Proof:
 
     def of(self, saved: Saved) -> Manifest:
         return replace(saved.manifest, parity=self.parity, self_check=self.self_check, source_check=self.source_check)
+
+
+class _DefaultBackendMissed(CheckFailed):
+    """Raised where the export can do without that backend, or without its BF16."""
+
+
+def prove_on_the_fastest(saved: Saved) -> tuple[Saved, Proof]:
+    """A faster backend, and its BF16, are only choices of ours. One that misses the budget gives way to the next."""
+    while True:
+        try:
+            return saved, prove(saved)
+        except _DefaultBackendMissed as error:
+            quantization = saved.manifest.quantization
+            in_bf16 = quantization is not None and quantization.bf16_allowed
+            dropped = "BF16 between the 8-bit layers" if in_bf16 else f"The {saved.manifest.fastest_backend} backend"
+            progress.note(f"{dropped} was faster, but is not accurate enough, so load does without it: {error}.")
+        if quantization and in_bf16:
+            manifest = replace(saved.manifest, quantization=replace(quantization, bf16_allowed=False))
+            saved = choose_backend(replace(saved, manifest=manifest), tries_bf16=False)
+        else:
+            saved = on_backend(saved, saved.job.target)
 
 
 def prove(saved: Saved) -> Proof:
@@ -129,6 +151,12 @@ def prove_plan(plan: Plan | None, saved: Saved, proof: Proof, unseen: ImageSet |
 def _parity(model: Model, job: ExportJob, run: Run, saved: Saved) -> Parity:
     """A miss that no approximation explains is traced to its block."""
     parity = measure_parity(model, job.check(job.split.judge), job.min_cosine, job.classes, run)
+    quantization = saved.manifest.quantization
+    is_optional = model.backend != job.target.name or (
+        model.backend == OPENVINO.name and quantization and quantization.bf16_allowed
+    )
+    if parity.failures and job.target.integer_operators and is_optional:
+        raise _DefaultBackendMissed(parity.failures[0])
     is_exact = not (job.precision.quantized_type or job.schedule)
     if parity.failures and is_exact and job.checkpoint.model.arch.depth:
         with storage.reopened(saved.path, job.folder) as (graph, scratch):

@@ -252,13 +252,13 @@ def add_text(saved: Saved) -> Saved:
     return replace(saved, manifest=replace(saved.manifest, text=info, text_files=checksums))
 
 
-def choose_backend(saved: Saved) -> Saved:
+def choose_backend(saved: Saved, *, tries_bf16: bool = True) -> Saved:
     """Records which of the CPU's backends is the fastest here. On one small image that is quick to tell."""
     job = saved.job
     if not job.target.integer_operators:
         return saved
     fastest, *others = backends = backends_to_time(job.target) if job.target is CPU else [job.target]
-    manifest = with_bf16_if_accurate(saved.path, saved.manifest, backends, job)
+    manifest = with_bf16_if_accurate(saved.path, saved.manifest, backends, job) if tries_bf16 else saved.manifest
     if others:
         size = small_size(job.checkpoint.preprocessing)
         ((latency, fastest),) = time_on_backends([(saved.path, manifest)], backends, job, batch=1, seconds=0, size=size)
