@@ -16,7 +16,8 @@ _LOW_THRESHOLD, _SAME_BOX = 0.3, 0.5
 _HEALTHY_LOSS = 0.05
 _WIDEST_MARGIN = 0.1  # around a threshold, within which a score may fall on either side
 _ENOUGH_TO_SPARE_ONE = 10  # boxes
-_FOR_OTHERS = 0.8  # of each limit is all that a search may use, as its few hundred boxes vary by about the rest
+# A search allows for the luck of its own boxes and of those that judge, at 95%, but for no more than this factor.
+_STANDARD_ERRORS, _MOST_LUCK = 1.645 * 2**0.5, 1.6
 
 
 def overlaps(first: Floats, second: Floats) -> Floats:
@@ -43,6 +44,13 @@ def matched(actual: Detections, expected: Detections) -> Floats:
     rows += [(expected.confidence[index], 0, 0) for index in theirs]
     rows += [(0, actual.confidence[index], 0) for index in ours]
     return np.array(rows, np.float64).reshape(-1, 3)
+
+
+def _mean(values: Floats, *, confident: bool) -> float:
+    if not len(values):
+        return 0.0
+    mean, error = float(values.mean()), float(values.std()) / len(values) ** 0.5
+    return min(mean + _STANDARD_ERRORS * error, _MOST_LUCK * mean) if confident else mean
 
 
 class BoxComparison(Comparison):
@@ -101,7 +109,9 @@ class BoxComparison(Comparison):
         )
 
     def budget_used(self, min_cosine: float, min_agreement: float | None = None) -> float:
-        shares = [value / limit for value, limit, _ in self._measures(min_cosine)] if min_cosine else [0.0]
+        shares = (
+            [value / limit for value, limit, _ in self._measures(min_cosine, confident=True)] if min_cosine else [0.0]
+        )
         if min_agreement:
             shares.append(self._worst_share(_WIDEST_MARGIN / 2) / (1 - min_agreement))
         return max(shares) ** 2
@@ -110,15 +120,12 @@ class BoxComparison(Comparison):
         return [] if self._finite else [f"{self.name} or {self._paired} holds NaN or infinity"]
 
     def misses(self, min_cosine: float, *, confident: bool = False) -> list[str]:
-        measures = [
-            (value, limit * (_FOR_OTHERS if confident else 1), what)
-            for value, limit, what in self._measures(min_cosine)
-        ]
+        measures = self._measures(min_cosine, confident=confident)
         return self.defects() or [
             f"{self.name} has {what} {value:.2%}, over {limit:.2%}" for value, limit, what in measures if value > limit
         ]
 
-    def _measures(self, min_cosine: float) -> list[tuple[float, float, str]]:
+    def _measures(self, min_cosine: float, *, confident: bool) -> list[tuple[float, float, str]]:
         """Returns each measure with its limit. A box may keep half its overlap and be matched, so that is held too."""
         allowed = allowed_relative_error(min_cosine)
         loss = min(allowed, max(_HEALTHY_LOSS, 0.4 * allowed))
@@ -127,11 +134,10 @@ class BoxComparison(Comparison):
         ) >= _ENOUGH_TO_SPARE_ONE and loss >= _HEALTHY_LOSS:
             loss = max(loss, 1.001 / count)
         both = self._boxes[(self._boxes[:, 2] > 0) & (self._boxes[:, 0] > self._lowest)]
-        moved, rescored = (
-            float(each.sum()) / max(len(both), 1) for each in (1 - both[:, 2], abs(both[:, 0] - both[:, 1]))
-        )
+        moved, rescored = (_mean(each, confident=confident) for each in (1 - both[:, 2], abs(both[:, 0] - both[:, 1])))
+        lacking = self._worst_share(min(allowed, _WIDEST_MARGIN))
         return [
-            (self._worst_share(min(allowed, _WIDEST_MARGIN)), loss, "a share of missing or extra boxes of"),
+            (lacking * (_MOST_LUCK if confident else 1), loss, "a share of missing or extra boxes of"),
             (moved, allowed, "boxes whose overlap with the source's falls short by"),
             (rescored, allowed / 2, "scores that differ on average by"),
         ]

@@ -185,7 +185,7 @@ def _batches(network: Network, paths: Sequence[Path], description: str) -> Itera
     at_once = (
         1
         if preprocessing.sizes
-        else max(1, min(4, _ACTIVATION_BYTES // _activation_bytes(network, preprocessing.size)))
+        else max(1, min(3, _ACTIVATION_BYTES // _activation_bytes(network, preprocessing.size)))
     )
     sizes = [size for size in proof_sizes(preprocessing) if _activation_bytes(network, size) <= _ACTIVATION_BYTES]
     with progress.task(description, len(paths)) as advance:
