@@ -55,7 +55,7 @@ def test_the_bias_takes_back_an_error_that_every_image_shares(tiny, photos):
 
 def gelu_statistics(x):
     seen = Statistics(x.shape[2], 8, x.device)
-    seen.add(x, x, torch.full((*x.shape[:2], 8), 0.1))
+    seen.add(x, torch.full((*x.shape[:2], 8), 0.1))
     return seen
 
 

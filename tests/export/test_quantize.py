@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import vit_deploy
 from tests.export.helpers import answers, cosines, export, in_true_fp16, layers, needs_rtx, nodes, write_photos
-from tests.reference.tiny import FAMILIES
+from tests.reference.tiny import FAMILIES, SIZE, WIDTH
 from vit_deploy.artefact.manifest import read_manifest
 from vit_deploy.errors import BadInput, CheckFailed, VitDeployError
 
@@ -62,7 +62,10 @@ def test_the_budget_holds_on_new_images_in_true_fp16(tiny, int8, other_photos):
 def test_it_is_judged_on_images_that_set_no_scales(int8):
     assert (int8.quantization.calibration_images, int8.quantization.held_out_images) == (16, 16)
     assert int8.parity[0].images == 16 and "held out" in int8.parity[0].image_set
-    assert int8.quantization.quantized_share > 0.7 and int8.quantization.kept_float == (BEHIND_FLOAT,)
+    assert int8.quantization.kept_float == (BEHIND_FLOAT,)
+    # Nearly all of the rest is the patch embedding, which is a third of so shallow a model's work.
+    in_float = (1 - int8.quantization.quantized_share) * read_manifest(int8.onnx).multiply_adds
+    assert in_float == pytest.approx(3 * SIZE**2 * WIDTH, rel=0.03)
     precisions = read_manifest(int8.onnx).layer_precisions
     assert {name for name in precisions if precisions[name] == "int8"} - {ATTENTION} == set(IN_INT8)
 

@@ -74,7 +74,7 @@ def test_half_the_products_give_the_whole_covariance():
     gradient = torch.zeros(1, 40, 2)
     gradient[:, :20] = 1
     seen = Statistics(900, 2, x.device)
-    seen.add(x, gradient, gradient)
+    seen.add(x, gradient)
     torch.testing.assert_close(seen.covariance(), x[0, :20].T.cov(correction=0))
 
 
