@@ -7,6 +7,7 @@ import pytest
 import timm
 import transformers
 from torch import nn
+from torch.export import ExportedProgram
 
 from tests.reference.conftest import assert_network_matches, network_for
 from tests.reference.homemade import ACTIVATIONS, HOMEMADE, PREPROCESSING, Around, Block, on_transformer_encoder
@@ -92,3 +93,21 @@ def test_rotary_positions_at_a_real_head_size():
     """With many frequencies, a wrong guess at their layout once gave a base that overflowed."""
     checkpoint = load_checkpoint(randomise(timm.create_model("eva02_tiny_patch14_224", depth=1)))
     assert checkpoint.model.arch.rotary.base == 10_000
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_only_a_mask_that_is_changed_in_place_costs_a_second_trace(in_place, monkeypatch):
+    class Masked(nn.Module):
+        def forward(self, x):
+            mask = same = x > 0
+            if in_place:
+                mask &= x < 0.5
+            else:
+                mask = mask & (x < 0.5)
+            return x * mask + x * same
+
+    traces, rewrite = [], ExportedProgram.run_decompositions
+    monkeypatch.setattr(ExportedProgram, "run_decompositions", lambda *given: traces.append(1) or rewrite(*given))
+    module = randomise(Around(nn.Sequential(Masked(), nn.Flatten(), nn.Unflatten(1, (-1, WIDTH)))))
+    assert_network_matches(load_checkpoint(module, preprocessing=PREPROCESSING), module)
+    assert len(traces) == in_place

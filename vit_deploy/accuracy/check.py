@@ -22,6 +22,7 @@ from vit_deploy.images.sizes import Size
 from vit_deploy.network.vit import Network
 from vit_deploy.photos import PHOTOS
 from vit_deploy.reference.checkpoint import Checkpoint
+from vit_deploy.reference.onednn import fast_products
 from vit_deploy.sources.blame import blaming
 from vit_deploy.sources.pixels import normalise
 from vit_deploy.sources.sizes import ONE_SIZE, proof_sizes, self_check_sizes, size_in_turn, small_size, spelt
@@ -245,7 +246,8 @@ def full_fp32(*, but_bf16_products: bool = False) -> Iterator[None]:
         for backend in backends:
             backend.fp32_precision = "bf16" if but_bf16_products and backend is cpu.matmul else "ieee"
         cudnn.benchmark = False
-        yield
+        with nullcontext() if but_bf16_products else fast_products():
+            yield
     finally:
         for backend, precision in zip(backends, before, strict=True):
             backend.fp32_precision = precision

@@ -103,7 +103,7 @@ class Statistics:
 
     def covariance(self) -> Tensor:
         offset = self._sum / self._weight
-        products = self._products.triu(1).T.add(self._products.triu()).div_(self._weight)
+        products = self._products.triu(1).T.contiguous().add_(self._products.triu()).div_(self._weight)
         return products.addr_(offset, offset, alpha=-1)
 
 

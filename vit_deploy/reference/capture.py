@@ -145,7 +145,7 @@ def capture(source: Source) -> Capture:
         module = program.module(check_guards=False)
         for node in module.graph.nodes:
             _make_out_of_place(node)
-        if any(op_of(node).endswith("_") or op_of(node).startswith("wrap_with") for node in module.graph.nodes):
+        if any(_is_in_place(node) or op_of(node).startswith("wrap_with") for node in module.graph.nodes):
             # This rewrites any in-place operator and `with` blocks, and takes longer than the trace did.
             module = program.run_decompositions({}).module(check_guards=False)
         graph = module.graph
@@ -186,9 +186,15 @@ def _exported(source: Source) -> torch.export.ExportedProgram:
     return export()
 
 
+def _is_in_place(node: Node) -> bool:
+    """`a &= b` is `__iand__`. `a & b` is `__and__`, which changes nothing."""
+    op = op_of(node)
+    return op.startswith("__i") if op.endswith("__") else op.endswith("_")
+
+
 def _make_out_of_place(node: Node) -> None:
     """Does so where the operator overwrites a new tensor that nothing else reads, as in a residual block."""
-    if not op_of(node).endswith("_") or (op := op_of(node)[:-1]) not in _NEW_TENSORS:
+    if not _is_in_place(node) or (op := op_of(node)[:-1]) not in _NEW_TENSORS:
         return
     changed: Any = node.args[0]
     readers = [user for user in changed.users if op_of(user) != "sym_size"]

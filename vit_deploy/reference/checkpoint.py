@@ -15,6 +15,7 @@ from vit_deploy.artefact.manifest import SourceCheck
 from vit_deploy.artefact.outputs import Kind, OutputSpec
 from vit_deploy.artefact.spec import FREE, Origin, Outputs, Preprocessing
 from vit_deploy.errors import writing
+from vit_deploy.reference.onednn import fast_products
 from vit_deploy.reference.recognise import Recognised
 from vit_deploy.reference.taps import block_outputs
 from vit_deploy.reference.vit import ViT
@@ -90,7 +91,7 @@ class Checkpoint:
         """Returns the outputs for what the source's own transform made, with none of our handling of channels."""
         judge = self.original
         assert self.source is not None and isinstance(judge, Judge)
-        with quietly():
+        with quietly(), fast_products():
             results = self.source.module.as_the_source_does(transformed)
         if derived := judge.derived(outputs):
             rgb = (

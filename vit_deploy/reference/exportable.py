@@ -8,6 +8,7 @@ from torch import Tensor
 from vit_deploy.artefact.outputs import query_outputs
 from vit_deploy.errors import BadInput
 from vit_deploy.reference.capture import Capture, Values, ancestors, batch_axes, constant, op_of, shape_of, varies
+from vit_deploy.reference.onednn import fast_products
 from vit_deploy.sources.blame import blaming, quietly
 from vit_deploy.sources.outputs import default_outputs
 from vit_deploy.sources.pixels import sample_pixels
@@ -19,7 +20,8 @@ _MIXES = "Each image's answer must not depend on the others in its batch."
 
 
 def require_exportable(source: Source, captured: Capture) -> None:
-    _require_faithful(source, captured)
+    with fast_products():
+        _require_faithful(source, captured)
     _require_batch_kept(source, captured)
     _require_narrow_integers(source, captured)
 

@@ -14,6 +14,7 @@ from vit_deploy.reference.calls import Unrecognised
 from vit_deploy.reference.capture import BATCH, Capture, Values, capture
 from vit_deploy.reference.ends import read_ends
 from vit_deploy.reference.exportable import require_exportable
+from vit_deploy.reference.onednn import fast_products
 from vit_deploy.reference.positions import Positions
 from vit_deploy.reference.stem import read_stem
 from vit_deploy.reference.vit import ViT
@@ -80,7 +81,8 @@ def read_vit(source: Source, captured: Capture, *, traced_stem: bool = False) ->
     for index, (attention, mlp) in enumerate(blocks):
         values = with_noise(attention.stream)
         try:
-            block, arch = read_block(attention, mlp, values, model.arch)
+            with fast_products():
+                block, arch = read_block(attention, mlp, values, model.arch)
         except Unrecognised as difference:
             raise Unrecognised(f"block {index} {difference}") from None
         if index and (unlike := [f.name for f in fields(arch) if getattr(arch, f.name) != getattr(model.arch, f.name)]):

@@ -53,6 +53,13 @@ def matrix_instructions() -> tuple[str, ...]:
     return tuple(name for flag, name in _INSTRUCTIONS.items() if flag in features)
 
 
+@cache
+def is_amd_with_avx512() -> bool:
+    from archspec.cpu.detect import detected_info
+
+    return detected_info().vendor == "AuthenticAMD" and "AVX-512" in matrix_instructions()
+
+
 def has_vnni() -> bool:
     return any("VNNI" in name for name in matrix_instructions())
 
