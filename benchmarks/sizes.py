@@ -45,8 +45,7 @@ def stock(path):
 def megabytes_over_many_sizes(work):
     """Returns the memory in use after each tenth of the photographs. A thin DINOv2 keeps that quick."""
     if not (graph := work / "thin.onnx").exists():
-        config = transformers.AutoConfig.from_pretrained(MODEL, hidden_size=32, num_attention_heads=1)
-        config.num_hidden_layers, config.out_features, config.out_indices = 1, None, None
+        config = transformers.Dinov2Config(hidden_size=32, num_hidden_layers=1, num_attention_heads=1, image_size=518)
         transformers.AutoModel.from_config(config).save_pretrained(work / "thin")
         transformers.AutoImageProcessor.from_pretrained(MODEL).save_pretrained(work / "thin")
         vit_deploy.export(work / "thin", graph, target="cpu", size=RANGE)
