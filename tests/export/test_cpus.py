@@ -42,7 +42,8 @@ def exported(tiny, photos, tmp_path_factory):
 
 def kernel_types(graph, layer):
     backend = openvino.OpenVinoBackend(graph, read_manifest(graph), 0, 1)
-    kernels = [node.get_rt_info() for node in backend._session._compiled.get_runtime_model().get_ops()]
+    compiled = backend._session._request_for(1).get_compiled_model()
+    kernels = [node.get_rt_info() for node in compiled.get_runtime_model().get_ops()]
     return [info["runtimePrecision"].get() for info in kernels if layer in (None, info["layerType"].get())]
 
 

@@ -220,10 +220,30 @@ def test_many_sizes_take_no_more_memory_and_few_graphs_or_kernels(simulated_rig,
     assert max(len(content) for content, _ in device.allocations.values()) == model.max_batch * SIZES.most_pixels * 3
 
 
-def test_openvino_is_compiled_anew_before_its_kernels_pile_up(graph, monkeypatch):
-    core, compilations = openvino.require_openvino().Core, []
+@pytest.fixture
+def compilations(monkeypatch):
+    """Whether each model that OpenVINO compiles has free axes."""
+
+    def recording(core, model, *settings):
+        found.append(model.is_dynamic())
+        return compile_model(core, model, *settings)
+
+    core, found = openvino.require_openvino().Core, []
     compile_model = core.compile_model
-    monkeypatch.setattr(core, "compile_model", lambda *given: compilations.append(1) or compile_model(*given))
+    monkeypatch.setattr(core, "compile_model", recording)
+    return found
+
+
+def test_openvino_compiles_a_traced_model_for_one_image_until_a_batch_comes(tmp_path, compilations):
+    manifest = read_manifest(graph := write_colours(tmp_path))
+    write_manifest(graph, replace(manifest, architecture=replace(manifest.architecture, depth=0)))
+    with vit_deploy.load(graph, backend="openvino", check=False) as model:
+        for batch, expected in [(1, [False]), (3, [False, True]), (1, [False, True]), (2, [False, True])]:
+            assert_right(model.run(pixels := random_pixels(batch, manifest.preprocessing.size)), pixels)
+            assert compilations == expected
+
+
+def test_openvino_is_compiled_anew_before_its_kernels_pile_up(graph, compilations, monkeypatch):
     monkeypatch.setattr(openvino, "MAX_SHAPES", 2)
     with vit_deploy.load(graph, backend="openvino", check=False) as model:
         for size, expected in [(WIDE, 1), (TALL, 1), (WIDE, 1), (SQUARE, 2), (WIDE, 2), (TALL, 3)]:

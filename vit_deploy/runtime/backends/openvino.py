@@ -63,8 +63,7 @@ class OpenVinoBackend(CpuBackend):
             core = openvino.Core()
             core.set_property({"ENABLE_MMAP": not weights})
             core.add_extension(extensions(openvino))
-            model = core.read_model(path)
-            return _Session(model, lambda: core.compile_model(model, "CPU", settings), manifest)
+            return _Session(core.read_model(path), lambda model: core.compile_model(model, "CPU", settings), manifest)
         except RuntimeError as error:
             raise translated(error, f"load {path}", self.title) from error
 
@@ -81,14 +80,13 @@ class _Session:
     It keeps kernels for thousands of shapes, and no public setting limits that. So in a range it is compiled anew.
     """
 
-    def __init__(self, model: Any, compile_model: Callable[[], Any], manifest: Manifest | None) -> None:
+    def __init__(self, model: Any, compile_model: Callable[[Any], Any], manifest: Manifest | None) -> None:
         self._inputs, self._outputs = list(map(_described, model.inputs)), list(map(_described, model.outputs))
+        self._model, self._compile_model, self._is_range = model, compile_model, not has_one_size(manifest)
         self._one_by_one = _runs_one_by_one(manifest)
-        if self._one_by_one:
-            model.reshape([1, *self._inputs[0].shape[1:]])
-        self._compiled = compile_model()
-        self._request = self._compiled.create_infer_request()
-        self._compile_again = None if has_one_size(manifest) else compile_model
+        self._fixes_one_image = self._one_by_one or _computes_shapes(manifest)
+        self._requests: dict[bool, Any] = {}  # by whether it is compiled for one image
+        self._request_for(1)
         self._shapes: set[tuple[int, ...]] = set()
         self._lock = threading.Lock()  # one stream runs one request at a time anyway
 
@@ -104,15 +102,22 @@ class _Session:
             rows = [self.run(names, {name: image[None]}) for image in batch]
             return [np.concatenate(output) for output in zip(*rows, strict=True)]
         with self._lock:
-            if self._compile_again:
+            if self._is_range:
                 self._shapes.add(batch.shape)
                 if len(self._shapes) > MAX_SHAPES:
-                    self._compiled = self._request = None  # first, so that there are never two
-                    self._compiled = self._compile_again()
-                    self._request = self._compiled.create_infer_request()
-                    self._shapes = {batch.shape}
-            results = self._request.infer(inputs)
+                    self._requests, self._shapes = {}, {batch.shape}
+            results = self._request_for(len(batch)).infer(inputs)
         return [results[name] for name in names] if names else list(results.values())
+
+    def _request_for(self, images: int) -> Any:
+        """Each compiled model has its own copy of the weights, so it is made only once it is needed."""
+        is_fixed = images == 1 and self._fixes_one_image
+        if is_fixed not in self._requests:
+            model = self._model.clone()
+            if is_fixed:
+                model.reshape([1, *self._inputs[0].shape[1:]])
+            self._requests[is_fixed] = self._compile_model(model).create_infer_request()
+        return self._requests[is_fixed]
 
 
 def _runs_one_by_one(manifest: Manifest | None) -> bool:
@@ -120,6 +125,11 @@ def _runs_one_by_one(manifest: Manifest | None) -> bool:
     if manifest is None or not has_one_size(manifest):
         return False
     return manifest.batch.max == 1 or math.prod(manifest.preprocessing.size) >= _LARGE_IMAGE
+
+
+def _computes_shapes(manifest: Manifest | None) -> bool:
+    """A model that was traced whole reshapes by its batch size throughout, which takes a sixth of Swin's time."""
+    return manifest is not None and has_one_size(manifest) and not manifest.architecture.depth
 
 
 def _described(port: Any) -> _Port:
