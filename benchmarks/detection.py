@@ -21,6 +21,7 @@ from vit_deploy.system.files import sha256_of, write_atomically
 MODEL = "facebook/detr-resnet-50"
 IMAGES, TIMED_IMAGES = 100, 4
 THRESHOLD = 0.5  # the default of transformers and of `detect`
+NEAR = 0.05  # to the threshold, as `--min-agreement` counts it
 # The least share of transformers' boxes that come back, and the most that may be extra.
 TARGETS = {"fp32": (0.99, 0.01), "fp16": (0.99, 0.01), "int8": (0.95, 0.05)}
 LEAST_SPEED_UP = 1.5
@@ -58,12 +59,19 @@ class DetrStudy(Study):
     def score(self, answers):
         import torch
 
-        def boxes(values):
+        def boxes(values, threshold):
             outputs = Namespace(logits=torch.tensor(values[..., :-4]), pred_boxes=torch.tensor(values[..., -4:]))
-            return map(as_detections, pipeline().image_processor.post_process_object_detection(outputs, THRESHOLD))
+            return map(as_detections, pipeline().image_processor.post_process_object_detection(outputs, threshold))
 
-        theirs, ours = (np.vstack(list(map(matched, boxes(answers), boxes(self.expected))))[:, :2] > 0).T
-        return {"mean_cosine": cosines(answers, self.expected).mean(), "boxes": (theirs & ours).sum() / theirs.sum()}
+        rows = np.vstack(list(map(matched, boxes(answers, THRESHOLD - NEAR), boxes(self.expected, THRESHOLD))))
+        shares = {"boxes": share_kept(rows), "clear_boxes": share_kept(rows, NEAR)}
+        return {"mean_cosine": cosines(answers, self.expected).mean()} | shares
+
+
+def share_kept(rows, margin=0):
+    """A box is lost if its score falls from above the threshold to below it, by this margin on both sides."""
+    theirs, ours = rows[:, :2].T
+    return 1 - ((theirs > THRESHOLD + margin) & (ours <= THRESHOLD - margin)).sum() / (theirs > THRESHOLD).sum()
 
 
 def as_detections(found):
@@ -115,13 +123,11 @@ def exported(precision, calibration, folder):
     return graph
 
 
-def boxes_kept(graph, files, folder):
-    """Returns the number of transformers' boxes, and the shares of that which come back and which are extra."""
+def matched_boxes(graph, files, folder):
     manifest = read_manifest(graph)
     with simulated_model(graph, manifest) if manifest.precision == "fp16" else vit_deploy.load(graph) as model:
-        rows = np.vstack([matched(model.detect(file)[0], expected_boxes(file, folder)) for file in files])
-    theirs, ours = (rows[:, :2] > 0).T
-    return theirs.sum(), (theirs & ours).sum() / theirs.sum(), (ours & ~theirs).sum() / theirs.sum()
+        found = [model.detect(file, threshold=THRESHOLD - NEAR)[0] for file in files]
+    return np.vstack([matched(ours, expected_boxes(file, folder)) for ours, file in zip(found, files, strict=True)])
 
 
 def speed_up(graph, files, rounds):
@@ -139,8 +145,10 @@ def measure(files: list[Path], calibration: Path, work: Path, rounds: int):
     files = files[:: max(len(files) // IMAGES, 1)][:IMAGES]
     rows, targets = [], []
     for precision, (least, most) in TARGETS.items():
-        count, kept, extra = boxes_kept(exported(precision, calibration, folder), files, folder)
-        rows.append([precision.upper(), percent(kept), percent(extra)])
+        boxes = matched_boxes(exported(precision, calibration, folder), files, folder)
+        theirs, ours = (boxes[:, :2] > THRESHOLD).T
+        count, kept, extra = theirs.sum(), share_kept(boxes), (ours & ~theirs).sum() / theirs.sum()
+        rows.append([precision.upper(), percent(kept), percent(share_kept(boxes, NEAR)), percent(extra)])
         targets.append(
             (f"DETR in {precision}: {kept:.1%} of the boxes, {extra:.1%} extra", kept >= least and extra <= most)
         )
@@ -151,7 +159,7 @@ def measure(files: list[Path], calibration: Path, work: Path, rounds: int):
     targets.append(("DETR: no other work took the cores", not disturbed))
     paragraphs = [
         f"`{MODEL}` on {this_cpu()}. transformers finds {count} boxes in {len(files)} images.",
-        table(["Export", "Boxes that come back", "Extra boxes"], rows),
+        table(["Export", "Boxes that come back", "With near misses", "Extra boxes"], rows),
         f"From files to boxes, our FP32 graph is {theirs / ours:.2f}x as fast as transformers' pipeline: "
         f"{ours:.0f} ms for an image, against {theirs:.0f} ms.",
     ]

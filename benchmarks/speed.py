@@ -42,7 +42,13 @@ TARGETS_ON_A_CPU = {
     ("b16", "tune"): (1.6, "agreement", 0.975),
     (detection.MODEL, "int8"): (1.1, "boxes", 0.95),
 }
-FIGURES = {"mean_cosine": "Mean cosine", "top1": "Top-1", "agreement": "Same top-1", "boxes": "Boxes that come back"}
+FIGURES = {
+    "mean_cosine": "Mean cosine",
+    "top1": "Top-1",
+    "agreement": "Same top-1",
+    "boxes": "Boxes that come back",
+    "clear_boxes": "With near misses",
+}
 
 
 @dataclass
