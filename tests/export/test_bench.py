@@ -186,6 +186,19 @@ def test_rounds_on_a_busy_machine_are_left_out_however_well_they_agree(busy_roun
     assert (found.disturbed, found.speedup("ours", "theirs")) == (disturbed, timing.Median(*[speedup] * 3))
 
 
+@pytest.mark.parametrize(("busy_rounds", "disturbed"), [(1, False), (2, True)])
+def test_a_short_timing_is_trusted_if_most_of_its_rounds_are_quiet(busy_rounds, disturbed, brief_timing, monkeypatch):
+    calls, waited = count(-2), [0.0]
+
+    def run():
+        waited[0] += 1e6 * (next(calls) < busy_rounds)
+        return 10
+
+    monkeypatch.setattr(timing, "seconds_kept_waiting", lambda: waited[0])
+    found = timing.time_in_turns({"ours": run}, "", seconds=0, rounds=4)
+    assert (found.disturbed, len(found.rounds)) == (disturbed, 4 if disturbed else 3)
+
+
 @pytest.mark.parametrize("rounds", [6, 9, 20, 100])
 def test_the_interval_holds_the_true_median_95_times_in_100(rounds):
     draws = np.random.default_rng(0).lognormal(size=(2000, rounds))

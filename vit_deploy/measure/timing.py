@@ -142,7 +142,7 @@ def time_in_turns(
             long_enough = len(quiet) >= _LEAST_ROUNDS and perf_counter() - start >= SECONDS * len(contenders)
             if long_enough and Timings(quiet, milliseconds).is_settled():
                 break
-    if len(quiet) >= min(_LEAST_ROUNDS, len(every)):
+    if len(quiet) >= _LEAST_ROUNDS or 2 * len(quiet) > len(every):
         return Timings(quiet, milliseconds)
     return Timings(every, milliseconds, disturbed=True)
 
