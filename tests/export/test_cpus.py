@@ -23,7 +23,7 @@ from vit_deploy.errors import BadInput, CheckFailed, MachineLacks
 from vit_deploy.photos import PHOTOS
 from vit_deploy.pipeline.export import backends, proving, steps
 from vit_deploy.quantize import formats
-from vit_deploy.runtime.backends import openvino
+from vit_deploy.runtime.backends import openvino, openvino_operators
 from vit_deploy.runtime.loading import open_model
 
 
@@ -54,12 +54,14 @@ def test_weights_get_their_eighth_bit_only_with_vnni(exported, vnni, largest):
     assert read_manifest(exported[vnni]).quantization.for_vnni == vnni
 
 
-def test_openvino_runs_our_int8_in_integers(exported):
+@pytest.mark.parametrize(("has_vnni", "kernel"), [(True, "FullyConnected"), (False, "Convolution")])
+def test_openvino_runs_our_int8_in_integers(exported, has_vnni, kernel, monkeypatch):
+    monkeypatch.setattr(openvino_operators, "saturates_8_bit_sums", lambda: not has_vnni)
     with vit_deploy.load(exported[False], backend="openvino", check=True) as model:
         actual = model.embed(PHOTOS)
     with vit_deploy.load(exported[False]) as model:
         assert model.backend == "cpu" and np.median(relative_errors(actual, model.embed(PHOTOS))) < 0.03
-    products = kernel_types(exported[False], "FullyConnected")
+    products = kernel_types(exported[False], kernel)
     assert products.count("u8") >= 8 and set(products) <= {"u8", "f32"}
 
 

@@ -5,6 +5,8 @@ Left to itself, it would run the 8-bit products in float.
 
 from typing import Any
 
+from vit_deploy.system.cpus import saturates_8_bit_sums
+
 
 def extensions(openvino: Any) -> list[Any]:
     from openvino.frontend.onnx import ConversionExtension
@@ -12,8 +14,21 @@ def extensions(openvino: Any) -> list[Any]:
     op = openvino.opset13
     operands: dict[str, list[Any]] = {}  # of each product, by its name
 
-    def multiplied(values: Any, weight: Any, weight_scales: Any, bias: Any) -> Any:
+    def as_matrices(values: Any, weight: Any, weight_scales: Any, bias: Any) -> Any:
         return op.add(op.matmul(values, op.multiply(op.convert(weight, "f32"), weight_scales), False, False), bias)
+
+    def as_convolution(values: Any, weight: Any, weight_scales: Any, bias: Any) -> Any:
+        """Without VNNI, OpenVINO's 8-bit matrix product is slower than its float one, and its convolution is faster."""
+        inputs, outputs = weight.get_shape()
+        pixels = op.transpose(op.reshape(values, [1, 1, -1, inputs], False), [0, 3, 1, 2])
+        codes = op.reshape(op.transpose(weight, [1, 0]), [outputs, inputs, 1, 1], False)
+        kernel = op.multiply(op.convert(codes, "f32"), op.reshape(weight_scales, [-1, 1, 1, 1], False))
+        sums = op.convolution(pixels, kernel, strides=[1, 1], pads_begin=[0, 0], pads_end=[0, 0], dilations=[1, 1])
+        result = op.transpose(op.add(sums, op.reshape(bias, [1, -1, 1, 1], False)), [0, 2, 3, 1])
+        rows = op.slice(op.shape_of(values), [0], [-1], [1])
+        return op.reshape(result, op.concat([rows, op.constant([outputs], openvino.Type.i64)], 0), False)
+
+    multiplied = as_convolution if saturates_8_bit_sums() else as_matrices
 
     def product(node: Any) -> list[Any]:
         codes, weight, scale, weight_scales, zero = (node.get_input(index) for index in range(5))
